@@ -1,0 +1,1 @@
+"""The Horovod backend. Private; importing this package does not import Horovod."""
