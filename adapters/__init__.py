@@ -1,0 +1,74 @@
+"""Collectives that give the same answer on torch.distributed, Horovod and MPI.
+
+The names below are the whole public API. Every submodule is private.
+"""
+
+from ._api.collectives import (
+    all_gather,
+    all_reduce,
+    all_reduce_,
+    all_to_all,
+    barrier,
+    broadcast,
+    broadcast_,
+    gather,
+    reduce,
+    reduce_scatter,
+    scatter,
+)
+from ._api.group import Group
+from ._api.lifecycle import backend, device, init, is_initialized, local_rank, rank, shutdown, world_size
+from ._api.mesh import Mesh
+from ._base.errors import (
+    AlreadyInitializedError,
+    BackendUnavailableError,
+    Error,
+    GroupBrokenError,
+    InvalidGroupError,
+    MismatchError,
+    NotInitializedError,
+    PeerFailedError,
+    PeerTimeoutError,
+    UndeclaredGroupError,
+)
+from ._lanes.work import Work
+
+__all__ = [
+    "AlreadyInitializedError",
+    "BackendUnavailableError",
+    "Error",
+    "Group",
+    "GroupBrokenError",
+    "InvalidGroupError",
+    "Mesh",
+    "MismatchError",
+    "NotInitializedError",
+    "PeerFailedError",
+    "PeerTimeoutError",
+    "UndeclaredGroupError",
+    "Work",
+    "all_gather",
+    "all_reduce",
+    "all_reduce_",
+    "all_to_all",
+    "backend",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "device",
+    "gather",
+    "init",
+    "is_initialized",
+    "local_rank",
+    "rank",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "shutdown",
+    "world_size",
+]
+
+# Pickles and tracebacks name the public place, so that the private modules are free to move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+del _name

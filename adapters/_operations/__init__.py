@@ -1,0 +1,1 @@
+"""The collectives, written once over the primitives of any backend."""

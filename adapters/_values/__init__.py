@@ -1,0 +1,1 @@
+"""Nested values, to and from headers and flat buffers. Nothing here communicates."""

@@ -1,1 +1,1 @@
-"""The Horovod backend. Private; importing this package does not import Horovod."""
+"""The Horovod backend. Private. Every module but `install` imports Horovod, so none is imported early."""

@@ -67,7 +67,13 @@ def install(*, cache: Path | None = None, jobs: int | None = None, rebuild: bool
 def cache_key(mpi: str | None) -> str:
     """Name everything that the compiled extension depends on."""
     recipe = hashlib.sha256(repr(_PATCHES).encode()).hexdigest()[:8]
-    parts = (VERSION, sysconfig.get_config_var("SOABI"), f"torch-{torch.__version__}", mpi or "no-mpi", recipe)
+    parts = (
+        VERSION,
+        sysconfig.get_config_var("SOABI"),
+        f"torch-{torch.__version__}",
+        mpi or "no-mpi",
+        recipe,
+    )
     return re.sub(r"[^\w.+-]+", "-", "_".join(parts))
 
 

@@ -1,0 +1,1 @@
+"""The torch.distributed backend: Gloo, and NCCL for CUDA tensors. Private."""

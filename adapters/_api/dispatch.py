@@ -1,0 +1,65 @@
+"""The one path of every collective: check, take a place in the group's order, run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .._base.errors import Error, show_group
+from .._base.waiting import Timeout, to_seconds
+from .._job import current
+from .._job.settings import Settings
+from .._lanes.lanes import Task
+from .._lanes.work import finished
+from .._operations.arguments import read_op, read_root
+from .._operations.simple import Refusal
+from .group import GroupLike, ranks_of
+
+
+class Arguments(NamedTuple):
+    """What a task is built from, checked."""
+
+    ranks: tuple[int, ...]
+    root: int  # a position in the group
+    is_root: bool
+    op: str
+    settings: Settings
+
+
+def dispatch(
+    name: str,
+    build: Callable[[Arguments], Task[Any]],
+    group: GroupLike,
+    timeout: Timeout | None,
+    async_op: bool,
+    *,
+    op: object = "sum",
+    root: tuple[str, Any] = ("", None),
+    for_non_members: Any = None,
+    opens_unchecked: bool = True,
+) -> Any:
+    """`root` is an argument's name and value. `opens_unchecked`: the opening stays under `checks=False`."""
+    job = current.job()
+    ranks: tuple[int, ...] | None = None
+    members: tuple[int, ...] = ()
+    seconds = task = None
+    try:
+        ranks = ranks_of(group, job)
+        members = job.admit(ranks) if ranks else ()
+        seconds = None if timeout is None else to_seconds(timeout)
+        checked_op = read_op(op)
+        if ranks:
+            position = read_root(root[1], root[0], ranks)
+            if job.rank in members:
+                task = build(Arguments(ranks, position, ranks[position] == job.rank, checked_op, job.settings))
+    except Exception as refusal:
+        # The call keeps its place, or the peers would wait, and then take this rank's next call for it.
+        if ranks and job.rank in members and len(members) > 1:
+            notice = Refusal(refusal, peers_open=job.settings.checks or opens_unchecked)
+            job.lanes.start(members, job.call(name, ranks, seconds), notice)
+        if type(refusal) in (TypeError, ValueError, OverflowError) or isinstance(refusal, Error):
+            refusal.args = (f"{name} on {show_group(ranks)}: {refusal}" if ranks else f"{name}: {refusal}",)
+        raise
+    if task is None or ranks is None:
+        return finished(for_non_members) if async_op else for_non_members
+    return (job.lanes.start if async_op else job.lanes.run)(members, job.call(name, ranks, seconds), task)

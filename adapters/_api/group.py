@@ -1,0 +1,118 @@
+"""`Group`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from .._base.errors import InvalidGroupError, show_group
+from .._job import current
+from .._job.job import Job
+from .._job.ranks import read_group, remember
+from .._job.settings import Settings
+from .._operations.simple import Free
+
+GroupLike: TypeAlias = Any
+"""None for the world, a `Group`, integers in any iterable, or a torch, Horovod or MPI group."""
+
+
+class Group:
+    """An ordered list of world ranks. Making one communicates nothing, and works on any rank, before `init`.
+
+    It is a value: equal lists are equal, hash alike and pickle. The backend's group behind it is made at
+    first use, by the members alone, and is shared by all groups with the same members.
+    """
+
+    __slots__ = ("_ranks",)
+
+    def __init__(self, ranks: GroupLike) -> None:
+        job = current.established()
+        found = read_group(ranks, (job.rank, job.size) if job else None)
+        if found is None:
+            raise InvalidGroupError("this rank is not a member of that native group, so it cannot know its ranks")
+        self._ranks = found
+
+    @classmethod
+    def world(cls) -> Group:
+        """Every rank, in order."""
+        return cls(current.job().world)
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """The world ranks. A rank's position here is its rank in the group."""
+        return self._ranks
+
+    @property
+    def size(self) -> int:
+        return len(self._ranks)
+
+    @property
+    def rank(self) -> int | None:
+        """This process's position in the group, or None if it is not a member."""
+        world_rank = current.job().rank
+        return self._ranks.index(world_rank) if world_rank in self._ranks else None
+
+    @property
+    def is_member(self) -> bool:
+        return self.rank is not None
+
+    @property
+    def name(self) -> str:
+        """Depends only on the members' ordered ids (`job_ranks`): not on the process, backend or run."""
+        job = current.joined()
+        return (job.settings if job else Settings()).name(self._ranks)
+
+    @property
+    def native(self) -> Any:
+        """The backend's own `ProcessGroup`, `ProcessSet` or `Comm`, numbered in ascending order of rank.
+
+        It is None on the single backend. Reading it is a use: if the group is not yet made, it waits for
+        the other members. On a non-member it raises `InvalidGroupError`.
+        """
+        job = current.job()
+        members = job.admit(self._ranks)
+        if job.rank not in members:
+            raise InvalidGroupError(f"rank {job.rank} is not in {show_group(self)}, so it has no native group for it")
+        if job.backend.name == "single":
+            return None
+        if job.backend.fixed_groups is not None:
+            job.require_declared(members)
+        native = job.native(members)
+        remember(native)
+        return native
+
+    def free(self) -> None:
+        """Release what was made for these members, once pending calls are done. Every member calls it.
+
+        Using the group again makes it afresh. It does nothing on a non-member, and for the world, a static
+        group, or one not yet made.
+        """
+        job = current.job()
+        members = job.admit(self._ranks)
+        if job.rank in members and members != job.world and members not in (job.declared or ()):
+            job.lanes.run(members, job.call("free", members), Free())
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._ranks)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __eq__(self, other: object) -> bool:
+        return self._ranks == other._ranks if isinstance(other, Group) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._ranks)
+
+    def __reduce__(self) -> tuple[type[Group], tuple[tuple[int, ...]]]:
+        return type(self), (self._ranks,)
+
+    def __repr__(self) -> str:
+        return f"Group({list(self._ranks)})"
+
+
+def ranks_of(group: GroupLike, job: Job) -> tuple[int, ...] | None:
+    """None where a native group says only that this rank is not a member."""
+    if group is None:
+        return job.world
+    return group.ranks if isinstance(group, Group) else read_group(group, (job.rank, job.size))

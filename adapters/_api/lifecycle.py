@@ -1,0 +1,86 @@
+"""Starting, stopping, and asking about the job."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+
+import torch
+
+from .._base.errors import Error
+from .._base.waiting import Timeout
+from .._job import choice, current
+from .._job.settings import Settings
+from .group import GroupLike
+
+
+def init(
+    backend: str | None = None,
+    *,
+    groups: Iterable[GroupLike] | None = None,
+    timeout: Timeout = 600.0,
+    checks: bool = True,
+    allow_pickle: bool = True,
+    job_ranks: Iterable[int] | None = None,
+) -> None:
+    """Join the job. Every rank calls it; a second call with the same arguments, or none, does nothing.
+
+    Args:
+        backend: "torch", "horovod", "mpi" or "single". By default `RANKGROUP_BACKEND`, else what the
+            program has initialised, else what suits the launcher.
+        groups: None allows any group at any time. A list is static mode: only these groups, the world
+            and groups of one rank exist.
+        timeout: The default for every call, in seconds.
+        checks: False skips mismatch detection where that saves a message.
+        allow_pickle: False refuses, in both directions, objects that would need a pickle.
+        job_ranks: Each rank's id in a larger job, from which groups get their names.
+
+    Raises:
+        BackendUnavailableError: The backend is missing or does not fit the launcher.
+        MismatchError: The ranks disagree on `groups`, `checks` or `job_ranks`.
+        AlreadyInitializedError: It is running, with other arguments.
+    """
+    settings = Settings.read(groups, timeout, checks, allow_pickle, job_ranks)
+    current.start(choice.requested(backend), settings, explicit=backend is not None)
+
+
+def shutdown() -> None:
+    """Leave the job: finish pending calls, tell the peers, and wait for them. It runs by itself at exit.
+
+    What the program initialised stays up. A rank that calls this while an exception is passing, as in a
+    `finally` block, is failing and does not wait; rankgroup's own errors, which are recovered from with
+    `shutdown` and `init`, do not count.
+    """
+    passing = sys.exc_info()[1]
+    harmless = isinstance(passing, Error) or (isinstance(passing, SystemExit) and not passing.code)
+    current.stop(None if harmless else passing)
+
+
+def is_initialized() -> bool:
+    """Whether `init` has been called, and `shutdown` not since."""
+    return current.joined() is not None
+
+
+def rank() -> int:
+    """This process's world rank."""
+    return current.job().rank
+
+
+def world_size() -> int:
+    """The number of ranks in the job."""
+    return current.job().size
+
+
+def local_rank() -> int:
+    """This process's number among those on its host."""
+    return current.job().local_rank
+
+
+def backend() -> str:
+    """The backend's name: "torch", "horovod", "mpi" or "single"."""
+    return current.job().backend.name
+
+
+def device() -> torch.device:
+    """This rank's accelerator, by local rank, or else the CPU."""
+    return current.job().device

@@ -1,0 +1,85 @@
+"""The library's errors, sorted by cause, and the wording that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every error that rankgroup defines."""
+
+
+# The job is not set up for the call.
+
+
+class NotInitializedError(Error, RuntimeError):
+    """This process belongs to a job that `init` has not joined, or is a forked child."""
+
+
+class AlreadyInitializedError(Error, RuntimeError):
+    """`init` was called again, with other arguments."""
+
+
+class BackendUnavailableError(Error, RuntimeError):
+    """The backend is not installed, or cannot work under this launcher."""
+
+
+# The call is wrong. The group stays usable.
+
+
+class InvalidGroupError(Error, ValueError):
+    """The ranks do not form a group, or `src` or `dst` is outside it."""
+
+
+class UndeclaredGroupError(InvalidGroupError):
+    """Static mode, and the group was not declared."""
+
+
+class MismatchError(Error, RuntimeError):
+    """The members disagree on the call. Every one of them gets this error."""
+
+
+# A peer let the call down. The group is broken until `shutdown`.
+
+
+class PeerTimeoutError(Error, TimeoutError):
+    """A peer has not arrived in time. `missing` holds the world ranks waited for."""
+
+    def __init__(self, message: str, *, missing: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.missing = tuple(missing)
+
+
+class PeerFailedError(Error, RuntimeError):
+    """An awaited peer has raised, shut down or died. `ranks` holds the world ranks at fault."""
+
+    def __init__(self, message: str, *, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+
+
+class GroupBrokenError(Error, RuntimeError):
+    """The group was broken by an earlier timeout or failure."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 2`, or `ranks 0, 1, 3`."""
+    listed = list(ranks)
+    return f"rank {listed[0]}" if len(listed) == 1 else f"ranks {show_group(listed)[1:-1]}"
+
+
+def show_group(ranks: Iterable[int]) -> str:
+    """A rank list for a message; a long one loses its middle."""
+    words = [str(rank) for rank in ranks]
+    if len(words) > 16:
+        words[8:-4] = [f"... {len(words) - 12} more ..."]
+    return f"[{', '.join(words)}]"
+
+
+def summarize(error: BaseException) -> str:
+    """An exception in one bounded line, for telling other ranks."""
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {' '.join(text.split())[:1000]}".removesuffix(": ")

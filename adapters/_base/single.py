@@ -1,0 +1,47 @@
+"""The backend of a job of one process, and the channel of any group of one rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from .backend import CPU, Backend, Blueprint, Channel
+from .waiting import Wait
+
+
+class SoloChannel(Channel):
+    """With no peer, every primitive is already done."""
+
+    def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
+        return [memoryview(b"")]
+
+    def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
+        pass
+
+    def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
+        pass
+
+    def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
+        pass
+
+    def carrier(self, wait: Wait) -> torch.device:
+        return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else CPU
+
+    def native(self) -> None:
+        return None
+
+    def close(self) -> None:
+        pass
+
+
+class SingleBackend(Backend):
+    name = "single"
+    rank = 0
+    size = 1
+
+    def make(self, blueprint: Blueprint, seconds: float) -> Channel:
+        return SoloChannel()
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,40 @@
+"""The records that ranks leave for each other."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+
+class Verdict(TypedDict):
+    """Why a group is broken. The first one posted stands, so every member tells the same story."""
+
+    kind: Literal["timeout", "failure"]
+    number: int  # of the call that broke it
+    ranks: list[int]  # at fault
+    message: str
+
+
+class Departure(TypedDict):
+    """A rank will make no more calls."""
+
+    failure: str | None
+    finished: dict[str, int]  # by name, how many calls it completed on each group that it had made
+
+
+class Activity(TypedDict):
+    """A call in progress."""
+
+    title: str
+    site: str
+    group: str
+    members: list[int]
+    number: int
+    age: float  # in seconds, since clocks differ between hosts
+
+
+class Report(TypedDict):
+    """What a rank is doing."""
+
+    calls: list[Activity]
+    begun: dict[str, int]  # how many calls it has begun, by group name
+    line: str  # where its main thread is

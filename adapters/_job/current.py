@@ -1,0 +1,152 @@
+"""The process's job: the one that `init` joined, or one that follows what the program has set up."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from types import TracebackType
+
+from .._base.errors import AlreadyInitializedError, Error, NotInitializedError
+from .._base.exiting import uncaught_exception
+from .._base.launcher import detect
+from ..torch.backend import TorchBackend, connect_to_running_world, running_world
+from . import joining
+from .job import Job
+from .settings import Settings
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.joined: Job | None = None
+        self.alone: Job | None = None
+        # Calls `Job.close` when torch's world goes, since our groups would keep its store alive.
+        self.finalizer: weakref.finalize[[Job], object] | None = None
+        self.owner: int | None = None  # the process that has called `init`
+
+    def follower(self, world: object) -> Job | None:
+        """The job that follows this torch world."""
+        watched = self.finalizer.peek() if self.finalizer else None
+        return watched[2][0] if watched and watched[0] is world else None
+
+
+_process = _Process()
+
+
+def joined() -> Job | None:
+    return _process.joined
+
+
+def established() -> Job | None:
+    """The job, if `init` or the program has fixed which it is."""
+    return _process.joined or _follow_torch()
+
+
+def job() -> Job:
+    if found := established():
+        return found
+    launch = detect()
+    if launch.launcher != "python":
+        raise NotInitializedError(
+            f"{launch.launcher} started this process, but it has not joined the job. "
+            "Call rankgroup.init() on every rank first."
+        )
+    with _process.lock:
+        if _process.alone is None or _process.alone.is_forked:
+            _process.alone = joining.alone(Settings())
+        return _process.alone
+
+
+def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
+    """`explicit`: the backend is an argument of this call, and not from the environment."""
+    with _process.lock:
+        if running := _process.joined:
+            same_backend = not explicit or backend == running.backend.name
+            if not (same_backend and settings == running.settings) and (explicit or settings != Settings()):
+                raise AlreadyInitializedError(
+                    f"init: rankgroup is already running on {running.backend.name} with {running.settings}. "
+                    "Call shutdown() before an init with other arguments."
+                )
+            return
+        if _process.owner is None:
+            _install_exception_hook()
+        _process.owner = os.getpid()
+        try:
+            _process.joined = joining.join(backend, settings)
+        finally:
+            # Handlers run last to first, and this one must come before those that Horovod has just added.
+            atexit.unregister(_at_exit)
+            atexit.register(_at_exit)
+
+
+def stop(failure: BaseException | None) -> None:
+    with _process.lock:
+        if _process.joined is not None and not _process.joined.is_forked:
+            try:
+                _process.joined.close(failure)
+            finally:
+                _process.joined = None
+
+
+def _follow_torch() -> Job | None:
+    world = running_world()
+    with _process.lock:
+        if following := _process.follower(world):
+            return following
+        if _process.finalizer is not None:
+            _process.finalizer()  # the world is destroyed, but the program still refers to it
+        if world is None:
+            return None
+        settings, launch = Settings(), detect()
+        backend = TorchBackend(world.rank(), world.size(), connect_to_running_world, settings.timeout)
+        local_rank = launch.local_rank if launch.local_rank is not None and launch.size > 1 else backend.rank
+        following = Job(backend, connect_to_running_world, settings, local_rank, joined=False)
+        _process.finalizer = weakref.finalize(world, _close_follower, following)
+        return following
+
+
+def _close_follower(following: Job) -> None:
+    following.close(uncaught_exception())
+
+
+def _install_exception_hook() -> None:
+    """Exit handlers run only once the program's threads have ended, which may be too late for the peers."""
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        previous(kind, error, trace)
+        if (running := _process.joined) and not running.is_forked and uncaught_exception() is error:
+            running.lanes.announce(error)
+
+    sys.excepthook = hook
+
+
+def _at_exit() -> None:
+    if _process.owner != os.getpid():
+        return
+    failure = uncaught_exception()
+    if failure is not None and sys.modules.get("mpi4py.MPI"):
+        from ..mpi.backend import abort_at_exit
+
+        abort_at_exit()
+    stop(failure)
+
+
+def _before_fork() -> None:
+    """A child must find its parent's job, or it would take the parent's torch world for its own."""
+    with contextlib.suppress(Error):
+        established()
+
+
+def _after_fork() -> None:
+    _process.lock = threading.RLock()
+    for inherited in (_process.joined, _process.follower(running_world())):
+        if inherited:
+            inherited.outlive_interpreter()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -1,0 +1,171 @@
+"""Every wait of a call, and the decision to give up."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from .._base.errors import (
+    Error,
+    GroupBrokenError,
+    PeerFailedError,
+    PeerTimeoutError,
+    name_ranks,
+    show_group,
+    summarize,
+)
+from .._base.waiting import Ready
+from .._control.control import Control
+from .._control.notices import Activity, Verdict
+from .._control.threads import StoreLostError
+from . import diagnosis
+from .lane import Call, Lane
+
+# A wait that ends within the first pause never touches the store.
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 0.5
+
+_REMEDY = "The group is now broken; rankgroup.shutdown() and init() start afresh."
+
+
+def activity(lane: Lane, call: Call) -> Activity:
+    return Activity(
+        title=call.title,
+        site=str(call.site),
+        group=lane.name,
+        members=list(lane.members),
+        number=call.number,
+        age=time.monotonic() - call.began,
+    )
+
+
+class Watch:
+    """Belongs to the call whose turn it is. Whatever it raises has broken the group, for every member."""
+
+    def __init__(self, control: Control, lane: Lane, call: Call, exiting: threading.Event) -> None:
+        self.control = control
+        self.lane = lane
+        self.call = call
+        self._exiting = exiting
+        self.helpers: Sequence[int] = ()  # non-members that the current wait depends on
+        self.peers_may_leave = False  # they are past the point where this call needs them
+
+    def wait(self, ready: Ready) -> None:
+        pause = min(_FIRST_PAUSE, self.call.deadline.remaining)
+        while not ready(pause):
+            if self._exiting.is_set():
+                raise self._break(self._failure([self._rank], f"rank {self._rank} is exiting"))
+            self.control.agent.answer_if_asked()
+            if verdict := self._posted_verdict():
+                raise self._break(verdict)
+            if verdict := self._desertion():
+                if ready(0):
+                    return
+                raise self._break(verdict)
+            # Calls queued behind this one have deadlines too.
+            urgent = min(self.lane.calls.copy(), key=lambda call: call.deadline.at)
+            if urgent.deadline.expired:
+                raise self._break(self._timeout(urgent))
+            pause = min(pause * 2, _LONGEST_PAUSE, urgent.deadline.remaining)
+
+    @contextlib.contextmanager
+    def translating(self) -> Iterator[None]:
+        """Around calls into the backend or the store: what they raise means that somebody has gone."""
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as cause:
+            raise self._break(self._posted_verdict() or self._breakdown(cause)) from cause
+
+    def give_up(self, reason: BaseException) -> None:
+        """This rank cannot go on with the call, so the peers must not wait for it."""
+        if self.lane.verdict is None and len(self.lane.members) > 1:
+            self._break(self._failure([self._rank], f"rank {self._rank} raised {summarize(reason)}"))
+
+    def error(self, verdict: Verdict) -> Error:
+        """What a verdict means for this call."""
+        ours = verdict["number"] == self.call.number
+        if verdict["kind"] == "timeout" and self._rank not in verdict["ranks"] and (ours or self.call.deadline.expired):
+            return PeerTimeoutError(f"{verdict['message']} {_REMEDY}", missing=verdict["ranks"])
+        if verdict["kind"] == "failure" and ours:
+            return PeerFailedError(f"{verdict['message']} {_REMEDY}", ranks=verdict["ranks"])
+        subject = f"{self.call.name} on {show_group(self.call.ranks)}"
+        return GroupBrokenError(f"{subject} cannot run, because {verdict['message']} {_REMEDY}")
+
+    @property
+    def _rank(self) -> int:
+        return self.control.backend.rank
+
+    @property
+    def _key(self) -> str | None:
+        """Where the verdict is posted. In a store with a past, only a making's own key can be trusted."""
+        if self.control.board.fresh:
+            return self.lane.name
+        return self.lane.blueprint.key if self.lane.blueprint else None
+
+    def _posted_verdict(self) -> Verdict | None:
+        return self.control.board.verdict(self._key) if self._key else None
+
+    def _break(self, verdict: Verdict) -> Error:
+        self.lane.verdict = self.control.board.declare(self._key, verdict) if self._key else verdict
+        return self.error(self.lane.verdict)
+
+    def _failure(self, ranks: Sequence[int], reason: str) -> Verdict:
+        message = f"{self.call.title} failed: {reason}."
+        return Verdict(kind="failure", number=self.call.number, ranks=list(ranks), message=message)
+
+    def _desertion(self) -> Verdict | None:
+        """Whether somebody whom this call needs has left the job."""
+        needed = self.call.number if self.lane.channel else 0
+        gone = {
+            rank: departure
+            for rank, departure in self.control.board.departures([*self.lane.members, *self.helpers]).items()
+            if departure["finished"].get(self.lane.name, -1) < needed
+            and (departure["failure"] or (rank in self.lane.members and not self.peers_may_leave))
+        }
+        if gone:
+            return self._failure(list(gone), diagnosis.explain_departures(gone))
+        if self.control.clerk.lost and self.control.board.fresh and 0 in self.lane.members:
+            return self._store_lost()
+        return None
+
+    def _store_lost(self) -> Verdict:
+        if self.control.board.fresh:
+            return self._failure([0], "rank 0, which holds the job's store, has failed or been killed")
+        return self._failure([], "the process that holds torch.distributed's store has gone")
+
+    def _breakdown(self, cause: Exception) -> Verdict:
+        board = self.control.board
+        if verdict := self._desertion():
+            return verdict
+        if isinstance(cause, StoreLostError):
+            return self._store_lost()
+        if (first := board.first_to_fail()) is not None:
+            return self._failure([first], diagnosis.explain_departures(board.departures([first])))
+        needed = range(self.control.backend.size) if self.control.backend.makes_everywhere else self.lane.members
+        silent = sorted(rank for rank, report in self.control.agent.inquire(needed).items() if report is None)
+        who = f"contact with {name_ranks(silent)} is lost, and " if silent else ""
+        return self._failure(silent, f"{who}{self.control.backend.name} raised {summarize(cause)}")
+
+    def _timeout(self, urgent: Call) -> Verdict:
+        reports = self.control.agent.inquire([*self.lane.members, *self.helpers])
+        missing = diagnosis.missing_from(activity(self.lane, self.call), reports, self._overdue(urgent))
+        missing = [rank for rank in missing if rank != self._rank]
+        missing = missing or [rank for rank in self.helpers if reports[rank] is None]
+        if missing:
+            reason = diagnosis.explain_absence(missing, reports, has_agent=self.control.board.fresh)
+            advice = "Have every member make the same calls in the same order, or raise the timeout."
+        else:
+            reason, advice = (
+                "every member has arrived, but the data is still on its way",
+                "Raise the timeout.",
+            )
+        message = f"{self.call.title} timed out after {urgent.deadline.seconds:g} s: {reason}. {advice}"
+        return Verdict(kind="timeout", number=self.call.number, ranks=missing, message=message)
+
+    @staticmethod
+    def _overdue(call: Call) -> float:
+        return time.monotonic() - call.deadline.at

@@ -1,0 +1,53 @@
+"""Checking the arguments of a collective, other than its value and its group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .._base.errors import InvalidGroupError, show_group
+from .._job.ranks import as_integer, read_rank
+from ..torch.natives import read_op as read_torch_op
+
+_OPS = {op: op for op in ("sum", "mean", "min", "max", "prod")} | {
+    "avg": "mean",
+    "average": "mean",
+    "product": "prod",
+}
+
+
+def read_op(op: object) -> str:
+    name = op if isinstance(op, str) else read_torch_op(op)
+    if name is None or name.lower() not in _OPS:
+        raise ValueError(f"op must be 'sum', 'mean', 'min', 'max' or 'prod', got {name or op!r}")
+    return _OPS[name.lower()]
+
+
+def read_root(rank: Any, what: str, ranks: Sequence[int]) -> int:
+    """The position in the group of a world rank; by default the first."""
+    if rank is None:
+        return 0
+    number = read_rank(rank, what)
+    if number not in ranks:
+        raise InvalidGroupError(f"{what} must be a world rank in the group {show_group(ranks)}, got {number}")
+    return ranks.index(number)
+
+
+def read_dim(dim: Any) -> int:
+    number = as_integer(dim)
+    if number is None:
+        raise TypeError(f"dim must be an integer, got {dim!r}")
+    return number
+
+
+def check_dim(dim: int, shape: Sequence[int]) -> None:
+    if not -len(shape) <= dim < len(shape):
+        raise ValueError(f"dim must be from {-len(shape)} to {len(shape) - 1} for shape {list(shape)}, got {dim}")
+
+
+def read_sizes(sizes: Any, count: int) -> list[int]:
+    listed = [as_integer(each) for each in sizes] if isinstance(sizes, Iterable) else []
+    checked = [each for each in listed if each is not None and each >= 0]
+    if not len(checked) == len(listed) == count:
+        raise ValueError(f"sizes must be {count} integers from 0 up, one for each member, got {sizes!r}")
+    return checked

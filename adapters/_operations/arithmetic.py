@@ -1,0 +1,106 @@
+"""What a reduction means, for each dtype and for Python's numbers."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+Number: TypeAlias = bool | int | float | complex
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_INTEGERS = {torch.uint8, torch.int8, *_SIGNED, *_SIGNED.values()}
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+_INEXACT = {torch.float32, torch.float64, torch.complex64, torch.complex128, *_WIDER}
+
+_COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "mean": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
+
+
+@functools.cache
+def result_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
+    if dtype is torch.bool:
+        return {"sum": torch.int64, "mean": torch.float64}.get(op, dtype)
+    if dtype in _INTEGERS:
+        return torch.float64 if op == "mean" else dtype
+    if dtype not in _INEXACT:
+        raise TypeError(f"{dtype} cannot be reduced; convert it first, as with .float()")
+    if dtype.is_complex and op in ("min", "max"):
+        raise TypeError(f"complex numbers have no {op}; reduce their .abs() or .real")
+    return dtype
+
+
+def fold(rows: torch.Tensor, op: str) -> torch.Tensor:
+    """Reduce over the first dimension, row after row, so that the bits depend on nothing else."""
+    dtype = result_dtype(rows.dtype, op)
+    if dtype in _SIGNED:
+        # torch has no arithmetic for these. Signed numbers wrap alike, and sort alike with the top bit flipped.
+        flip = torch.iinfo(_SIGNED[dtype]).min if op in ("min", "max") else 0
+        return (fold(rows.view(_SIGNED[dtype]) ^ flip, op) ^ flip).view(dtype)
+    working = _WIDER.get(dtype, dtype)
+    combine = _COMBINE[op]
+    if dtype.is_complex:
+        combine = _multiply_complex if op == "prod" else _add_complex
+    first, *rest = rows.unbind()
+    total = first.to(working, copy=True)
+    for row in rest:
+        combine(total, row.to(working), out=total)
+    if op == "mean":
+        divide(total, len(rows))
+    return total.to(dtype)
+
+
+def divide(total: torch.Tensor, count: int) -> None:
+    real = torch.view_as_real(total) if total.is_complex() else total
+    real.div_(count if real.is_cpu else real.new_full((), count))  # CUDA would multiply by a number's inverse
+
+
+def check_number(number: Number, op: str) -> Number:
+    """As one of Python's own four types."""
+    if isinstance(number, complex):
+        result_dtype(torch.complex128, op)
+        return complex(number)
+    if isinstance(number, float):
+        return float(number)
+    return number if isinstance(number, bool) else _within_int64(int(number))
+
+
+def fold_numbers(numbers: Sequence[Any], op: str) -> Number:
+    """In the widest type that any member has."""
+    kind = next(kind for kind in (complex, float, int, bool) if any(type(each) is kind for each in numbers))
+    if kind is bool and op not in ("sum", "mean"):
+        return any(numbers) if op == "max" else all(numbers)
+    values: list[Any] = [(int if kind is bool else kind)(each) for each in numbers]
+    if op in ("min", "max"):
+        extreme: Number = math.nan if any(map(math.isnan, values)) else (min if op == "min" else max)(values)
+        return extreme
+    total: Number = functools.reduce(operator.mul if op == "prod" else operator.add, values)
+    if op == "mean":
+        return total / len(values)
+    return _within_int64(total) if isinstance(total, int) else total
+
+
+def _within_int64(number: int) -> int:
+    if not -(1 << 63) <= number < 1 << 63:
+        raise OverflowError(f"an int of {number.bit_length()} bits is beyond int64; reduce floats instead")
+    return number
+
+
+def _add_complex(left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    """torch's own multiplies by one first, which turns an infinite part into NaN in the other."""
+    return torch.add(torch.view_as_real(left), torch.view_as_real(right), out=torch.view_as_real(out))
+
+
+def _multiply_complex(left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    """torch's own rounds differently at the end of a buffer than within it."""
+    real = left.real * right.real - left.imag * right.imag
+    return torch.complex(real, left.real * right.imag + left.imag * right.real, out=out)

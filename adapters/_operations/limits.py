@@ -1,0 +1,16 @@
+"""The sizes at which the route changes. Every rank of a job must have the same."""
+
+from __future__ import annotations
+
+CHUNK = 16 << 20
+"""The most bytes that a rank passes to one primitive. It bounds scratch memory, and Horovod aborts at 2 GiB."""
+
+OPENING = 256 << 10
+"""The most bytes that a rank receives with an opening, from all its peers together."""
+
+_LEAST_ROOM = 256
+
+
+def room(size: int) -> int:
+    """How many bytes may ride with the opening, from one member to another."""
+    return max(OPENING // max(size - 1, 1), _LEAST_ROOM)

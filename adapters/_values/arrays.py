@@ -1,0 +1,56 @@
+"""NumPy's arrays and scalars as tensors."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from .._base.buffers import NOTHING
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+def is_numpy(leaf: object) -> bool:
+    """Other subclasses, such as masked arrays, are more than their elements."""
+    if isinstance(leaf, np.generic):
+        return not leaf.dtype.hasobject and leaf.dtype.itemsize > 0 and not isinstance(leaf, np.str_ | np.bytes_)
+    return type(leaf) in (np.ndarray, np.memmap) and not leaf.dtype.hasobject  # type: ignore[attr-defined]
+
+
+def raw(leaf: Array | np.generic) -> torch.Tensor:
+    """The bytes: a view of an array that is contiguous and writable, else a copy."""
+    array = np.require(np.asarray(leaf), requirements=["C", "W"])
+    return torch.from_numpy(array.reshape(-1).view(np.uint8)) if array.nbytes else NOTHING
+
+
+def to_tensor(leaf: Array | np.generic) -> torch.Tensor:
+    if leaf.dtype.kind not in "biufc" or leaf.dtype.char in "gG":
+        raise TypeError(f"NumPy's {leaf.dtype} cannot be reduced; convert it with .astype()")
+    dtype = getattr(torch, leaf.dtype.name)
+    if leaf.size == 0:
+        return torch.empty(leaf.shape, dtype=dtype, device=NOTHING.device)
+    return raw(leaf.astype(leaf.dtype.newbyteorder("="), copy=False)).view(dtype).view(leaf.shape)
+
+
+def like(leaf: Array | np.generic, tensor: torch.Tensor) -> Any:
+    """`tensor` as what `leaf` is: an array or a scalar, with its byte order."""
+    array: Any = tensor.numpy()
+    if isinstance(leaf, np.generic):
+        return array[()]
+    return array if leaf.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def dtype_to_text(dtype: np.dtype[Any]) -> str:
+    return dtype.str if dtype.names is None else repr(np.lib.format.dtype_to_descr(dtype))
+
+
+def dtype_from_text(text: str) -> np.dtype[Any]:
+    description: Any = ast.literal_eval(text) if text.startswith("[") else text
+    dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(description)
+    if dtype.hasobject:
+        raise ValueError("an array of pointers cannot arrive as bytes")
+    return dtype

@@ -1,0 +1,138 @@
+"""Taking a value apart into leaves, in an order that all members share, and putting it together again."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+MAX_DEPTH = 64
+
+_LEAVES = (torch.Tensor, float, int, np.ndarray, np.generic, str, bytes, bytearray, type(None), type)
+
+
+class _Branch(NamedTuple):
+    original: Any
+    keys: Sequence[Any]
+    children: list[_Branch | None]  # None stands for the next leaf
+    opener: str
+    labels: Sequence[str]
+    closer: str
+
+
+class Nest:
+    """With `iterables`, generators and other ordered iterables count as lists."""
+
+    def __init__(self, value: Any, *, iterables: bool = False) -> None:
+        self.leaves: list[Any] = []
+        self._iterables = iterables
+        self._root = self._take_apart(value, 0)
+
+    def outline(self, descriptions: Iterable[str]) -> str:
+        """The structure as text, with these for its leaves. Equal structures give equal texts."""
+        return _outline(self._root, iter(descriptions))
+
+    def rebuild(self, leaves: Iterable[Any]) -> Any:
+        """A new value with this structure, these leaves, and the same container types."""
+        return _rebuild(self._root, iter(leaves))
+
+    def each(self, convert: Callable[[Any], Any]) -> list[Any]:
+        """Convert every leaf. A refusal is raised again with the leaf's place."""
+        converted = []
+        for index, leaf in enumerate(self.leaves):
+            try:
+                converted.append(convert(leaf))
+            except (TypeError, ValueError, OverflowError) as error:
+                if self._root is not None:
+                    error.args = (f"{error} (at {self.place(index)})",)
+                raise
+        return converted
+
+    def place(self, index: int) -> str:
+        """Where a leaf is, as in `value['loss'][0]`."""
+        return list(_places(self._root, "value"))[index]
+
+    def _take_apart(self, value: Any, depth: int) -> _Branch | None:
+        if depth > MAX_DEPTH:
+            raise TypeError(f"the value holds itself, or is nested more than {MAX_DEPTH} deep; flatten it")
+        branch = None if isinstance(value, _LEAVES) else self._open(value)
+        if branch is None:
+            self.leaves.append(value)
+        else:
+            branch.children[:] = [self._take_apart(child, depth + 1) for child in branch.children]
+        return branch
+
+    def _open(self, value: Any) -> _Branch | None:
+        """A branch whose children are still the container's own."""
+        if isinstance(value, Mapping):
+            labelled = sorted(((f"{_key_text(key)}: ", key) for key in value), key=lambda pair: pair[0])
+            keys = [key for _, key in labelled]
+            return _Branch(value, keys, [value[key] for key in keys], "{", [label for label, _ in labelled], "}")
+        if dataclasses.is_dataclass(value):
+            fields = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        elif isinstance(value, tuple) and hasattr(value, "_fields"):
+            fields = list(value._fields)
+        else:
+            if self._iterables and isinstance(value, Iterable) and not isinstance(value, Set):
+                value = list(value)
+            if not isinstance(value, list | tuple):
+                return None
+            opener, closer = "[]" if isinstance(value, list) else "()"
+            return _Branch(value, range(len(value)), list(value), opener, [""] * len(value), closer)
+        children = [getattr(value, name) for name in fields]
+        return _Branch(value, fields, children, f"{type(value).__name__}(", [f"{name}=" for name in fields], ")")
+
+
+def _key_text(key: Any) -> str:
+    """The same for equal keys, in every process."""
+    if type(key) is str:
+        return repr(key)
+    if isinstance(key, tuple):
+        return f"({', '.join(map(_key_text, key))},)"
+    if isinstance(key, frozenset):
+        return f"frozenset({', '.join(sorted(map(_key_text, key)))})"
+    if isinstance(key, np.generic):
+        key = key.item()
+    if isinstance(key, str):
+        return str.__repr__(key)
+    return repr(int(key) if isinstance(key, int) or (isinstance(key, float) and key.is_integer()) else key)
+
+
+def _outline(branch: _Branch | None, descriptions: Iterator[str]) -> str:
+    if branch is None:
+        return next(descriptions)
+    items = [label + _outline(child, descriptions) for label, child in zip(branch.labels, branch.children, strict=True)]
+    return branch.opener + ", ".join(items) + branch.closer
+
+
+def _places(branch: _Branch | None, here: str) -> Iterator[str]:
+    if branch is None:
+        yield here
+        return
+    for key, label, child in zip(branch.keys, branch.labels, branch.children, strict=True):
+        yield from _places(child, f"{here}.{key}" if label.endswith("=") else f"{here}[{key!r}]")
+
+
+def _rebuild(branch: _Branch | None, leaves: Iterator[Any]) -> Any:
+    if branch is None:
+        return next(leaves)
+    original, items = branch.original, [_rebuild(child, leaves) for child in branch.children]
+    if type(original) is list:
+        return items
+    if isinstance(original, tuple):
+        return getattr(original, "_make", type(original))(items)
+    # A copy keeps whatever else the container has: its key order, a default factory, other attributes.
+    # That of an unknown mapping might share its items with the original.
+    unknown = isinstance(original, Mapping) and not isinstance(original, dict | UserDict)
+    result: Any = dict(original) if unknown else copy.copy(original)
+    for key, item in zip(branch.keys, items, strict=True):
+        if isinstance(original, Mapping | list):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)  # also on a frozen dataclass
+    return result

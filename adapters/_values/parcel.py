@@ -1,0 +1,29 @@
+"""A value on its way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+import torch
+
+
+class Body(NamedTuple):
+    """Flat byte tensors. Accelerator data is kept apart, since it may travel by another route."""
+
+    host: list[torch.Tensor]
+    device: list[torch.Tensor]
+
+    @classmethod
+    def of(cls, buffers: Iterable[torch.Tensor] = ()) -> Body:
+        body = cls([], [])
+        for buffer in buffers:
+            (body.host if buffer.is_cpu else body.device).append(buffer)
+        return body
+
+
+class Parcel(NamedTuple):
+    head: bytes  # from which the receiver can tell what the body is
+    body: Body
+    records: Mapping[str, type] = MappingProxyType({})  # not sent: its classes that pickle cannot name

@@ -1,0 +1,56 @@
+"""Which tensors we take, and how their elements are laid flat."""
+
+from __future__ import annotations
+
+import torch
+
+DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not str(dtype).startswith(("torch.qint", "torch.quint"))
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as an ordinary tensor outside autograd, or a `TypeError` that says what to do."""
+    if type(tensor) is not torch.Tensor:
+        if hasattr(tensor, "to_local") and hasattr(tensor, "placements"):
+            raise TypeError("a DTensor is already distributed; pass its .to_local() or .full_tensor()")
+        if torch.nn.parameter.is_lazy(tensor):
+            raise TypeError("a lazy module's tensor has no data yet; run one forward pass first")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(f"a {type(tensor).__name__} wraps its data; pass the ordinary tensor inside it")
+        tensor = tensor.detach().as_subclass(torch.Tensor)
+    if tensor.is_nested:
+        raise TypeError("a nested tensor is not supported; pass list(tensor.unbind())")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"a sparse tensor ({tensor.layout}) is not supported; pass its .to_dense()")
+    if tensor.is_quantized:
+        raise TypeError("a quantised tensor is not supported; pass its .dequantize() or .int_repr()")
+    if tensor.is_meta:
+        raise TypeError("a meta tensor has no data; materialise it first, as with module.to_empty(device=...)")
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its memory, read in order, is its elements."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements in one dimension: a view if the tensor `is_dense`, else a copy."""
+    if not is_dense(tensor):
+        tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    # Not view(-1), which leaves a single element its old stride, and so unfit to be seen as bytes.
+    return tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
+
+
+def raw(flat_tensor: torch.Tensor) -> torch.Tensor:
+    return flat_tensor.view(torch.uint8)
+
+
+def describe(tensor: torch.Tensor) -> str:
+    """`float32[2, 3]`, or `cuda float32[2, 3]`."""
+    where = "" if tensor.is_cpu else f"{tensor.device.type} "
+    return f"{where}{DTYPE_NAMES[tensor.dtype]}{list(tensor.shape)}"

@@ -1,0 +1,63 @@
+"""The primitives on Horovod."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import horovod.torch as hvd
+import torch
+
+from .._base import buffers
+from .._base.backend import CPU, Blueprint, Channel
+from .._base.waiting import Wait
+from . import engine
+
+_OPS = {"sum": hvd.Sum, "prod": hvd.Product, "min": hvd.Min, "max": hvd.Max}
+
+
+class HorovodChannel(Channel):
+    """Names every operation: Horovod's automatic names drift apart between members and non-members.
+
+    One operation is in flight at a time, so a name can repeat, and is then served from Horovod's cache.
+    """
+
+    def __init__(self, process_set: Any, blueprint: Blueprint, *, owned: bool) -> None:
+        self._set = process_set
+        self._members = blueprint.members
+        self._name = f"rankgroup.{blueprint.name}.{blueprint.key}"
+        self._owned = owned
+
+    def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
+        outbox = buffers.from_bytes(bytearray().join(messages))
+        joined, sizes = self._all_to_all("opening", outbox, [len(each) for each in messages], wait)
+        inbox = memoryview(joined.numpy())  # type: ignore[arg-type]
+        return [inbox[end - size : end] for end, size in zip(accumulate(sizes), sizes, strict=True)]
+
+    def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
+        outbox = buffers.packed([each for each in sends if each.numel()], CPU)
+        joined, _ = self._all_to_all("data", outbox, [len(each) for each in sends], wait)
+        buffers.unpack(joined, receives)
+
+    def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
+        handle = hvd.broadcast_async_(buffer, self._members[root], name=self._name, process_set=self._set)
+        engine.finish(handle, wait)
+
+    def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
+        engine.finish(hvd.allreduce_async_(buffer, op=_OPS[op], name=self._name, process_set=self._set), wait)
+
+    def native(self) -> Any:
+        return self._set
+
+    def close(self) -> None:
+        if self._owned and engine.is_running():
+            hvd.remove_process_set(self._set)
+
+    def _all_to_all(
+        self, purpose: str, outbox: torch.Tensor, sizes: list[int], wait: Wait
+    ) -> tuple[torch.Tensor, list[int]]:
+        splits = torch.tensor(sizes, dtype=torch.int32, device=CPU)
+        handle = hvd.alltoall_async(outbox, splits, name=f"{self._name}.{purpose}", process_set=self._set)
+        joined, received = engine.finish(handle, wait)
+        return joined, received.tolist()

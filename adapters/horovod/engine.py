@@ -1,0 +1,94 @@
+"""Starting Horovod's background loop, and waiting for what it does."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import horovod.torch as hvd
+
+from .._base.backend import Members
+from .._base.errors import BackendUnavailableError
+from .._base.exiting import uncaught_exception
+from .._base.launcher import Launch
+from .._base.waiting import Wait, polled
+
+_DYNAMIC = "HOROVOD_DYNAMIC_PROCESS_SETS"
+_MPI_THREAD_MULTIPLE = 3
+
+
+def is_running() -> bool:
+    return hasattr(hvd, "is_initialized") and bool(hvd.is_initialized())
+
+
+def start(launch: Launch, groups: Sequence[Members] | None) -> None:
+    """Start with these static process sets, or with dynamic ones."""
+    if not hasattr(hvd, "init"):
+        raise BackendUnavailableError("init: Horovod was built without torch. Run: rankgroup install-horovod")
+    if launch.launcher in ("mpirun", "srun") and not hvd.mpi_built():
+        raise BackendUnavailableError(
+            "init: this Horovod was built without MPI. Start the job with `horovodrun --gloo`, "
+            "or install Open MPI and run: rankgroup install-horovod"
+        )
+    if hvd.mpi_built() and os.environ.get("HOROVOD_CONTROLLER", "mpi").lower() == "mpi":
+        _start_mpi()
+    before = os.environ.get(_DYNAMIC)
+    os.environ[_DYNAMIC] = "1" if groups is None else "0"
+    try:
+        hvd.init(process_sets=[hvd.ProcessSet(members) for members in groups or ()])
+    finally:
+        if before is None:
+            del os.environ[_DYNAMIC]
+        else:
+            os.environ[_DYNAMIC] = before
+
+
+def stop() -> None:
+    hvd.shutdown()
+
+
+def process_sets() -> dict[Members, Any]:
+    found = {}
+    for number, ranks in hvd.mpi_ops._basics._get_process_set_ids_and_ranks().items():
+        process_set = hvd.ProcessSet(ranks) if number else hvd.global_process_set
+        process_set.process_set_id = number
+        found[tuple(ranks)] = process_set
+    return found
+
+
+def is_dynamic() -> bool:
+    try:
+        hvd.mpi_ops._basics._add_process_set_impl(list(range(hvd.size())))  # exists, so nothing is added
+    except ValueError:
+        return False
+    return True
+
+
+def finish(handle: int, wait: Wait) -> Any:
+    """`hvd.synchronize` with a deadline. Alone it spins for ever, and starves other ranks of the CPU."""
+    wait(polled(lambda: hvd.poll(handle)))
+    return hvd.synchronize(handle)
+
+
+def _start_mpi() -> None:
+    """Horovod finalises an MPI that it initialised, and then aborts if it is started again."""
+    mpi = hvd.mpi_ops._basics.MPI_LIB_CTYPES
+    running, finalized = ctypes.c_int(), ctypes.c_int()
+    mpi.MPI_Initialized(ctypes.byref(running))
+    mpi.MPI_Finalized(ctypes.byref(finalized))
+    if finalized.value:
+        raise BackendUnavailableError("init: MPI has been finalised, so Horovod cannot start again here.")
+    if running.value:
+        return
+    mpi.MPI_Init_thread(None, None, _MPI_THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
+    owner = os.getpid()
+
+    @atexit.register
+    def finalize() -> None:
+        # Finalize waits for every rank. Leaving without it makes mpirun end the job.
+        mpi.MPI_Finalized(ctypes.byref(finalized))
+        if os.getpid() == owner and not finalized.value and uncaught_exception() is None:
+            mpi.MPI_Finalize()

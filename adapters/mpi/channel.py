@@ -1,0 +1,76 @@
+"""The primitives on MPI."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from mpi4py import MPI
+
+from .._base.backend import Channel
+from .._base.waiting import Wait
+from .requests import finish
+
+_OPS = {"sum": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
+_TYPES = {
+    torch.uint8: MPI.BYTE,
+    torch.int32: MPI.INT32_T,
+    torch.int64: MPI.INT64_T,
+    torch.float32: MPI.FLOAT,
+    torch.float64: MPI.DOUBLE,
+}
+
+# Data moves only while it is polled, and by then the peers have arrived, so napping would be all loss.
+_TRANSFER_SPIN = 0.5
+
+
+class MpiChannel(Channel):
+    def __init__(self, comm: MPI.Intracomm, native: MPI.Intracomm) -> None:
+        self._comm = comm
+        self._native = native
+        self._peers = [peer for peer in range(comm.size) if peer != comm.rank]
+        self._inboxes = [memoryview(b"")] * comm.size
+        self._unfinished = False
+
+    def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
+        requests = []
+        for peer in self._peers:
+            if len(self._inboxes[peer]) != capacity:
+                self._inboxes[peer] = memoryview(bytearray(capacity))
+            requests.append(self._comm.Irecv(self._inboxes[peer], peer))
+            requests.append(self._comm.Isend(messages[peer], peer))
+        self._finish(requests, (messages, self._inboxes), wait, spin=0.002)
+        return self._inboxes
+
+    def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
+        requests = [self._comm.Irecv(_typed(receives[peer]), peer) for peer in self._peers if len(receives[peer])]
+        requests += [self._comm.Isend(_typed(sends[peer]), peer) for peer in self._peers if len(sends[peer])]
+        self._finish(requests, (sends, receives), wait)
+
+    def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
+        self._finish([self._comm.Ibcast(_typed(buffer), root)], buffer, wait)
+
+    def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
+        self._finish([self._comm.Iallreduce(MPI.IN_PLACE, _typed(buffer), _OPS[op])], buffer, wait)
+
+    def native(self) -> MPI.Intracomm:
+        return self._native
+
+    def close(self) -> None:
+        if MPI.Is_finalized():
+            return
+        if self._native not in (MPI.COMM_WORLD, MPI.COMM_NULL):
+            self._native.Free()
+        # A new communicator could inherit a freed one's identity, and with it the stray messages.
+        if not self._unfinished:
+            self._comm.Free()
+
+    def _finish(self, requests: list[MPI.Request], held: object, wait: Wait, spin: float = _TRANSFER_SPIN) -> None:
+        self._unfinished = True
+        finish(requests, held, wait, spin=spin)
+        self._unfinished = False
+
+
+def _typed(tensor: torch.Tensor) -> tuple[MPI.buffer, MPI.Datatype]:
+    # By address: going through NumPy would forbid the tensor's storage ever to be resized.
+    return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes), _TYPES[tensor.dtype]

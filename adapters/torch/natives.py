@@ -1,0 +1,25 @@
+"""Reading torch.distributed's own objects where a program passes them to us."""
+
+from __future__ import annotations
+
+import torch.distributed as dist
+
+from .._base.backend import NativeGroup
+from . import private
+
+
+def read_group(candidate: object) -> NativeGroup | None:
+    if type(candidate) is int and candidate == dist.GroupMember.NON_GROUP_MEMBER:
+        return NativeGroup(None, alive=True)
+    if not isinstance(candidate, dist.ProcessGroup):
+        return None
+    if not private.is_registered(candidate):
+        return NativeGroup((), alive=False)
+    world = (dist.get_rank(), dist.get_world_size())
+    return NativeGroup(dist.get_process_group_ranks(candidate), alive=True, world=world)
+
+
+def read_op(candidate: object) -> str | None:
+    """The name of a `ReduceOp` member."""
+    kind = candidate.op if type(candidate) is dist.ReduceOp else candidate  # type: ignore[attr-defined]
+    return str(kind.name) if isinstance(kind, dist.ReduceOp.RedOpType) else None

@@ -1,0 +1,38 @@
+"""torch's stores, which carry the control messages of every backend."""
+
+from __future__ import annotations
+
+import socket
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from .._base.waiting import to_timedelta
+
+LOOPBACK = "127.0.0.1"
+
+# A blocking read is ended by a write, not by time. This is about the most that poll() takes.
+_PATIENCE = timedelta(days=20)
+
+
+def serve(*, loopback: bool, port: int = 0) -> dist.TCPStore:
+    """Host a store for as long as the result is referenced."""
+    # TCPStore listens on every interface, whatever address it is given, unless it is handed a socket.
+    if loopback:
+        listener = socket.create_server((LOOPBACK, port))
+    elif socket.has_dualstack_ipv6():
+        listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    else:
+        listener = socket.create_server(("", port))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def connect(host: str, port: int, seconds: float) -> dist.Store:
+    client = dist.TCPStore(host, port, timeout=min(to_timedelta(seconds), _PATIENCE))
+    client.set_timeout(_PATIENCE)
+    return client
+
+
+def in_memory() -> dist.Store:
+    return dist.HashStore()

@@ -1,0 +1,118 @@
+"""Both sides of every size at which the route changes."""
+
+import pytest
+import torch
+
+import rankgroup as rg
+from rankgroup._operations import limits
+from rankgroup._operations.link import Link
+from rankgroup._values.encoding import encode
+
+from ..oracle import assert_same, my_groups, noise, reduced, sample, tiny_limits
+
+pytestmark = pytest.mark.ranks(3, 4)
+
+
+def check_reductions(ranks, count, dtype):
+    inputs = [sample(rank, (count,), dtype) for rank in ranks]
+    mine = inputs[ranks.index(rg.rank())]
+    assert_same(rg.all_reduce(mine, group=ranks), reduced(inputs, "sum"))
+    assert_same(rg.broadcast_(mine, ranks[-1], group=ranks), inputs[-1])
+
+
+def check_moves(ranks, make):
+    inputs = [make(rank) for rank in ranks]
+    mine = inputs[ranks.index(rg.rank())]
+    assert_same(rg.all_gather(mine, group=ranks), inputs)
+    assert_same(rg.broadcast(mine, ranks[-1], group=ranks), inputs[-1])
+
+
+@pytest.mark.parametrize("beyond", [-1, 0, 1])
+def test_around_what_rides_with_the_opening(beyond):
+    for ranks in my_groups():
+        room = limits.room(len(ranks))
+        check_reductions(ranks, room + beyond, torch.uint8)
+        check_reductions(ranks, room // 4 + beyond, torch.float32)
+        # Numbers and headers take their share of the room.
+        total = rg.all_reduce((torch.ones(room - len("[1]") + beyond, dtype=torch.uint8), 1), group=ranks)
+        assert (total[0].unique().tolist(), total[1]) == ([len(ranks)], len(ranks))
+        count = room - len(encode(noise(0, (room,), torch.uint8), allow_pickle=False).head) + beyond
+        check_moves(ranks, lambda rank, count=count: noise(rank, (count - rank % 2,), torch.uint8))
+
+
+@pytest.mark.parametrize("beyond", [-1, 0, 1])
+def test_around_the_longest_header_that_rides(beyond):
+    with tiny_limits():
+        for ranks in my_groups():
+            count = limits.room(len(ranks)) - len(encode("", allow_pickle=False).head) + beyond
+            check_moves(ranks, lambda rank, count=count: str(rank) * (count - rank % 2))
+
+
+@pytest.mark.parametrize("beyond", [-1, 0, 1])
+def test_around_whole_chunks(beyond):
+    with tiny_limits(chunk=1200):
+        for ranks in my_groups():
+            check_reductions(ranks, 2 * 1200 + beyond, torch.uint8)
+            check_reductions(ranks, 2 * 300 + beyond, torch.float32)
+            check_moves(ranks, lambda rank: noise(rank, (1200 + beyond,), torch.uint8))
+
+
+@pytest.mark.ranks(3)
+def test_just_over_a_chunk_of_the_real_size():
+    ranks = [1, 2, 0]
+    check_reductions(ranks, limits.CHUNK // 8 + 1, torch.float64)
+    check_reductions(ranks, limits.CHUNK // 2 + 1, torch.bfloat16)
+    check_moves(ranks, lambda rank: noise(rank, (limits.CHUNK // 8 + rank,), torch.int64))
+
+
+def test_leaves_that_straddle_chunks_and_headers_longer_than_one():
+    def value(rank):
+        return {f"leaf {n}": sample(rank + n, (n * 7 % 50,), (torch.int16, torch.float32)[n % 2]) for n in range(60)}
+
+    ranks = list(range(rg.world_size()))
+    with tiny_limits(chunk=1501):
+        result = rg.all_reduce([value(rg.rank()), list(range(500))])
+        check_moves(ranks, value)
+    inputs = [value(rank) for rank in ranks]
+    assert_same(result[0], {key: reduced([each[key] for each in inputs], "sum") for key in inputs[0]})
+    assert result[1] == [n * len(ranks) for n in range(500)]
+
+
+def count_rounds(call):
+    """How many times a call uses the backend."""
+    rounds = []
+    original = Link.__init__
+
+    def spy(link, watch):
+        original(link, watch)
+        wait = watch.wait
+        watch.wait = lambda ready: (rounds.append(1), wait(ready))
+
+    Link.__init__ = spy
+    try:
+        call()
+    finally:
+        Link.__init__ = original
+    return len(rounds)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(
+    "name", ["all_reduce", "all_reduce_", "broadcast", "broadcast_", "all_gather", "reduce_scatter"]
+)
+def test_rounds_do_not_grow_with_the_number_of_leaves(name):
+    function = getattr(rg, name)
+    assert count_rounds(lambda: function([torch.ones(4) for _ in range(500)])) == 1
+    assert count_rounds(lambda: function([torch.ones(1000) for _ in range(500)])) == 2
+
+
+@pytest.mark.ranks(4, init={"checks": False})
+def test_without_checks_a_large_call_saves_its_opening():
+    for ranks in my_groups():
+        for count in (5, limits.OPENING):
+            check_reductions(ranks, count, torch.float32)
+            check_reductions(ranks, count, torch.bfloat16)
+            check_moves(ranks, lambda rank, count=count: sample(rank, (count,)))
+            assert rg.all_reduce([torch.ones(count), 1], group=ranks)[1] == len(ranks)
+    large = torch.ones(limits.OPENING)
+    assert [count_rounds(lambda f=f: f(large)) for f in (rg.all_reduce, rg.all_reduce_, rg.broadcast_)] == [1, 1, 1]

@@ -1,0 +1,1 @@
+"""Runs tests on real ranks under real launchers. `plugin` says how to mark one."""
