@@ -1,4 +1,4 @@
 import pytest
 
 pytest.register_assert_rewrite("tests.oracle")
-pytest_plugins = ["tests.harness.plugin", "pytester"]
+pytest_plugins = ["tests.harness.plugin"]

@@ -25,5 +25,6 @@ for ranks in GROUPS:
         results.append(f"{ranks} -> {rg.all_reduce(x, group=ranks).item():g}")
 results.append(f"world -> {rg.all_reduce(x).item():g}")
 
-for rank, line in enumerate(rg.gather(", ".join(results)) or []):
-    print(f"rank {rank} holds {rank + 1}: {line}")
+lines = rg.gather(f"rank {rg.rank()} holds {x.item():g}: {', '.join(results)}")
+if rg.rank() == 0:
+    print("\n".join([f"backend: {rg.backend()}", *lines]))

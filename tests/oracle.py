@@ -80,7 +80,7 @@ def reduced(tensors, op):
 
 
 def bits(tensor):
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 

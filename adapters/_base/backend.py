@@ -77,8 +77,8 @@ class Channel(ABC):
         """The library's own group, for the program's use. Our traffic never mixes with the program's."""
 
     @abstractmethod
-    def close(self) -> None:
-        """Release everything that was made for the group."""
+    def close(self, *, broken: bool) -> None:
+        """Release what was made for the group. `broken`: some member may have abandoned a primitive."""
 
 
 @dataclass(frozen=True)

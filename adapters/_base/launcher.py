@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import NamedTuple
 
 from .errors import BackendUnavailableError
@@ -44,6 +45,9 @@ _KNOWN = (
     _Variables("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 )
 
+# For Open MPI, and for MPICH and Intel MPI.
+_HOROVODRUN_COMMAND = re.compile(r"mpirun (--allow-run-as-root --tag-output -np \d+ -H|-l -np \d+ -ppn \d+ -hosts) ")
+
 
 def detect(environment: Mapping[str, str] = os.environ) -> Launch:
     names = next((names for names in _KNOWN if environment.get(names.marker)), None)
@@ -67,14 +71,14 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch:
 
 
 def descends_from_horovodrun() -> bool:
-    """On its MPI controller horovodrun sets no variable: only the parent processes tell it from mpirun."""
+    """On its MPI controller horovodrun sets no variable, and replaces itself with an mpirun.
+
+    All that is left of it is the way in which it writes that command.
+    """
     import psutil
 
     for parent in psutil.Process().parents():
-        try:
-            words = parent.cmdline()[:3]
-        except psutil.Error:
-            continue
-        if any(PurePath(word).name in ("horovodrun", "horovod.runner.launch") for word in words):
-            return True
+        with contextlib.suppress(psutil.Error):
+            if _HOROVODRUN_COMMAND.match(" ".join(parent.cmdline())):
+                return True
     return False

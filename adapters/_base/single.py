@@ -31,7 +31,7 @@ class SoloChannel(Channel):
     def native(self) -> None:
         return None
 
-    def close(self) -> None:
+    def close(self, *, broken: bool) -> None:
         pass
 
 

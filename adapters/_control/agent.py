@@ -41,21 +41,29 @@ class Agent:
     def inquire(
         self, ranks: Iterable[int], follow: Callable[[Report], Iterable[int]] = lambda report: ()
     ) -> dict[int, Report | None]:
-        """The reports of `ranks`, and of those that `follow` finds in a report. None for no answer."""
+        """The reports of `ranks`, and of those that `follow` finds in a report. None for no answer.
+
+        The calls in them are as old as they would be now, however early their rank answered.
+        """
         deadline = Deadline(_TO_ANSWER)
         reports: dict[int, Report | None] = {self._rank: self._report()}
+        heard = {self._rank: time.monotonic()}
         wanted = set(ranks)
         while True:
             unasked = wanted - reports.keys()
             reports.update(dict.fromkeys(unasked))
             silent = [rank for rank, report in reports.items() if report is None]
             if not silent or deadline.expired or self._clerk.lost:
-                return reports
+                break
             self.answer_if_asked()
             for rank, report in (self._clerk.attempt(partial(_collect, unasked, silent)) or {}).items():
-                reports[rank] = report
+                reports[rank], heard[rank] = report, time.monotonic()
                 wanted.update(follow(report))
             time.sleep(0.01)
+        for rank, answer in reports.items():
+            for call in answer["calls"] if answer else ():
+                call["age"] += time.monotonic() - heard[rank]
+        return reports
 
     def stop(self) -> None:
         if self._listener is not None:

@@ -21,6 +21,7 @@ class Board:
         self.fresh = fresh  # else the store is the program's, and may hold an earlier run's notices
         self._departures: dict[int, Departure] = {}
         self._has_left = False
+        self._has_declared = False
 
     def verdict(self, key: str) -> Verdict | None:
         text = self._clerk.attempt(lambda store: peek(store, f"{key}/verdict"))
@@ -28,8 +29,18 @@ class Board:
 
     def declare(self, key: str, verdict: Verdict) -> Verdict:
         """Post a verdict, and return the one that stands."""
-        text = self._clerk.attempt(lambda store: store.compare_set(f"{key}/verdict", "", json.dumps(verdict)))
+
+        def post(store: Store) -> bytes:
+            store.set("broken", "1")
+            return store.compare_set(f"{key}/verdict", "", json.dumps(verdict))
+
+        self._has_declared = True
+        text = self._clerk.attempt(post)
         return json.loads(text) if text else verdict
+
+    def anything_broken(self) -> bool:
+        """Whether any call may have been abandoned: by this rank, or in a fresh store by any."""
+        return self._has_declared or (self.fresh and not self._is_unset("broken"))
 
     def departures(self, ranks: Iterable[int]) -> dict[int, Departure]:
         asked = list(ranks)
@@ -63,8 +74,7 @@ class Board:
         return self._clerk.until(lambda store: store.add("left", 0) == self._size)
 
     def all_left_well(self) -> bool:
-        """Every rank must give the same answer, so this one waits out a slow store."""
-        return bool(self._clerk.attempt(lambda store: not store.check(["failed"]), 60.0))
+        return self._is_unset("failed")
 
     def sign_off(self) -> Ready:
         """This rank is done with the store. Its host is ready when all are."""
@@ -86,3 +96,7 @@ class Board:
             return count >= size
 
         return self._clerk.until(step)
+
+    def _is_unset(self, key: str) -> bool:
+        """For questions to which every rank must get the same answer, so it waits out a slow store."""
+        return bool(self._clerk.attempt(lambda store: not store.check([key]), 60.0))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
+import time
 from collections.abc import Iterable
 
 from .._base.backend import Backend, Blueprint, Channel
@@ -30,15 +31,15 @@ class Builder:
         return self._channels[blueprint.key]
 
     def close(self, blueprint: Blueprint, wait: Wait) -> None:
-        self._channels.pop(blueprint.key).close()
+        self._channels.pop(blueprint.key).close(broken=False)
 
     def stop(self) -> bool:
         """Take no more orders. False if one is still being carried out."""
         return True
 
-    def close_all(self) -> None:
+    def close_all(self, *, broken: bool) -> None:
         while self._channels:
-            self._channels.popitem()[1].close()
+            self._channels.popitem()[1].close(broken=broken)
 
 
 class OrderedBuilder(Builder):
@@ -53,17 +54,17 @@ class OrderedBuilder(Builder):
         self._clerk = clerk
         self._failures: dict[str, Exception] = {}
         self._progress = threading.Condition()
-        if backend.rank == 0:
-            clerk.attempt(lambda store: store.queue_push("turn", "1"))
         self._listener = Listener("builder", connect, self._obey)
 
     def order(self, store: Store, action: str, blueprint: Blueprint) -> None:
         text = json.dumps([action, blueprint.members, blueprint.name, blueprint.key])
         ranks: Iterable[int] = range(self._backend.size) if self._backend.makes_everywhere else blueprint.members
-        store.queue_pop("turn")  # the queue's one item is a job-wide lock
+        me = str(self._backend.rank)
+        while store.compare_set("turn", "", me).decode() != me:  # a job-wide lock, held for a few writes
+            time.sleep(0.001)
         for rank in ranks:
             store.queue_push(f"orders/{rank}", text)
-        store.queue_push("turn", "1")
+        store.delete_key("turn")
 
     def make(self, blueprint: Blueprint, seconds: float, wait: Wait) -> Channel:
         self._await(blueprint.key, wait, present=True)
@@ -97,7 +98,7 @@ class OrderedBuilder(Builder):
             if action == "make":
                 self._channels[key] = self._backend.make(Blueprint(tuple(members), name, key), _TO_CONNECT)
             else:
-                self._channels[key].close()
+                self._channels[key].close(broken=False)
                 del self._channels[key]
         except Exception as error:
             self._failures[key] = error

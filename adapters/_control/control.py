@@ -40,7 +40,7 @@ class Control:
         finally:
             self.agent.stop()
             if self.builder.stop() and idle and (together or not self.backend.makes_everywhere):
-                self.builder.close_all()
+                self.builder.close_all(broken=(self.board.fresh and not together) or self.board.anything_broken())
             if self.board.fresh:
                 all_done = self.board.sign_off()
                 if waits and self.backend.rank == 0:

@@ -7,7 +7,7 @@ import horovod.torch as hvd
 from .._base import buffers
 from .._base.backend import Bootstrap
 from .._base.waiting import Wait
-from .engine import finish
+from .engine import all_to_all
 
 
 class HorovodBootstrap(Bootstrap):
@@ -18,9 +18,8 @@ class HorovodBootstrap(Bootstrap):
     def share(self, mine: bytes, wait: Wait) -> list[bytes]:
         # An all-to-all, since it also says how long each part is.
         copies = buffers.from_bytes(bytearray(mine * self.size))
-        handle = hvd.alltoall_async(copies, [len(mine)] * self.size, name="rankgroup.init")
-        joined, lengths = finish(handle, wait)
-        return [part.numpy().tobytes() for part in joined.split(lengths.tolist())]
+        joined, lengths = all_to_all(copies, [len(mine)] * self.size, "rankgroup.init", hvd.global_process_set, wait)
+        return [part.numpy().tobytes() for part in joined.split_with_sizes(lengths)]
 
     def close(self, wait: Wait) -> None:
         pass

@@ -31,13 +31,13 @@ class HorovodChannel(Channel):
 
     def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
         outbox = buffers.from_bytes(bytearray().join(messages))
-        joined, sizes = self._all_to_all("opening", outbox, [len(each) for each in messages], wait)
+        joined, sizes = engine.all_to_all(outbox, [len(each) for each in messages], self._name, self._set, wait)
         inbox = memoryview(joined.numpy())  # type: ignore[arg-type]
         return [inbox[end - size : end] for end, size in zip(accumulate(sizes), sizes, strict=True)]
 
     def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
         outbox = buffers.packed([each for each in sends if each.numel()], CPU)
-        joined, _ = self._all_to_all("data", outbox, [len(each) for each in sends], wait)
+        joined, _ = engine.all_to_all(outbox, [len(each) for each in sends], f"{self._name}.data", self._set, wait)
         buffers.unpack(joined, receives)
 
     def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
@@ -50,14 +50,6 @@ class HorovodChannel(Channel):
     def native(self) -> Any:
         return self._set
 
-    def close(self) -> None:
+    def close(self, *, broken: bool) -> None:
         if self._owned and engine.is_running():
             hvd.remove_process_set(self._set)
-
-    def _all_to_all(
-        self, purpose: str, outbox: torch.Tensor, sizes: list[int], wait: Wait
-    ) -> tuple[torch.Tensor, list[int]]:
-        splits = torch.tensor(sizes, dtype=torch.int32, device=CPU)
-        handle = hvd.alltoall_async(outbox, splits, name=f"{self._name}.{purpose}", process_set=self._set)
-        joined, received = engine.finish(handle, wait)
-        return joined, received.tolist()

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import horovod.torch as hvd
+import torch
 
-from .._base.backend import Members
+from .._base.backend import CPU, Members
 from .._base.errors import BackendUnavailableError
 from .._base.exiting import uncaught_exception
 from .._base.launcher import Launch
@@ -71,6 +72,18 @@ def finish(handle: int, wait: Wait) -> Any:
     """`hvd.synchronize` with a deadline. Alone it spins for ever, and starves other ranks of the CPU."""
     wait(polled(lambda: hvd.poll(handle)))
     return hvd.synchronize(handle)
+
+
+def all_to_all(
+    outbox: torch.Tensor, sizes: list[int], name: str, process_set: Any, wait: Wait
+) -> tuple[torch.Tensor, list[int]]:
+    """What arrived, joined, and the size of each member's part."""
+    # Horovod's thread resizes the outputs, which is forbidden for tensors made in inference mode.
+    with torch.inference_mode(False):
+        splits = torch.tensor(sizes, dtype=torch.int32, device=CPU)
+        handle = hvd.alltoall_async(outbox, splits, name=name, process_set=process_set)
+    joined, received = finish(handle, wait)
+    return joined, received.tolist()
 
 
 def _start_mpi() -> None:

@@ -30,7 +30,6 @@ class MpiChannel(Channel):
         self._native = native
         self._peers = [peer for peer in range(comm.size) if peer != comm.rank]
         self._inboxes = [memoryview(b"")] * comm.size
-        self._unfinished = False
 
     def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
         requests = []
@@ -39,36 +38,31 @@ class MpiChannel(Channel):
                 self._inboxes[peer] = memoryview(bytearray(capacity))
             requests.append(self._comm.Irecv(self._inboxes[peer], peer))
             requests.append(self._comm.Isend(messages[peer], peer))
-        self._finish(requests, (messages, self._inboxes), wait, spin=0.002)
+        finish(requests, (messages, self._inboxes), wait)
         return self._inboxes
 
     def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
         requests = [self._comm.Irecv(_typed(receives[peer]), peer) for peer in self._peers if len(receives[peer])]
         requests += [self._comm.Isend(_typed(sends[peer]), peer) for peer in self._peers if len(sends[peer])]
-        self._finish(requests, (sends, receives), wait)
+        finish(requests, (sends, receives), wait, spin=_TRANSFER_SPIN)
 
     def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
-        self._finish([self._comm.Ibcast(_typed(buffer), root)], buffer, wait)
+        finish([self._comm.Ibcast(_typed(buffer), root)], buffer, wait, spin=_TRANSFER_SPIN)
 
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
-        self._finish([self._comm.Iallreduce(MPI.IN_PLACE, _typed(buffer), _OPS[op])], buffer, wait)
+        finish([self._comm.Iallreduce(MPI.IN_PLACE, _typed(buffer), _OPS[op])], buffer, wait, spin=_TRANSFER_SPIN)
 
     def native(self) -> MPI.Intracomm:
         return self._native
 
-    def close(self) -> None:
+    def close(self, *, broken: bool) -> None:
         if MPI.Is_finalized():
             return
         if self._native not in (MPI.COMM_WORLD, MPI.COMM_NULL):
             self._native.Free()
-        # A new communicator could inherit a freed one's identity, and with it the stray messages.
-        if not self._unfinished:
+        # A new communicator could inherit a freed one's identity, and with it the messages that nobody received.
+        if not broken:
             self._comm.Free()
-
-    def _finish(self, requests: list[MPI.Request], held: object, wait: Wait, spin: float = _TRANSFER_SPIN) -> None:
-        self._unfinished = True
-        finish(requests, held, wait, spin=spin)
-        self._unfinished = False
 
 
 def _typed(tensor: torch.Tensor) -> tuple[MPI.buffer, MPI.Datatype]:

@@ -27,6 +27,7 @@ class TorchBackend(Backend):
 
     def __init__(self, rank: int, size: int, connect: Callable[[], dist.Store], timeout: float) -> None:
         self._connect = connect
+        self._idle_clients: list[dist.Store] = []
         self._timeout = to_timedelta(timeout)
         self._started: Callable[[], object] | None = None
         if running_world() is None:
@@ -35,11 +36,19 @@ class TorchBackend(Backend):
         self.size = size
 
     def make(self, blueprint: Blueprint, seconds: float) -> Channel:
-        store = dist.PrefixStore(blueprint.key, self._connect())
-        is_world = len(blueprint.members) == self.size
-        return TorchChannel(store, blueprint, self.rank, is_world, to_timedelta(seconds), self._timeout)
+        # Connecting to the peers blocks the client, so makings on different threads cannot share one.
+        # But a new client costs a DNS query, so they are reused.
+        try:
+            client = self._idle_clients.pop()
+        except IndexError:
+            client = self._connect()
+        store, is_world = dist.PrefixStore(blueprint.key, client), len(blueprint.members) == self.size
+        channel = TorchChannel(store, blueprint, self.rank, is_world, to_timedelta(seconds), self._timeout)
+        self._idle_clients.append(client)
+        return channel
 
     def close(self) -> None:
+        self._idle_clients.clear()
         if self._started and (world := self._started()) is not None and world is running_world():
             dist.destroy_process_group()
 

@@ -49,7 +49,6 @@ class TorchChannel(Channel):
         self._nccl: private.Engine = None
         self._carrier: torch.device | None = None
         self._inbox = bytearray()
-        self._unfinished = False
 
     def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
         # Gloo's all-to-all is direct sends, which may be shorter than their receives. Bare sends would
@@ -97,12 +96,12 @@ class TorchChannel(Channel):
             self._native = private.register(store, *self._identity, self._native_timeout, self._native_gloo)
         return self._native
 
-    def close(self) -> None:
+    def close(self, *, broken: bool) -> None:
         if self._native is not None:
             private.unregister(self._native)
         if self._nccl is not None:
-            self._nccl.abort() if self._unfinished else self._nccl.shutdown()
-        if self._unfinished:
+            self._nccl.abort() if broken else self._nccl.shutdown()
+        if broken:
             self._cut_connections()
         del self._gloo, self._nccl, self._native, self._native_gloo, self._store
 
@@ -119,13 +118,11 @@ class TorchChannel(Channel):
         self._finish(work, inbox, wait)
 
     def _finish(self, work: dist.Work, buffer: torch.Tensor, wait: Wait) -> None:
-        self._unfinished = True
         if buffer.is_cpu:
             wait(_gloo_ready(work))
         else:
             wait(polled(work.is_completed, spin=0.001))
             work.wait()
-        self._unfinished = False
 
     def _each_has_own_gpu(self, wait: Wait) -> bool:
         """NCCL refuses two ranks on one GPU."""

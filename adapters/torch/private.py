@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -46,11 +46,12 @@ def gloo(
 
 def nccl(store: dist.Store, ranks: Sequence[int], rank: int, name: str, timeout: timedelta) -> Engine:
     """An NCCL communicator, which connects at its first collective."""
+    own_client = cast(Any, store).clone()  # it will block on it
     options = _c10d.ProcessGroupNCCL.Options()
     options._timeout = timeout
     options.global_ranks_in_group = list(ranks)
     options.group_name = name
-    return _c10d.ProcessGroupNCCL(store, ranks.index(rank), len(ranks), options)
+    return _c10d.ProcessGroupNCCL(own_client, ranks.index(rank), len(ranks), options)
 
 
 def register(

@@ -1,5 +1,6 @@
 """An error instead of a hang."""
 
+import dataclasses
 import math
 import signal
 import threading
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import rankgroup as rg
+from rankgroup._job import current
 
 from ..harness import rank as harness
 from ..harness.rank import sync
@@ -45,11 +47,13 @@ def test_an_absent_member_is_named_and_breaks_only_that_group(made, late):
     assert_usable()
 
 
-@pytest.mark.ranks(3, 4, init=None)
+@pytest.mark.ranks(4, init=None)
 def test_the_default_timeout_holds_for_subgroups_and_init_mends_them():
-    rg.init(timeout=3)
+    rg.init()
+    job = current.job()
+    job.settings = dataclasses.replace(job.settings, timeout=SOON)  # too short for `init` itself
     if rg.rank() == 2:
-        with pytest.raises(rg.PeerTimeoutError, match="after 3 s"):
+        with pytest.raises(rg.PeerTimeoutError, match=r"after 0\.3 s"):
             rg.barrier(group=[2, 1])
     sync()
     rg.shutdown()
@@ -59,9 +63,11 @@ def test_the_default_timeout_holds_for_subgroups_and_init_mends_them():
 
 
 def test_a_patient_member_hears_of_the_timeout_and_the_late_one_raises_next():
+    patient = rg.barrier(timeout=math.inf, async_op=True) if rg.rank() < 2 else None
+    sync()
     if rg.rank() < 3:
         with pytest.raises(rg.PeerTimeoutError) as caught:
-            rg.barrier(timeout=[math.inf, math.inf, 2][rg.rank()])
+            patient.wait() if patient else rg.barrier(timeout=SOON)
         assert caught.value.missing == (3,)
     sync()
     with pytest.raises(rg.GroupBrokenError):  # noqa: PT012

@@ -183,4 +183,6 @@ def test_torch_modes_do_not_matter():
     with torch.inference_mode():
         frozen = torch.ones(3, 2).T
         work = rg.all_reduce_(frozen, async_op=True)
+        results = rg.all_reduce([ones.clone(), ones.half()], "max"), rg.all_gather(ones.clone()), rg.broadcast(ones)
+    assert_same(results, ([ones, ones.half()], [ones] * count, ones))
     assert_same(work.wait(), torch.full((2, 3), float(count)))

@@ -1,6 +1,7 @@
 """Starting a launcher, and making sure that nothing of it is left."""
 
 import contextlib
+import re
 import secrets
 import subprocess
 import tempfile
@@ -12,6 +13,7 @@ import psutil
 from .setups import ROOT
 
 _MARK = "RANKGROUP_TEST_LAUNCH"
+_CPP_FRAME = re.compile(r"frame #\d+: ")
 
 
 class Launch:
@@ -30,7 +32,7 @@ class Launch:
 
     def output(self):
         self._log.seek(0)
-        return self._log.read()
+        return "".join(line for line in self._log if not _CPP_FRAME.search(line))
 
     def survivors(self, grace=0):
         """This launch's processes that are still running after `grace` seconds."""

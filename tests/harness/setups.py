@@ -12,7 +12,9 @@ _ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_mpi_yield_when_idle": "1",  # horovodrun hides from Open MPI that ranks outnumber cores
     # Everything stays on loopback.
+    "RES_OPTIONS": "attempts:0",  # torch asks DNS for a name at each connection to a store
     "GLOO_SOCKET_IFNAME": "lo",
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "OMPI_MCA_oob_tcp_if_include": "lo",

@@ -1,0 +1,39 @@
+# Each target sets up whatever it needs, on a fresh machine too.
+
+PYTHON ?= python3
+VENV ?= .venv
+TORCH := torch==2.13.0
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: demo test lint open-mpi horovod clean
+
+demo: $(VENV)/.demo
+	OMP_NUM_THREADS=1 torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
+		--nproc-per-node 4 examples/group_all_reduce.py
+
+test: lint horovod
+	pytest -q $(ARGS)
+
+lint: $(VENV)/.test
+	ruff check .
+	ruff format --check .
+	mypy --strict adapters
+
+horovod: open-mpi $(VENV)/.test
+	rankgroup install-horovod
+
+open-mpi:
+	sh scripts/install-open-mpi.sh
+
+$(VENV)/.demo: pyproject.toml Makefile
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet $(TORCH) --editable .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.demo
+	$(VENV)/bin/python -m pip install --quiet $(TORCH) --editable '.[test]'
+	touch $@
+
+clean:
+	rm -rf $(VENV) .tox build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache

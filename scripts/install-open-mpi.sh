@@ -1,0 +1,22 @@
+#!/bin/sh
+# Installs Open MPI and the tools that build Horovod, where they are missing and we may.
+set -eu
+
+missing=""
+has() { command -v "$1" >/dev/null; }
+has mpirun || missing="$missing openmpi-bin"
+echo '#include <mpi.h>' | mpicxx -E -x c++ - >/dev/null 2>&1 || missing="$missing libopenmpi-dev"
+has g++ || missing="$missing g++"
+has cmake || missing="$missing cmake"
+[ -n "$missing" ] || exit 0
+
+install="apt-get update -qq && apt-get install -y -qq --no-install-recommends$missing"
+if has apt-get && [ "$(id -u)" = 0 ]; then
+    DEBIAN_FRONTEND=noninteractive sh -c "$install"
+elif has apt-get && sudo -n true 2>/dev/null; then
+    sudo sh -c "$install"
+else
+    echo "The tests need$missing. On Debian or Ubuntu, run:" >&2
+    echo "    sudo sh -c '$install'" >&2
+    exit 1
+fi

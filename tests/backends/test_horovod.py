@@ -1,0 +1,112 @@
+"""Horovod's own objects, its two real modes, and a Horovod that the program started."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+
+import rankgroup as rg
+
+from ..harness.rank import sync
+from ..harness.setups import HOROVODRUN_GLOO, HOROVODRUN_MPI, MPIRUN
+from ..oracle import assert_usable
+
+CONTROLLERS = [HOROVODRUN_GLOO, HOROVODRUN_MPI]
+before_init = pytest.mark.ranks(4, setups=CONTROLLERS, init=None)
+
+
+def horovod():
+    import horovod.torch as hvd  # only on the ranks, so that collecting tests needs no Horovod
+
+    return hvd
+
+
+@contextlib.contextmanager
+def programs_horovod(process_sets):
+    horovod().init(process_sets=process_sets)
+    yield
+    sync()
+    horovod().shutdown()
+    os.environ.pop("HOROVOD_DYNAMIC_PROCESS_SETS", None)
+
+
+def registered():
+    return sorted(horovod().mpi_ops._basics._get_process_set_ids_and_ranks().values())
+
+
+@before_init
+def test_the_modes_are_horovods_own(placement):
+    hvd = horovod()
+    rg.init(groups=[[2, 0], [1]])
+    assert hvd.gloo_enabled() == (placement.setup == HOROVODRUN_GLOO) != hvd.mpi_enabled()
+    assert registered() == [[0, 1, 2, 3], [0, 2], [1]]
+    with pytest.raises(ValueError, match="HOROVOD_DYNAMIC_PROCESS_SETS"):
+        hvd.add_process_set([0, 1])
+    if rg.rank() == 3:
+        with pytest.raises(rg.UndeclaredGroupError):
+            _ = rg.Group([3]).native
+    rg.shutdown()
+    assert not hvd.is_initialized()
+
+    rg.init()
+    assert registered() == [[0, 1, 2, 3]]
+    sync()
+    rg.barrier(group=[3, 1])
+    sync()
+    assert registered() == [[0, 1, 2, 3], [1, 3]]
+    assert "HOROVOD_DYNAMIC_PROCESS_SETS" not in os.environ
+
+
+@pytest.mark.ranks(4, setups=[*CONTROLLERS, MPIRUN], init=None)
+def test_a_running_dynamic_horovod_is_borrowed_and_left_as_found():
+    hvd = horovod()
+    with programs_horovod("dynamic"):
+        theirs = hvd.add_process_set([0, 2])
+        with pytest.raises(rg.NotInitializedError):
+            rg.rank()
+        rg.init()
+        assert rg.backend() == "horovod"
+        pair = [rg.rank() % 2, rg.rank() % 2 + 2]
+        with pytest.warns(UserWarning, match="Pass name=") as caught:
+            assert_usable(pair)
+        assert caught[0].filename.endswith("oracle.py")
+        assert rg.all_gather(rg.rank(), group=theirs) == (None if rg.rank() % 2 else [0, 2])  # no second warning
+        rg.Group(theirs).free()
+        rg.shutdown()
+        assert registered() == [[0, 1, 2, 3], [0, 2]]
+        assert hvd.allreduce(torch.ones(1), name="theirs", op=hvd.Sum).item() == 4
+
+        hvd.remove_process_set(theirs)
+        rg.init()
+        with pytest.raises(rg.InvalidGroupError, match="destroyed"):
+            rg.barrier(group=theirs)
+        rg.shutdown()
+
+
+@before_init
+def test_a_running_static_horovod_means_static_mode():
+    with programs_horovod([horovod().ProcessSet([1, 3])]):
+        with pytest.raises(rg.UndeclaredGroupError, match=r"\[0, 1\]"):
+            rg.init(groups=[[0, 1]])
+        rg.init()
+        with pytest.raises(rg.UndeclaredGroupError, match=r"Declared: \[1, 3\].*process_sets='dynamic'"):
+            rg.barrier(group=[0, 2])
+        if rg.rank() % 2:
+            with pytest.warns(UserWarning, match="Pass name="):
+                assert_usable([3, 1])
+        assert_usable()
+        rg.shutdown()
+
+
+@pytest.mark.ranks(4, setups=[HOROVODRUN_MPI, MPIRUN], init=None)
+def test_ranks_on_several_hosts_agree_on_the_launcher(placement):
+    from rankgroup._job import choice
+
+    # What ranks 2 and 3 would see on a second host.
+    original, os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] = choice.descends_from_horovodrun, "2"
+    if int(os.environ["OMPI_COMM_WORLD_RANK"]) >= 2:
+        choice.descends_from_horovodrun = lambda: False
+    rg.init()
+    choice.descends_from_horovodrun, os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] = original, "4"
+    assert rg.backend() == placement.setup.backend

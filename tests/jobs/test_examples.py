@@ -1,0 +1,72 @@
+"""The example, from copies of the package that were installed away from the checkout."""
+
+import re
+import shutil
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from ..harness.processes import run
+from ..harness.setups import ROOT, SINGLE
+
+EXAMPLE = ROOT / "examples" / "group_all_reduce.py"
+
+EXPECTED = """\
+rank 0 holds 1: [0, 2] -> 4, world -> 10
+rank 1 holds 2: [3, 1] -> 6, [1, 2, 3] -> 9, world -> 10
+rank 2 holds 3: [0, 2] -> 4, [1, 2, 3] -> 9, world -> 10
+rank 3 holds 4: [3, 1] -> 6, [1, 2, 3] -> 9, world -> 10
+"""
+
+
+def call(*command, cwd=None):
+    return subprocess.run(command, cwd=cwd, check=True, timeout=120, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.fixture(scope="session")
+def pythons(tmp_path_factory):
+    """An interpreter for each way of installing. They borrow this one's torch, but not its rankgroup."""
+    folder = tmp_path_factory.mktemp("installs")
+    source = folder / "source"
+    shutil.copytree(ROOT / "adapters", source / "adapters", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    identity = ("-c", "user.name=tests", "-c", "user.email=tests@example.invalid", "-c", "commit.gpgsign=false")
+    for arguments in (("init", "-q"), ("add", "."), (*identity, "commit", "-qm", "Copy")):
+        call("git", *arguments, cwd=source)
+
+    offline = ("--quiet", "--no-deps", "--no-index", "--no-build-isolation")
+    call(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", folder, source)
+    found = {}
+    for way, target in {"wheel": next(folder.glob("*.whl")), "git": f"git+{source.as_uri()}"}.items():
+        venv.create(folder / way, symlinks=True)
+        packages = next((folder / way).glob("lib/*/site-packages"))
+        (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+        python = found[way] = folder / way / "bin" / "python"
+        call(python, "-m", "pip", "install", *offline, "--ignore-installed", target, cwd=folder)
+        locate = "import importlib.util; print(importlib.util.find_spec('rankgroup').origin)"
+        assert Path(call(python, "-c", locate, cwd=folder).strip()).parent == packages / "rankgroup"
+        assert (packages / "rankgroup" / "py.typed").exists()
+    return found
+
+
+@pytest.mark.parametrize(("way", "flags"), [("wheel", []), ("git", ["--static"])], ids=["wheel-dynamic", "git-static"])
+def test_the_same_results_under_every_launcher(setup, way, flags, pythons, tmp_path):
+    outcome = run(setup.command(4, EXAMPLE, *flags, python=pythons[way]), setup.environment(), cwd=tmp_path)
+    assert outcome.status == 0, outcome.output
+    untagged = re.sub(r"\[[\d,]+\]<stdout>:", "", outcome.output)
+    assert f"backend: {setup.backend}\n{EXPECTED}" in untagged
+
+
+def test_under_plain_python(pythons, tmp_path):
+    outcome = run(SINGLE.command(1, EXAMPLE, python=pythons["wheel"]), SINGLE.environment(), cwd=tmp_path)
+    assert outcome[:2] == (0, "backend: single\nrank 0 holds 1: world -> 1\n")
+    assert call(pythons["wheel"].with_name("rankgroup"), "--version").startswith("rankgroup 0.")
+
+
+def test_the_readme_shows_this_output():
+    assert EXPECTED in (ROOT / "README.md").read_text()

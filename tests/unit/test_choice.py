@@ -1,0 +1,75 @@
+"""Which launcher, which backend, and the pairs that are refused before anything starts."""
+
+import sys
+
+import pytest
+
+import rankgroup as rg
+from rankgroup._base.launcher import Launch, detect
+
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+HOROVODRUN = {"HOROVOD_RANK": "1", "HOROVOD_SIZE": "2"}
+MPIRUN = {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3"}
+SBATCH = {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
+SRUN = {**SBATCH, "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "0"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "launch"),
+    [
+        ({}, Launch("python")),
+        (SBATCH, Launch("python")),
+        (SRUN, Launch("srun", 0, 8, 0)),
+        (SRUN | MPIRUN | TORCHRUN, Launch("torchrun", 1, 2, 0)),
+        (SRUN | HOROVODRUN, Launch("horovodrun", 1, 2)),
+        (SRUN | MPIRUN | {"RANK": "0", "WORLD_SIZE": "2"}, Launch("mpirun", 2, 3)),
+        ({"RANK": "3", "WORLD_SIZE": "4"}, Launch("torchrun", 3, 4)),
+        ({"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1"}, Launch("mpirun", 1, 2, 1)),
+    ],
+)
+def test_the_innermost_launcher_is_found(environment, launch):
+    assert detect(environment) == launch
+
+
+@pytest.mark.parametrize(
+    ("environment", "backend", "missing", "mend"),
+    [
+        (TORCHRUN, "horovod", None, "horovodrun -np 2"),
+        (TORCHRUN, "mpi", None, "mpirun -np 2"),
+        (HOROVODRUN, "mpi", None, "mpirun -np 2"),
+        (HOROVODRUN, "torch", None, "MASTER_ADDR"),
+        (MPIRUN, "single", None, "plain python"),
+        (TORCHRUN | {"RANKGROUP_BACKEND": "single"}, None, None, "job of one"),
+        (TORCHRUN | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "http"}, None, None, "a free port"),
+        (MPIRUN, "mpi", "mpi4py", "pip install mpi4py"),
+        (MPIRUN | {"OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, None, "mpi4py", "torch backend needs mpi4py.*MASTER_ADDR"),
+        (MPIRUN, None, "mpi4py", "RANKGROUP_BACKEND"),
+        (HOROVODRUN, None, "horovod", "rankgroup install-horovod"),
+        ({}, "nccl", None, "one of torch, horovod, mpi, single"),
+        ({"RANKGROUP_BACKEND": "tensorflow"}, None, None, "RANKGROUP_BACKEND must be"),
+        ({"WORLD_SIZE": "4"}, None, None, "RANK=None"),
+        ({"WORLD_SIZE": "4", "RANK": "4"}, None, None, "not a rank"),
+        ({"WORLD_SIZE": "many", "RANK": "0"}, None, None, "not a rank"),
+    ],
+)
+def test_what_cannot_work_says_how_to_mend_it(environment, backend, missing, mend, monkeypatch):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    if missing:
+        monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(rg.BackendUnavailableError, match=mend):
+        rg.init(backend)
+    assert not rg.is_initialized()
+
+
+def test_a_plain_process_acts_as_single_without_fixing_that(monkeypatch):
+    assert (rg.rank(), rg.world_size(), rg.backend(), rg.is_initialized()) == (0, 1, "single", False)
+    assert rg.all_gather("x") == ["x"]
+    assert rg.Group([0]).native is None
+    monkeypatch.setenv("RANKGROUP_BACKEND", "mpi")
+    rg.init("Torch")  # the argument comes first
+    try:
+        assert (rg.backend(), rg.all_reduce(2), rg.Group.world().native.size()) == ("torch", 2, 1)
+    finally:
+        rg.shutdown()
+    assert rg.backend() == "single"

@@ -1,0 +1,110 @@
+from collections import OrderedDict
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as numpy_strategies
+
+from rankgroup._base import buffers
+from rankgroup._values.decoding import Arrival
+from rankgroup._values.encoding import encode
+from rankgroup._values.nest import MAX_DEPTH, Nest
+
+from ..oracle import DTYPES, Pair, Record, assert_same, noise
+
+seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+
+
+@st.composite
+def tensors(draw):
+    shape = draw(st.lists(st.integers(0, 4), max_size=4))
+    tensor = noise(draw(st.integers(0, 99)), shape, draw(st.sampled_from(DTYPES)))
+    tensor = tensor.permute(draw(st.permutations(range(len(shape)))))
+    tensor = tensor[tuple(slice(draw(st.integers(0, 1)), None, draw(st.integers(1, 2))) for _ in shape)]
+    return tensor.expand(2, *tensor.shape) if draw(st.booleans()) else tensor
+
+
+array_dtypes = numpy_strategies.scalar_dtypes() | numpy_strategies.unicode_string_dtypes(min_len=1)
+arrays = numpy_strategies.arrays(array_dtypes, numpy_strategies.array_shapes(min_dims=0, min_side=0, max_side=3))
+plain = st.none() | st.booleans() | st.integers() | st.floats() | st.complex_numbers() | st.text() | st.binary()
+leaves = plain | tensors() | arrays | arrays.map(np.transpose) | array_dtypes.flatmap(numpy_strategies.from_dtype)
+keys = st.text(max_size=3) | st.integers() | st.none() | st.tuples(st.integers(), st.text(max_size=1))
+
+
+def containers(children):
+    mappings = st.dictionaries(keys, children, max_size=3)
+    sequences = st.lists(children, max_size=3)
+    return sequences | sequences.map(tuple) | mappings | mappings.map(OrderedDict)
+
+
+def with_records(children):
+    return containers(children) | st.builds(Pair, children, children) | st.builds(Record, children, children)
+
+
+def carried(value, *, allow_pickle=True, chunk=7):
+    """The value after a trip in chunks, as between two ranks."""
+    parcel = encode(value, allow_pickle=allow_pickle)
+    arrival = Arrival(parcel.head)
+    for sent, place in zip(buffers.cut(parcel.body.host, chunk), buffers.cut(arrival.body.host, chunk), strict=True):
+        buffers.unpack(buffers.packed(sent, torch.device("cpu")).clone(), place)
+    return arrival.value(allow_pickle=allow_pickle, records={})
+
+
+@seeded
+@given(st.recursive(leaves, containers, max_leaves=8), st.integers(1, 200))
+def test_plain_values_arrive_the_same_without_pickle(value, chunk):
+    assert_same(carried(value, allow_pickle=False, chunk=chunk), value)
+
+
+@seeded
+@given(st.recursive(leaves, with_records, max_leaves=8))
+def test_records_arrive_the_same_and_nests_rebuild_the_same(value):
+    assert_same(carried(value, chunk=1000), value)
+    nest = Nest(value)
+    assert_same(nest.rebuild(nest.leaves), value)
+
+
+@seeded
+@given(st.dictionaries(keys, st.integers()).flatmap(lambda d: st.tuples(st.just(d), st.permutations(list(d)))))
+def test_insertion_order_changes_neither_outline_nor_leaves(case):
+    mapping, order = case
+    first, second = Nest(mapping), Nest({key: mapping[key] for key in order})
+    assert first.leaves == second.leaves
+    assert first.outline(map(str, first.leaves)) == second.outline(map(str, second.leaves))
+
+
+def test_equal_keys_match_whatever_their_type():
+    assert Nest({1: 0, "a": 0}).outline("xy") == Nest({np.int8(1): 0, np.str_("a"): 0}).outline("xy")
+
+
+def test_tensors_are_never_inside_a_pickle_nor_copied():
+    tensor, parameter = torch.ones(10_000), torch.nn.Parameter(torch.ones(10_000))
+    parcel = encode(SimpleNamespace(a=tensor, again=tensor, b=parameter), allow_pickle=True)
+    *data, pickled = parcel.body.host
+    assert [each.data_ptr() for each in data] == [tensor.data_ptr(), parameter.data_ptr()]
+    assert len(pickled) < 500
+
+
+def test_deep_and_cyclic_values_fall_back_on_pickle():
+    deep = torch.ones(1)
+    for _ in range(MAX_DEPTH):
+        deep = [deep]
+    assert_same(carried(deep, allow_pickle=False), deep)
+    assert_same(carried([deep]), [deep])
+    with pytest.raises(TypeError, match="nested more than 64 deep"):
+        encode([deep], allow_pickle=False)
+    cycle = []
+    cycle += [cycle, cycle]
+    result = carried(cycle)
+    assert result[0] is result[1] is result
+
+
+def test_a_local_record_that_the_receiver_lacks_is_named():
+    class Local(Pair):
+        pass
+
+    with pytest.raises(TypeError, match=r"Local.*module level"):
+        carried(Local(1, 2))

@@ -1,0 +1,61 @@
+"""Groups, meshes and errors as values, in a process that has joined nothing."""
+
+import pickle
+
+import pytest
+
+import rankgroup as rg
+
+
+def test_groups_are_values():
+    group = rg.Group([2, 0])
+    assert group == rg.Group((2, 0)) == rg.Group(group) != rg.Group([0, 2])
+    assert len({group, rg.Group((2, 0)), rg.Group({2, 0})}) == 2
+    assert (repr(group), list(group), len(group), 2 in group) == ("Group([2, 0])", [2, 0], 2, True)
+    with pytest.raises(AttributeError):
+        group.ranks = (1,)
+
+
+def test_stored_groups_and_meshes_open():
+    # The stored form. These bytes must load in every release.
+    group = b"crankgroup\nGroup\np0\n((I2\nI0\ntp1\ntp2\nRp3\n."
+    mesh = b"crankgroup\nMesh\np0\n((dp1\nVdp\np2\nI2\ns(I3\nI1\ntp3\ntp4\nRp5\n."
+    for stored, value in ((group, rg.Group([2, 0])), (mesh, rg.Mesh({"dp": 2}, [3, 1]))):
+        assert pickle.loads(stored) == value
+        assert pickle.dumps(value, protocol=0) == stored
+
+
+@pytest.mark.parametrize("ranks", [None, [], [1, 1], [-1], [0.0], [True], "0", 3, -100], ids=repr)
+def test_bad_ranks(ranks):
+    with pytest.raises(rg.InvalidGroupError):
+        rg.Group(ranks)
+
+
+def test_a_mesh_is_row_major():
+    groups = rg.Mesh({"pp": 2, "dp": 1, "tp": 3}).groups()
+    assert [list(group) for group in groups] == [[0, 3], [1, 4], [2, 5], *[[n] for n in range(6)], [0, 1, 2], [3, 4, 5]]
+    assert rg.Mesh({"a": -1, "b": 2}, [7, 5, 3, 1]).groups() == [rg.Group(r) for r in ([7, 3], [5, 1], [7, 5], [3, 1])]
+    with pytest.raises(rg.InvalidGroupError, match=r"axes \['a'\]"):
+        rg.Mesh({"a": 1})["b"]
+
+
+@pytest.mark.parametrize("shape", [{}, {"a": 0}, {"a": -2}, {"a": 2.0}, {"a": -1, "b": -1}, {"a": 3}, {0: 4}, [2, 2]])
+def test_bad_meshes(shape):
+    with pytest.raises(rg.InvalidGroupError):
+        rg.Mesh(shape, range(4))
+
+
+def test_errors_derive_from_ours_and_from_pythons():
+    bases = {
+        RuntimeError: "NotInitialized AlreadyInitialized BackendUnavailable Mismatch PeerFailed GroupBroken",
+        ValueError: "InvalidGroup",
+        rg.InvalidGroupError: "UndeclaredGroup",
+        TimeoutError: "PeerTimeout",
+    }
+    for base, names in bases.items():
+        for name in names.split():
+            assert issubclass(getattr(rg, f"{name}Error"), base)
+            assert issubclass(getattr(rg, f"{name}Error"), rg.Error)
+    timeout = pickle.loads(pickle.dumps(rg.PeerTimeoutError("late", missing=[2])))
+    assert (str(timeout), timeout.missing) == ("late", (2,))
+    assert pickle.loads(pickle.dumps(rg.PeerFailedError("gone", ranks=[1]))).ranks == (1,)

@@ -1,0 +1,57 @@
+"""The installer's refusals and its cache. `make test` has run it for real before these."""
+
+import io
+import os
+import tarfile
+
+import pytest
+import torch
+
+from rankgroup._cli import main
+from rankgroup.horovod import install
+
+
+def test_every_missing_prerequisite_is_named_before_anything_is_done(tmp_path, monkeypatch, capsys):
+    cmake = tmp_path / "cmake"
+    cmake.write_text("#!/bin/sh\necho cmake version 4.1.0\n")
+    cmake.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    assert main(["install-horovod", "--cache-dir", str(tmp_path / "cache")]) == 1
+    message = capsys.readouterr().err
+    for mend in ("apt-get install g++", "apt-get install make", "(found 4.1): pip install 'cmake<4'"):
+        assert mend in message
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_download_with_another_hash_is_not_run(tmp_path, monkeypatch, capsys):
+    script = f"open({str(tmp_path / 'ran')!r}, 'w')".encode()
+    with tarfile.open(tmp_path / "horovod-0.28.1.tar.gz", "w:gz") as archive:
+        member = tarfile.TarInfo("horovod-0.28.1/setup.py")
+        member.size = len(script)
+        archive.addfile(member, io.BytesIO(script))
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    assert main(["install-horovod", "--cache-dir", str(tmp_path / "cache")]) == 1
+    message = capsys.readouterr().err
+    (log,) = tmp_path.glob("cache/*/build.log")
+    assert "DO NOT MATCH THE HASHES" in log.read_text()
+    assert str(log) in message
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_cache_is_keyed_by_python_torch_and_mpi(monkeypatch):
+    keys = {install.cache_key("openmpi-4.1.4"), install.cache_key("openmpi-5.0.0"), install.cache_key(None)}
+    monkeypatch.setattr(torch, "__version__", "9.9.9")
+    keys.add(install.cache_key(None))
+    monkeypatch.setattr(install.sysconfig, "get_config_var", lambda name: "cpython-399")
+    keys.add(install.cache_key(None))
+    assert len(keys) == 5
+
+
+@pytest.mark.parametrize("arguments", [[], ["install-horovod", "--jobs", "0"]])
+def test_bad_command_lines(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert "usage: rankgroup" in capsys.readouterr().err

@@ -1,0 +1,71 @@
+"""The rules of the package's structure."""
+
+import ast
+import re
+import subprocess
+import sys
+
+import pytest
+
+import rankgroup as rg
+
+from ..harness.setups import ROOT
+
+PACKAGE = ROOT / "adapters"
+HOMES = {"torch.distributed": "torch", "horovod": "horovod", "mpi4py": "mpi"}
+
+# From the bottom up. A folder may import from those on earlier lines.
+LAYERS = [
+    ["_base"],
+    ["torch", "horovod", "mpi", "_control", "_values"],
+    ["_lanes"],
+    ["_job"],
+    ["_operations"],
+    ["_api"],
+]
+HEIGHT = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
+
+
+def imports():
+    """(folder, level, module) for every import in the package's folders."""
+    for file in PACKAGE.glob("*/*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((file.parent.name, 0, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((file.parent.name, node.level, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+@pytest.mark.parametrize("library", HOMES)
+def test_only_a_backends_folder_imports_its_library(library):
+    assert {folder for folder, level, name in imports() if not level and name.startswith(library)} == {HOMES[library]}
+
+
+def test_imports_point_downwards():
+    edges = {(folder, name.partition(".")[0]) for folder, level, name in imports() if level == 2}
+    assert [(source, target) for source, target in edges if HEIGHT[target] >= HEIGHT[source]] == []
+
+
+def test_every_folder_is_packaged():
+    listed = set(re.findall(r'"rankgroup\.(\w+)",', (ROOT / "pyproject.toml").read_text()))
+    assert listed == {file.parent.name for file in PACKAGE.glob("*/__init__.py")}
+
+
+def test_every_public_name_is_documented():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    assert [name for name in rg.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
+    assert all(getattr(rg, name).__doc__ for name in rg.__all__)
+
+
+def test_importing_starts_and_changes_nothing():
+    program = """
+import os, sys, threading, torch
+state = lambda: (dict(os.environ), sys.excepthook, threading.active_count(), os.listdir("/proc/self/fd"))
+before = state()
+import rankgroup
+assert state() == before
+rankgroup.all_reduce(1, group=range(1))
+assert state() == before
+assert not {"horovod", "mpi4py"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
