@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test lint open-mpi horovod clean
+.PHONY: demo test soak lint open-mpi horovod clean
 
 demo: $(VENV)/.demo
 	OMP_NUM_THREADS=1 torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
@@ -14,6 +14,9 @@ demo: $(VENV)/.demo
 
 test: lint horovod
 	pytest -q $(ARGS)
+
+soak: horovod
+	pytest -m soak --capture=no -v $(ARGS)
 
 lint: $(VENV)/.test
 	ruff check .

@@ -17,7 +17,7 @@ from ._api.collectives import (
     scatter,
 )
 from ._api.group import Group
-from ._api.lifecycle import backend, device, init, is_initialized, local_rank, rank, shutdown, world_size
+from ._api.lifecycle import backend, device, dump_trace, init, is_initialized, local_rank, rank, shutdown, world_size
 from ._api.mesh import Mesh
 from ._base.errors import (
     AlreadyInitializedError,
@@ -56,6 +56,7 @@ __all__ = [
     "broadcast",
     "broadcast_",
     "device",
+    "dump_trace",
     "gather",
     "init",
     "is_initialized",

@@ -3,22 +3,44 @@
 from __future__ import annotations
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from ._trace import analysis, chrome, files
+from ._trace.report import report
 from .horovod.install import VERSION, InstallError, install
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        install(cache=arguments.cache_dir, jobs=arguments.jobs, rebuild=arguments.rebuild)
+        arguments.run(arguments)
     except (InstallError, OSError) as error:
-        print(f"rankgroup install-horovod: {error}", file=sys.stderr)
+        print(f"rankgroup {arguments.command}: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _install_horovod(arguments: argparse.Namespace) -> None:
+    install(cache=arguments.cache_dir, jobs=arguments.jobs, rebuild=arguments.rebuild)
+
+
+def _trace(arguments: argparse.Namespace) -> None:
+    if not arguments.folder.is_dir():
+        raise NotADirectoryError(f"{arguments.folder} is not a folder; pass the one that holds the trace files")
+    traces, problems = files.read_folder(arguments.folder)
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    if not traces:
+        raise FileNotFoundError(f"no trace in {arguments.folder}; RANKGROUP_TRACE_DIR or dump_trace() writes them")
+    runs = analysis.runs(traces)
+    print(*report(runs), sep="\n")
+    if arguments.chrome:
+        arguments.chrome.write_text(json.dumps(chrome.timeline(runs)), encoding="utf-8")
+        print(f"\nWrote {arguments.chrome}, which Perfetto opens.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,6 +55,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     horovod.add_argument("--jobs", type=_positive, help="compilers run at once (default: one a core, up to 8)")
     horovod.add_argument("--rebuild", action="store_true", help="build even if a cached wheel fits")
+    horovod.set_defaults(run=_install_horovod)
+
+    summary = "merge the ranks' traces; show where they diverge, and which rank the others wait for most"
+    trace = commands.add_parser("trace", help=summary, description=summary)
+    trace.add_argument("folder", type=Path, metavar="FOLDER", help="holds the traces, in subfolders too")
+    trace.add_argument("--chrome", type=Path, metavar="FILE", help="also write a timeline for Perfetto")
+    trace.set_defaults(run=_trace)
     return parser
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import math
 from collections import namedtuple
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 import rankgroup as rg
+from rankgroup._cli import main
 from rankgroup._operations import limits
 
 from .harness.setups import groups_for
@@ -125,3 +127,10 @@ def tiny_limits(chunk=4096):
         yield
     finally:
         limits.CHUNK, limits.OPENING = before
+
+
+def rankgroup_trace(*arguments):
+    """What the command prints."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(["trace", *map(str, arguments)]) == 0
+    return output.getvalue()

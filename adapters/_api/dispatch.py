@@ -9,9 +9,9 @@ from .._base.errors import Error, show_group
 from .._base.waiting import Timeout, to_seconds
 from .._job import current
 from .._job.settings import Settings
-from .._lanes.lanes import Task
 from .._lanes.work import finished
 from .._operations.arguments import read_op, read_root
+from .._operations.operation import Operation
 from .._operations.simple import Refusal
 from .group import GroupLike, ranks_of
 
@@ -28,7 +28,7 @@ class Arguments(NamedTuple):
 
 def dispatch(
     name: str,
-    build: Callable[[Arguments], Task[Any]],
+    build: Callable[[Arguments], Operation],
     group: GroupLike,
     timeout: Timeout | None,
     async_op: bool,
@@ -43,6 +43,7 @@ def dispatch(
     ranks: tuple[int, ...] | None = None
     members: tuple[int, ...] = ()
     seconds = task = None
+    arguments_are_good = False
     try:
         ranks = ranks_of(group, job)
         members = job.admit(ranks) if ranks else ()
@@ -50,16 +51,21 @@ def dispatch(
         checked_op = read_op(op)
         if ranks:
             position = read_root(root[1], root[0], ranks)
+            arguments_are_good = True
             if job.rank in members:
                 task = build(Arguments(ranks, position, ranks[position] == job.rank, checked_op, job.settings))
     except Exception as refusal:
         # The call keeps its place, or the peers would wait, and then take this rank's next call for it.
-        if ranks and job.rank in members and len(members) > 1:
-            notice = Refusal(refusal, peers_open=job.settings.checks or opens_unchecked)
-            job.lanes.start(members, job.call(name, ranks, seconds), notice)
+        # Unchecked, it can do so only by breaking the group: too much for what every member has got wrong alike.
+        peers_open = job.settings.checks or opens_unchecked
+        if ranks and job.rank in members and len(members) > 1 and (peers_open or arguments_are_good):
+            notice = Refusal(refusal, peers_open=peers_open)
+            job.lanes.start(members, job.call(name, ranks, seconds).describe(dict(notice.terms), (), 0), notice)
         if type(refusal) in (TypeError, ValueError, OverflowError) or isinstance(refusal, Error):
             refusal.args = (f"{name} on {show_group(ranks)}: {refusal}" if ranks else f"{name}: {refusal}",)
         raise
     if task is None or ranks is None:
         return finished(for_non_members) if async_op else for_non_members
-    return (job.lanes.start if async_op else job.lanes.run)(members, job.call(name, ranks, seconds), task)
+    terms = {**task.terms, root[0]: str(ranks[position])} if root[0] else dict(task.terms)
+    call = job.call(name, ranks, seconds).describe(terms, task.leaves, task.leaf_count)
+    return (job.lanes.start if async_op else job.lanes.run)(members, call, task)

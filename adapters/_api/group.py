@@ -26,16 +26,16 @@ class Group:
     __slots__ = ("_ranks",)
 
     def __init__(self, ranks: GroupLike) -> None:
-        job = current.established()
-        found = read_group(ranks, (job.rank, job.size) if job else None)
+        job = current.job() if ranks is None else current.established()
+        found = ranks_of(ranks, job) if job else read_group(ranks, None)
         if found is None:
             raise InvalidGroupError("this rank is not a member of that native group, so it cannot know its ranks")
-        self._ranks = found
+        self._ranks: tuple[int, ...] = found
 
     @classmethod
     def world(cls) -> Group:
         """Every rank, in order."""
-        return cls(current.job().world)
+        return cls(None)
 
     @property
     def ranks(self) -> tuple[int, ...]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 
-from .._base.errors import Error
 from .._base.waiting import Timeout
 from .._job import choice, current
 from .._job.settings import Settings
@@ -47,13 +48,11 @@ def init(
 def shutdown() -> None:
     """Leave the job: finish pending calls, tell the peers, and wait for them. It runs by itself at exit.
 
-    What the program initialised stays up. A rank that calls this while an exception is passing, as in a
-    `finally` block, is failing and does not wait; rankgroup's own errors, which are recovered from with
-    `shutdown` and `init`, do not count.
+    What the program initialised stays up. In `except`, in a `finally` that an exception is passing through,
+    or in a signal handler that interrupted a call, it only tells the peers. The rest is left to the next
+    `init` or to exit, where a rank that is failing does not wait.
     """
-    passing = sys.exc_info()[1]
-    harmless = isinstance(passing, Error) or (isinstance(passing, SystemExit) and not passing.code)
-    current.stop(None if harmless else passing)
+    current.leave(sys.exc_info()[1])
 
 
 def is_initialized() -> bool:
@@ -84,3 +83,13 @@ def backend() -> str:
 def device() -> torch.device:
     """This rank's accelerator, by local rank, or else the CPU."""
     return current.job().device
+
+
+def dump_trace(folder: str | os.PathLike[str]) -> Path:
+    """Write this rank's recent calls, without their data, to a file of its own in `folder`, and return its path.
+
+    It does not communicate, and may be called from any thread. `rankgroup trace FOLDER` reads the files.
+    """
+    job = current.job()
+    job.admit(job.world)  # a forked child would overwrite its parent's file
+    return job.lanes.dump_trace(Path(folder))

@@ -68,8 +68,8 @@ class Channel(ABC):
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
         """Reduce in place. The dtype and `op` are in `reducible`."""
 
-    def carrier(self, wait: Wait) -> torch.device:
-        """Where accelerator data must lie to be passed in: the CPU means staging. A collective."""
+    def carrier(self, own: torch.device, wait: Wait) -> torch.device:
+        """Where accelerator data must lie to be passed in: on this rank's `own`, or on the CPU. A collective."""
         return CPU
 
     @abstractmethod

@@ -62,6 +62,10 @@ class GroupBrokenError(Error, RuntimeError):
     """The group was broken by an earlier timeout or failure."""
 
 
+class MalformedError(Error, ValueError):
+    """What a peer sent, or a file holds, is not what rankgroup writes."""
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 2`, or `ranks 0, 1, 3`."""
     listed = list(ranks)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .backend import CPU, Backend, Blueprint, Channel
+from .backend import Backend, Blueprint, Channel
 from .waiting import Wait
 
 
@@ -25,8 +25,8 @@ class SoloChannel(Channel):
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
         pass
 
-    def carrier(self, wait: Wait) -> torch.device:
-        return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else CPU
+    def carrier(self, own: torch.device, wait: Wait) -> torch.device:
+        return own
 
     def native(self) -> None:
         return None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+import threading
 from types import FrameType
 from typing import NamedTuple
 
@@ -15,6 +17,10 @@ class Site(NamedTuple):
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
+
+
+def main_thread_site() -> Site:
+    return site_of(sys._current_frames().get(threading.main_thread().ident or 0))
 
 
 def site_of(frame: FrameType | None) -> Site:

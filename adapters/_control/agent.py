@@ -13,12 +13,14 @@ from .notices import Report
 from .threads import Clerk, Listener
 
 _TO_ANSWER = 1.5
+_TO_DUMP = 0.75  # together with the above, under the 3 s by which a timeout may be late
 
 
 class Agent:
     """Answers from a thread once told to `listen`; before that, only while this rank waits in a call."""
 
-    def __init__(self, clerk: Clerk, rank: int, report: Callable[[], Report]) -> None:
+    def __init__(self, clerk: Clerk, rank: int, report: Callable[[], Report], dump: Callable[[], None]) -> None:
+        self._dump = dump
         self._clerk = clerk
         self._rank = rank
         self._report = report
@@ -65,6 +67,22 @@ class Agent:
                 call["age"] += time.monotonic() - heard[rank]
         return reports
 
+    def request_traces(self, size: int) -> None:
+        """Have every other rank write its trace: those that know of no failure are often its cause."""
+        peers = [rank for rank in range(size) if rank != self._rank]
+
+        def request(store: Store) -> None:
+            for rank in peers:
+                store.set(f"dump/{rank}", "1")
+                store.set(f"question/{rank}", "?")
+
+        self._clerk.attempt(request)
+        deadline = Deadline(_TO_DUMP if self._listener else 0)
+        while peers and not deadline.expired and not self._clerk.lost:
+            time.sleep(0.01)
+            left = self._clerk.attempt(lambda store: [rank for rank in peers if store.check([f"dump/{rank}"])])
+            peers[:] = peers if left is None else left
+
     def stop(self) -> None:
         if self._listener is not None:
             self._stopping = True
@@ -75,6 +93,9 @@ class Agent:
         if store.check([self._question]):
             store.delete_key(self._question)
             store.set(f"answer/{self._rank}", json.dumps(self._report()))
+            if store.check([f"dump/{self._rank}"]):
+                self._dump()
+                store.delete_key(f"dump/{self._rank}")
 
 
 def _collect(unasked: Iterable[int], silent: Iterable[int], store: Store) -> dict[int, Report]:

@@ -20,7 +20,7 @@ class Board:
         self._size = size
         self.fresh = fresh  # else the store is the program's, and may hold an earlier run's notices
         self._departures: dict[int, Departure] = {}
-        self._has_left = False
+        self._posts_seen: dict[int, int] = {}
         self._has_declared = False
 
     def verdict(self, key: str) -> Verdict | None:
@@ -46,10 +46,11 @@ class Board:
         asked = list(ranks)
 
         def refresh(store: Store) -> None:
-            if store.add("left", 0) > len(self._departures):
-                for rank in asked:
-                    if rank not in self._departures and (text := peek(store, f"left/{rank}")):
-                        self._departures[rank] = json.loads(text)
+            posts = store.add("left", 0)
+            for rank in asked:
+                if self._posts_seen.get(rank, 0) < posts and (text := peek(store, f"left/{rank}")):
+                    self._departures[rank] = json.loads(text)
+                self._posts_seen[rank] = posts
 
         if self.fresh:
             self._clerk.attempt(refresh)
@@ -60,18 +61,31 @@ class Board:
         return int(text) if text else None
 
     def depart(self, departure: Departure) -> None:
+        """A rank that has left may post again, to say that it has failed since."""
+
         def post(store: Store) -> None:
             store.set(f"left/{self._rank}", json.dumps(departure))
             if departure["failure"]:
                 store.compare_set("failed", "", str(self._rank))
             store.add("left", 1)
 
-        if self.fresh and not self._has_left:
-            self._has_left = True
+        if self.fresh:
             self._clerk.attempt(post, 2.0)
 
-    def all_left(self) -> Ready:
-        return self._clerk.until(lambda store: store.add("left", 0) == self._size)
+    def retire(self) -> Ready:
+        """This rank's last call has ended. Ready when every rank's has."""
+
+        def post(store: Store) -> None:
+            store.set(f"retired/{self._rank}", "1")
+            store.add("retired", 1)
+
+        self._clerk.attempt(post)
+        return self._clerk.until(lambda store: store.add("retired", 0) == self._size)
+
+    def first_at_work(self) -> int | None:
+        return self._clerk.attempt(
+            lambda store: next((rank for rank in range(self._size) if not store.check([f"retired/{rank}"])), None)
+        )
 
     def all_left_well(self) -> bool:
         return self._is_unset("failed")

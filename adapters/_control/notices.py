@@ -18,7 +18,8 @@ class Departure(TypedDict):
     """A rank will make no more calls."""
 
     failure: str | None
-    finished: dict[str, int]  # by name, how many calls it completed on each group that it had made
+    handling: str | None  # the exception that was passing when it shut down, if that may yet be caught
+    finished: dict[str, int]  # by name, how many calls it will have made on each group that it has
 
 
 class Activity(TypedDict):
@@ -30,6 +31,7 @@ class Activity(TypedDict):
     members: list[int]
     number: int
     age: float  # in seconds, since clocks differ between hosts
+    blocks: bool  # whether the main thread can do nothing else until it ends
 
 
 class Report(TypedDict):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent import futures
 from queue import SimpleQueue
@@ -14,6 +15,7 @@ from .._base.waiting import Ready, polled
 T = TypeVar("T")
 
 _TO_STOP = 2.0
+_SLOW = 0.5
 
 
 class StoreLostError(Exception):
@@ -28,11 +30,18 @@ class Clerk:
         self._errands: SimpleQueue[tuple[Callable[[Store], Any], futures.Future[Any]] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
+        self._busy_since: float | None = None
         self.lost: str | None = None
 
-    def attempt(self, errand: Callable[[Store], T], seconds: float = 0.5) -> T | None:
+    @property
+    def is_stalled(self) -> bool:
+        since = self._busy_since
+        return since is not None and time.monotonic() - since > _SLOW
+
+    def attempt(self, errand: Callable[[Store], T], seconds: float | None = None) -> T | None:
         """The errand's result, or None if the store is slow or lost. A slow errand is still run."""
         future = self._submit(errand)
+        seconds = seconds or (0.01 if self.is_stalled else _SLOW)
         if not futures.wait([future], seconds).done or isinstance(future.exception(), StoreLostError):
             return None
         return future.result()
@@ -48,6 +57,10 @@ class Clerk:
 
         return polled(test, longest_nap=0.05)
 
+    def start(self) -> None:
+        with self._starting:
+            self._thread = self._thread or start("clerk", self._run)
+
     def stop(self) -> None:
         self.lost = self.lost or "this rank has shut down"
         if self._thread is not None:
@@ -59,8 +72,7 @@ class Clerk:
         if self.lost:
             future.set_exception(StoreLostError(self.lost))
             return future
-        with self._starting:
-            self._thread = self._thread or start("clerk", self._run)
+        self.start()
         self._errands.put((errand, future))
         return future
 
@@ -68,6 +80,7 @@ class Clerk:
         store: Store | None = None
         while item := self._errands.get():
             errand, future = item
+            self._busy_since = time.monotonic()
             try:
                 if self.lost:
                     raise StoreLostError(self.lost)
@@ -78,6 +91,7 @@ class Clerk:
                 future.set_exception(StoreLostError(self.lost))
             except Exception as error:
                 future.set_exception(error)
+            self._busy_since = None
 
 
 class Listener:

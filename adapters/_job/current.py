@@ -10,10 +10,10 @@ import threading
 import weakref
 from types import TracebackType
 
+from .._base import exiting
 from .._base.errors import AlreadyInitializedError, Error, NotInitializedError
-from .._base.exiting import uncaught_exception
 from .._base.launcher import detect
-from ..torch.backend import TorchBackend, connect_to_running_world, running_world
+from ..torch.backend import TorchBackend, connect_to_running_world, running_world, world_identity
 from . import joining
 from .job import Job
 from .settings import Settings
@@ -23,6 +23,7 @@ class _Process:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.joined: Job | None = None
+        self.departed: Job | None = None  # left during an exception, and not yet closed
         self.alone: Job | None = None
         # Calls `Job.close` when torch's world goes, since our groups would keep its store alive.
         self.finalizer: weakref.finalize[[Job], object] | None = None
@@ -58,6 +59,7 @@ def job() -> Job:
     with _process.lock:
         if _process.alone is None or _process.alone.is_forked:
             _process.alone = joining.alone(Settings())
+            atexit.register(_close_at_exit, _process.alone)
         return _process.alone
 
 
@@ -72,8 +74,9 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
                     "Call shutdown() before an init with other arguments."
                 )
             return
+        stop()
         if _process.owner is None:
-            _install_exception_hook()
+            _install_hooks()
         _process.owner = os.getpid()
         try:
             _process.joined = joining.join(backend, settings)
@@ -83,18 +86,34 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
             atexit.register(_at_exit)
 
 
-def stop(failure: BaseException | None) -> None:
+def stop(failure: BaseException | None = None) -> None:
     with _process.lock:
-        if _process.joined is not None and not _process.joined.is_forked:
+        leaving = _process.joined or _process.departed
+        if leaving is not None and not leaving.is_forked:
             try:
-                _process.joined.close(failure)
+                leaving.close(failure)
             finally:
-                _process.joined = None
+                _process.joined = _process.departed = None
+
+
+def leave(passing: BaseException | None) -> None:
+    """Stop; but if it is not yet known how this rank will end, only tell the peers, and stop later."""
+    with _process.lock:
+        running = _process.joined
+        if running is None or running.is_forked:
+            if passing is None:
+                stop()
+        elif (interrupted := running.lanes.is_interrupted()) or passing is not None:
+            _process.departed, _process.joined = running, None
+            running.lanes.depart(None if interrupted else passing)
+        else:
+            stop()
 
 
 def _follow_torch() -> Job | None:
-    world = running_world()
     with _process.lock:
+        departed = _process.departed and _process.departed.backend
+        world = None if isinstance(departed, TorchBackend) and departed.owns_world else running_world()
         if following := _process.follower(world):
             return following
         if _process.finalizer is not None:
@@ -104,35 +123,43 @@ def _follow_torch() -> Job | None:
         settings, launch = Settings(), detect()
         backend = TorchBackend(world.rank(), world.size(), connect_to_running_world, settings.timeout)
         local_rank = launch.local_rank if launch.local_rank is not None and launch.size > 1 else backend.rank
-        following = Job(backend, connect_to_running_world, settings, local_rank, joined=False)
-        _process.finalizer = weakref.finalize(world, _close_follower, following)
+        following = Job(backend, connect_to_running_world, settings, local_rank, world_identity(), joined=False)
+        _process.finalizer = weakref.finalize(world, _close_at_exit, following)
         return following
 
 
-def _close_follower(following: Job) -> None:
-    following.close(uncaught_exception())
+def _close_at_exit(unjoined: Job) -> None:
+    """A lane's thread that is still inside torch when the interpreter stops would abort the process."""
+    unjoined.close(exiting.failure())
 
 
-def _install_exception_hook() -> None:
+def _install_hooks() -> None:
     """Exit handlers run only once the program's threads have ended, which may be too late for the peers."""
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         previous(kind, error, trace)
-        if (running := _process.joined) and not running.is_forked and uncaught_exception() is error:
-            running.lanes.announce(error)
+        running = _process.joined or _process.departed
+        if running and not running.is_forked and exiting.failure() is error:
+            running.lanes.fail(error)
 
     sys.excepthook = hook
+    exiting.watch_sys_exit()
 
 
 def _at_exit() -> None:
+    failure, running = exiting.failure(), _process.joined or _process.departed
+    status = exiting.status(failure)
     if _process.owner != os.getpid():
+        if running is None or running.backend.name != "single":
+            exiting.at_once(status)  # the backends' own clean-up would hang or crash without their threads
         return
-    failure = uncaught_exception()
+    if isinstance(failure, exiting.FailedExit) and running and running.size > 1:
+        print(f"rankgroup: rank {running.rank} called sys.exit({status}) at {failure.site}", file=sys.stderr)
     if failure is not None and sys.modules.get("mpi4py.MPI"):
         from ..mpi.backend import abort_at_exit
 
-        abort_at_exit()
+        abort_at_exit(status)
     stop(failure)
 
 
@@ -144,7 +171,7 @@ def _before_fork() -> None:
 
 def _after_fork() -> None:
     _process.lock = threading.RLock()
-    for inherited in (_process.joined, _process.follower(running_world())):
+    for inherited in (_process.joined, _process.departed, _process.follower(running_world())):
         if inherited:
             inherited.outlive_interpreter()
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from .._base.backend import CPU, Backend, Members
+from .._base import devices
+from .._base.backend import Backend, Members
 from .._base.errors import NotInitializedError, UndeclaredGroupError, show_group
 from .._base.sites import site_of
 from .._base.store import Connect
@@ -19,15 +20,16 @@ from .._base.waiting import Deadline
 from .._lanes.lane import Call
 from .._lanes.lanes import Lanes
 from .._lanes.making import Make, Native
+from .._lanes.recorder import Recorder
 from .ranks import check_range
 from .settings import Settings
 
 
 class Job:
     def __init__(
-        self, backend: Backend, connect: Connect, settings: Settings, local_rank: int, *, joined: bool
+        self, backend: Backend, connect: Connect, settings: Settings, local_rank: int, identity: str, *, joined: bool
     ) -> None:
-        """`joined`: every rank has come through `init`, and they share a store of their own."""
+        """`identity` is the same on all ranks. `joined`: all came through `init`, and share a store of their own."""
         self.backend = backend
         self.settings = settings
         self.rank = backend.rank
@@ -35,13 +37,14 @@ class Job:
         self.local_rank = local_rank
         self.world: Members = tuple(range(self.size))
         self.declared = settings.groups if backend.fixed_groups is None else tuple(backend.fixed_groups)
-        self.lanes = Lanes(backend, connect, settings.name, fresh=joined)
+        recorder = Recorder(identity, backend.name, self.rank, settings.job_ranks or self.world)
+        self.lanes = Lanes(backend, connect, settings.name, recorder, fresh=joined)
         self.hosted_store: object = None
         self._pid = os.getpid()
 
     @cached_property
     def device(self) -> torch.device:
-        return device_for(self.local_rank)
+        return devices.by_local_rank(self.local_rank)
 
     @property
     def is_forked(self) -> bool:
@@ -81,7 +84,9 @@ class Job:
             )
 
     def call(self, name: str, ranks: tuple[int, ...], seconds: float | None = None, *, counts: bool = True) -> Call:
-        return Call(name, ranks, Deadline(seconds or self.settings.timeout), site_of(sys._getframe()), counts)
+        return Call(
+            name, ranks, Deadline(seconds or self.settings.timeout), site_of(sys._getframe()), self.local_rank, counts
+        )
 
     def native(self, members: Members) -> Any:
         """The backend's own group, made now if need be."""
@@ -100,8 +105,3 @@ class Job:
     def outlive_interpreter(self) -> None:
         """For a forked child, where the destructors of the parent's groups would wait for absent threads."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-
-
-def device_for(local_rank: int) -> torch.device:
-    kind = torch.accelerator.current_accelerator(check_available=True)
-    return CPU if kind is None else torch.device(kind.type, local_rank % torch.accelerator.device_count())

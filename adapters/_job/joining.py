@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-import socket
+import secrets
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
+from .._base import devices
 from .._base.backend import CPU, Backend, Bootstrap
 from .._base.errors import (
     BackendUnavailableError,
@@ -19,21 +20,21 @@ from .._base.errors import (
     name_ranks,
     summarize,
 )
-from .._base.launcher import Launch, detect
+from .._base.launcher import Launch, detect, host_identity, own_address
 from .._base.single import SingleBackend
 from .._base.waiting import Deadline, Ready
 from ..torch import bootstrap as torch_bootstrap
 from ..torch import store
 from ..torch.backend import TorchBackend
 from . import choice
-from .job import Job, device_for
+from .job import Job
 from .settings import Settings, check_agreement
 
 
 def alone(settings: Settings) -> Job:
     settings.check_against(1)
     memory = store.in_memory()
-    return Job(SingleBackend(), lambda: memory, settings, 0, joined=False)
+    return Job(SingleBackend(), lambda: memory, settings, 0, secrets.token_hex(4), joined=False)
 
 
 def join(name: str | None, settings: Settings) -> Job:
@@ -103,11 +104,12 @@ def _join(name: str, launch: Launch, settings: Settings, patience: _Patience) ->
                 f"init: {launch.launcher} started {launch.size} processes, but the {name} backend finds "
                 f"{bootstrap.size}. Use the launcher of the MPI that mpi4py and Horovod were built with."
             )
-        hosts, arguments = zip(*share([socket.gethostname(), settings.shared(bootstrap.size)]), strict=True)
+        hosts, arguments = zip(*share([host_identity(), settings.shared(bootstrap.size)]), strict=True)
         # A store of our own has no past, whichever backend and launcher this is, and however often they restart.
         one_host = len(set(hosts)) == 1
         server = store.serve(loopback=one_host) if bootstrap.rank == 0 else None
-        port = share(server.port if server else None)[0]
+        address = store.LOOPBACK if one_host else own_address(launch, bootstrap.size)
+        address, port, identity = share([address, server.port, secrets.token_hex(4)] if server else None)[0]
         bootstrap.close(patience.wait)
         check_agreement(arguments)
         settings.check_against(bootstrap.size)
@@ -117,10 +119,12 @@ def _join(name: str, launch: Launch, settings: Settings, patience: _Patience) ->
             local_rank = launch.local_rank
         if not borrowed:
             _select_device(local_rank)
-        connect = partial(store.connect, store.LOOPBACK if one_host else hosts[0], port, settings.timeout)
+        connect = partial(store.connect, address, port, settings.timeout)
         backend: Backend
         if name == "torch":
             backend = TorchBackend(bootstrap.rank, bootstrap.size, connect, settings.timeout)
+            if not borrowed:
+                backend.start_world(settings.name(range(bootstrap.size)))
         elif name == "mpi":
             from ..mpi.backend import MpiBackend
 
@@ -135,7 +139,7 @@ def _join(name: str, launch: Launch, settings: Settings, patience: _Patience) ->
 
             engine.stop()
         raise
-    job = Job(backend, connect, settings, local_rank, joined=True)
+    job = Job(backend, connect, settings, local_rank, identity, joined=True)
     job.hosted_store = server
     return job
 
@@ -159,5 +163,5 @@ def _first_contact(name: str, launch: Launch, settings: Settings, patience: _Pat
 
 
 def _select_device(local_rank: int) -> None:
-    if (device := device_for(local_rank)) != CPU:
+    if (device := devices.by_local_rank(local_rank)) != CPU:
         torch.accelerator.set_device_index(device)

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import torch
 
 from .._base.backend import Backend, Members
 from .._base.errors import MismatchError, NotInitializedError, summarize
-from .._base.sites import site_of
+from .._base.exiting import FailedExit
+from .._base.sites import main_thread_site
 from .._base.store import Connect
 from .._control import threads
 from .._control.control import Control
 from .._control.notices import Departure, Report
+from .diagnosis import activities
 from .lane import Call, Lane
-from .watch import Watch, activity
+from .recorder import Recorder, failure_folder
+from .watch import Watch
 from .work import Work
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 _TO_ABANDON = 3.0
+_TO_EXIT = 2.0
 
 
 class Task(Protocol[T_co]):
@@ -40,20 +44,24 @@ class Task(Protocol[T_co]):
 class Lanes:
     """A call runs on its caller's thread if it can; a lane has a thread only while calls are queued."""
 
-    def __init__(self, backend: Backend, connect: Connect, name: Callable[[Members], str], *, fresh: bool) -> None:
+    def __init__(
+        self, backend: Backend, connect: Connect, name: Callable[[Members], str], recorder: Recorder, *, fresh: bool
+    ) -> None:
+        self._recorder = recorder
         self._name = name
         self._lanes: dict[Members, Lane] = {}
         self._queued: dict[Call, Callable[[], None]] = {}
         self._changed = threading.Condition()
         self._closed = False
-        self._exiting = threading.Event()
-        self._control = Control(backend, connect, self._report, fresh=fresh)
+        self._failure: Future[str] = Future()
+        self._control = Control(backend, connect, self._report, self._dump_on_failure, fresh=fresh)
 
     def run(self, members: Members, call: Call, task: Task[T]) -> T:
         with self._changed:
-            lane = self._lane(members)
+            lane = self._enter(members, call)
             work = self._queue(lane, call, task) if lane.calls else None
             if work is None:
+                call.waiter = lane.runner = threading.get_ident()
                 lane.calls.append(call)
         if work is not None:
             return work.wait()
@@ -65,36 +73,64 @@ class Lanes:
 
     def start(self, members: Members, call: Call, task: Task[T]) -> Work[T]:
         with self._changed:
-            lane = self._lane(members)
+            lane = self._enter(members, call)
             work = self._queue(lane, call, task)
             if len(lane.calls) == 1:
                 threads.start("lane", partial(self._work_off, lane))
         return work
 
-    def announce(self, failure: BaseException) -> None:
-        """Tell the peers that this rank is done for, and stop waiting for them."""
-        self._control.board.depart(self._departure(failure))
-        self._exiting.set()
+    def dump_trace(self, folder: Path) -> Path:
+        return self._recorder.dump(folder, self._unfinished())
+
+    def is_interrupted(self) -> bool:
+        with self._changed:
+            return any(map(_runs_on_this_thread, self._lanes.values()))
+
+    def depart(self, handling: BaseException | None = None) -> None:
+        """Take no more calls, and tell the peers so. Those already made go on."""
+        if not self._closed:
+            self._closed = True
+            self._control.board.depart(self._departure(None, handling))
+
+    def fail(self, failure: BaseException) -> None:
+        """Tell the peers that this rank is done for, and give up every call."""
+        if self._failure.done():
+            return
+        if failure_folder():
+            # First, since the launcher may kill everyone as soon as a peer has heard.
+            self._dump_on_failure()
+            self._control.agent.request_traces(self._control.backend.size)
+        self._closed = True
+        self._failure.set_result(_explain(failure))
+        self._control.board.depart(self._departure(self._failure.result(), None))
 
     def close(self, failure: BaseException | None, timeout: float) -> None:
-        self._closed = True
         try:
             if failure is None:
+                self.depart()
                 self._drain(None)  # each call has its own deadline
         except BaseException as interruption:
             failure = interruption
             raise
         finally:
             if failure is not None:
-                self.announce(failure)
-            self._control.leave(self._departure(failure), timeout, idle=self._drain(_TO_ABANDON))
+                self.fail(failure)
+            # Ranks that all call sys.exit(2) get to print why, before the first to go takes the others along.
+            linger = None if not self._failure.done() else _TO_EXIT if isinstance(failure, SystemExit) else 0.0
+            self._control.leave(timeout, idle=self._drain(_TO_ABANDON), linger=linger)
 
-    def _lane(self, members: Members) -> Lane:
+    def _enter(self, members: Members, call: Call) -> Lane:
         if self._closed:
             raise NotInitializedError("rankgroup is shutting down.")
         if members not in self._lanes:
             self._lanes[members] = Lane(members, self._name(members))
-        return self._lanes[members]
+        lane = self._lanes[members]
+        if _runs_on_this_thread(lane):
+            raise RuntimeError(f"{call.name} was called in the middle of {lane.calls[0].title}, as by a signal handler")
+        call.group = lane.name
+        if call.counts or lane.channel is None:  # reading `native` in a loop must not flush the ring
+            self._recorder.add(call)
+        return lane
 
     def _queue(self, lane: Lane, call: Call, task: Task[T]) -> Work[T]:
         future: Future[T] = Future()
@@ -115,7 +151,7 @@ class Lanes:
 
         self._queued[call] = perform
         lane.calls.append(call)
-        return Work(future, finished)
+        return Work(future, call, stream, finished)
 
     def _work_off(self, lane: Lane) -> None:
         while True:
@@ -124,30 +160,35 @@ class Lanes:
                 return
 
     def _perform(self, lane: Lane, call: Call, task: Task[T]) -> T:
-        call.began, call.number = time.monotonic(), lane.begun + 1
+        call.began, call.number, call.state = time.monotonic(), lane.begun + 1, "running"
+        call.making = lane.blueprint.key if lane.blueprint else None
         lane.begun = call.number
-        watch = Watch(self._control, lane, call, self._exiting)
-        if lane.verdict is not None:
-            raise watch.error(lane.verdict)
+        watch = Watch(self._control, lane, call, self._failure)
         try:
+            if lane.verdict is not None:
+                raise watch.error(lane.verdict)
             task.communicate(watch)
-        except MismatchError:
-            lane.finished = call.number
-            raise
         except BaseException as error:
-            watch.give_up(error)
+            if not isinstance(error, MismatchError):
+                watch.give_up(error)
+            self._end(lane, call, error)
+            self._dump_on_failure()
             raise
-        if lane.channel is None:
-            lane.finished = 0  # numbers start again with each making
-        elif call.counts:
-            lane.finished = call.number
-        lane.begun = lane.finished
+        self._end(lane, call, None)
         return task.result()
+
+    def _end(self, lane: Lane, call: Call, error: BaseException | None) -> None:
+        with self._changed:
+            call.end(error)
+            if lane.verdict is None:
+                # Numbers start again with each making.
+                lane.begun = lane.finished = 0 if lane.channel is None else lane.finished + call.counts
 
     def _advance(self, lane: Lane) -> bool:
         """End the running call's turn. True if another is waiting."""
         with self._changed:
             lane.calls.popleft()
+            lane.runner = None
             if lane.calls:
                 return True
             if lane.channel is None and lane.verdict is None:
@@ -160,14 +201,35 @@ class Lanes:
         with self._changed:
             return self._changed.wait_for(lambda: not any(lane.calls for lane in self._lanes.values()), seconds)
 
-    def _departure(self, failure: BaseException | None) -> Departure:
+    def _departure(self, failure: str | None, handling: BaseException | None) -> Departure:
         with self._changed:
-            finished = {lane.name: lane.finished for lane in self._lanes.values() if lane.channel}
-        return Departure(failure=None if failure is None else summarize(failure), finished=finished)
+            finished = {
+                lane.name: lane.finished + sum(call.counts and not (call.ended or failure) for call in lane.calls)
+                for lane in self._lanes.values()
+                if lane.channel or (lane.calls and not failure)
+            }
+        return Departure(failure=failure, handling=None if handling is None else summarize(handling), finished=finished)
 
     def _report(self) -> Report:
         with self._changed:
-            lanes = list(self._lanes.values())
-            calls = [activity(lane, lane.calls[0]) for lane in lanes if lane.calls and lane.calls[0].number]
-        main = sys._current_frames().get(threading.main_thread().ident or 0)
-        return Report(calls=calls, begun={lane.name: lane.begun for lane in lanes}, line=str(site_of(main)))
+            calls = activities(self._lanes.values())
+            begun = {lane.name: lane.begun for lane in self._lanes.values()}
+        return Report(calls=calls, begun=begun, line=str(main_thread_site()))
+
+    def _unfinished(self) -> list[Call]:
+        with self._changed:
+            return [call for lane in self._lanes.values() for call in lane.calls]
+
+    def _dump_on_failure(self) -> None:
+        self._recorder.dump_on_failure(self._unfinished())
+
+
+def _runs_on_this_thread(lane: Lane) -> bool:
+    """As when a signal handler has interrupted a call, which then cannot end before the handler does."""
+    return lane.runner == threading.get_ident()
+
+
+def _explain(failure: BaseException) -> str:
+    if isinstance(failure, FailedExit):
+        return f"called sys.exit({failure.code!r}) at {failure.site}"
+    return f"raised {summarize(failure)}"

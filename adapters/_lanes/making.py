@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from .._base.backend import Blueprint, Channel
 from .._base.meeting import Meeting
 from .._base.store import Store
+from .._control.threads import StoreLostError
 from .watch import Watch
 
 
@@ -60,8 +62,10 @@ def release(watch: Watch) -> None:
 
     watch.peers_may_leave = True
     with watch.translating():
-        watch.wait(control.board.part(blueprint.key, len(lane.members)))
-        if control.backend.rank == lane.members[0]:
+        # The program's store may go with its world, as soon as its host has seen that all are done.
+        with contextlib.suppress(*([] if control.board.fresh else [StoreLostError])):
+            watch.wait(control.board.part(blueprint.key, len(lane.members)))
+        if control.backend.makes_in_order and control.backend.rank == lane.members[0]:
             watch.wait(control.clerk.until(order))
         _count_on_helpers(watch)
         control.builder.close(blueprint, watch.wait)
@@ -71,6 +75,7 @@ def release(watch: Watch) -> None:
 def _build(watch: Watch, key: str) -> Channel:
     lane = watch.lane
     lane.blueprint = Blueprint(lane.members, lane.name, key)
+    watch.call.making = key
     _count_on_helpers(watch)
     lane.channel = watch.control.builder.make(lane.blueprint, watch.call.deadline.remaining, watch.wait)
     watch.helpers = ()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 
 from .._base.errors import (
     Error,
@@ -18,10 +18,11 @@ from .._base.errors import (
 )
 from .._base.waiting import Ready
 from .._control.control import Control
-from .._control.notices import Activity, Verdict
+from .._control.notices import Verdict
 from .._control.threads import StoreLostError
 from . import diagnosis
 from .lane import Call, Lane
+from .recorder import failure_folder
 
 # A wait that ends within the first pause never touches the store.
 _FIRST_PAUSE = 0.05
@@ -30,33 +31,22 @@ _LONGEST_PAUSE = 0.5
 _REMEDY = "The group is now broken; rankgroup.shutdown() and init() start afresh."
 
 
-def activity(lane: Lane, call: Call) -> Activity:
-    return Activity(
-        title=call.title,
-        site=str(call.site),
-        group=lane.name,
-        members=list(lane.members),
-        number=call.number,
-        age=time.monotonic() - call.began,
-    )
-
-
 class Watch:
     """Belongs to the call whose turn it is. Whatever it raises has broken the group, for every member."""
 
-    def __init__(self, control: Control, lane: Lane, call: Call, exiting: threading.Event) -> None:
+    def __init__(self, control: Control, lane: Lane, call: Call, failure: Future[str]) -> None:
         self.control = control
         self.lane = lane
         self.call = call
-        self._exiting = exiting
+        self._own_failure = failure
         self.helpers: Sequence[int] = ()  # non-members that the current wait depends on
         self.peers_may_leave = False  # they are past the point where this call needs them
 
     def wait(self, ready: Ready) -> None:
         pause = min(_FIRST_PAUSE, self.call.deadline.remaining)
         while not ready(pause):
-            if self._exiting.is_set():
-                raise self._break(self._failure([self._rank], f"rank {self._rank} is exiting"))
+            if self._own_failure.done():
+                raise self._break(self._failure([self._rank], f"rank {self._rank} {self._own_failure.result()}"))
             self.control.agent.answer_if_asked()
             if verdict := self._posted_verdict():
                 raise self._break(verdict)
@@ -110,6 +100,8 @@ class Watch:
         return self.control.board.verdict(self._key) if self._key else None
 
     def _break(self, verdict: Verdict) -> Error:
+        if failure_folder() and self._posted_verdict() is None:
+            self.control.agent.request_traces(self.control.backend.size)
         self.lane.verdict = self.control.board.declare(self._key, verdict) if self._key else verdict
         return self.error(self.lane.verdict)
 
@@ -151,21 +143,20 @@ class Watch:
         return self._failure(silent, f"{who}{self.control.backend.name} raised {summarize(cause)}")
 
     def _timeout(self, urgent: Call) -> Verdict:
-        reports = self.control.agent.inquire([*self.lane.members, *self.helpers])
-        missing = diagnosis.missing_from(activity(self.lane, self.call), reports, self._overdue(urgent))
-        missing = [rank for rank in missing if rank != self._rank]
-        missing = missing or [rank for rank in self.helpers if reports[rank] is None]
-        if missing:
-            reason = diagnosis.explain_absence(missing, reports, has_agent=self.control.board.fresh)
-            advice = "Have every member make the same calls in the same order, or raise the timeout."
+        control, awaited = self.control, [*self.lane.members, *self.helpers]
+        self.lane.timed_out = self.call
+        reports = control.agent.inquire(awaited, diagnosis.awaited_in)
+        overdue = time.monotonic() - urgent.deadline.at
+        missing = diagnosis.missing_from(diagnosis.activity(self.lane, self.call), reports, overdue)
+        missing = [rank for rank in missing if rank != self._rank] or [r for r in self.helpers if reports[r] is None]
+        advice = "Have every member make the same calls in the same order, or raise the timeout."
+        if control.clerk.is_stalled and control.board.fresh:
+            missing = [0] if 0 in awaited else missing
+            reason = "rank 0 does not answer, nor does the store that it holds, through which the others would"
+        elif missing:
+            reason = diagnosis.explain_absence(missing, reports, has_agent=control.board.fresh)
+            advice = diagnosis.explain_deadlock(self._rank, reports) or advice
         else:
-            reason, advice = (
-                "every member has arrived, but the data is still on its way",
-                "Raise the timeout.",
-            )
+            reason, advice = "every member has arrived, but the data is still on its way", "Raise the timeout."
         message = f"{self.call.title} timed out after {urgent.deadline.seconds:g} s: {reason}. {advice}"
         return Verdict(kind="timeout", number=self.call.number, ranks=missing, message=message)
-
-    @staticmethod
-    def _overdue(call: Call) -> float:
-        return time.monotonic() - call.deadline.at

@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import threading
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
+
+import torch
+
+from .._base.errors import NotInitializedError
+from .._values.nest import Nest
+from .lane import Call
 
 T = TypeVar("T")
 
@@ -11,15 +20,26 @@ T = TypeVar("T")
 class Work(Generic[T]):
     """A call made with `async_op=True`. It runs to its end whether or not anybody waits for it."""
 
-    def __init__(self, _future: Future[T], _cuda_event: Any = None) -> None:
+    def __init__(self, _future: Future[T], _call: Call | None = None, _stream: Any = None, _event: Any = None) -> None:
         self._future = _future
-        self._cuda_event = _cuda_event
+        self._call = _call
+        self._stream = _stream
+        self._event = _event
+        self._pid = os.getpid()
 
     def wait(self) -> T:
         """Return the call's result, or raise its error. The call's own timeout bounds the wait."""
+        if self._pid != os.getpid() and not self.done():
+            raise NotInitializedError("this process is a forked child, and the call goes on in its parent only")
+        if self._call is not None:
+            self._call.waiter = threading.get_ident()
         result = self._future.result()
-        if self._cuda_event is not None:
-            self._cuda_event.wait()  # orders the current stream after the call
+        if self._stream is not None and self._stream != (current := torch.cuda.current_stream()):
+            self._event.wait(current)
+            with contextlib.suppress(TypeError):  # too deep a nest
+                for leaf in Nest(result).leaves:
+                    if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
+                        leaf.record_stream(current)  # or the call's stream could reuse it too early
         return result
 
     def done(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from .._base.backend import CPU
+from .._base.schema import read_json
 from .._lanes.lane import Call
 from .._values import arrays, tensors
 from .._values.nest import Nest
@@ -26,6 +27,9 @@ class _Piece(NamedTuple):
     is_number: bool
 
 
+_Layout = tuple[str, list[tuple[str, list[int], bool] | None]] | None
+
+
 class Join:
     """Every member gets every `note`, so all of them see a misfit, and not only those that join."""
 
@@ -39,7 +43,7 @@ class Join:
         self.note = json.dumps(layout).encode()
 
     def check(self, call: Call, notes: Sequence[bytes]) -> None:
-        layouts = [json.loads(note) for note in notes]
+        layouts = [read_json(note, _Layout, "a member's layout") for note in notes]
         if len({layout[0] for layout in layouts if layout}) > 1:
             outlines = shorten([layout[0] if layout else "" for layout in layouts])
             problem = "values that are joined along a dim need the same structure"
@@ -96,7 +100,8 @@ class Join:
             filled = pieces
         if isinstance(filled[0], np.ndarray):
             return np.concatenate(filled, self.dim, dtype=filled[0].dtype)
-        return torch.cat(filled, self.dim)  # promotes only numbers, since all else has one dtype
+        with torch.autocast(filled[0].device.type, enabled=False):
+            return torch.cat(filled, self.dim)  # promotes only numbers, since all else has one dtype
 
 
 def _as_array(leaf: Any) -> Any:

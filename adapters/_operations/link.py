@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from .._base import buffers
+from .._base import buffers, devices
 from .._base.backend import CPU, Channel
 from .._base.single import SoloChannel
 from .._lanes import making
@@ -29,12 +29,15 @@ class Link:
         # For each of the channel's positions, the caller's.
         self._order = sorted(range(self.size), key=ranks.__getitem__)
 
+    def accelerator(self) -> torch.device:
+        return devices.in_use(self.watch.call.local_rank)
+
     def carrier(self, *, on_device: bool) -> torch.device:
         """Where data must lie to travel. For accelerator data this is a collective."""
         if not on_device:
             return CPU
         with self.watch.translating():
-            return self.channel.carrier(self.watch.wait)
+            return self.channel.carrier(self.accelerator(), self.watch.wait)
 
     def exchange(self, messages: Sequence[bytearray], capacity: int) -> list[memoryview]:
         with self.watch.translating():

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
-from typing import Any, TypeAlias
+from typing import Any
 
 from .._base.errors import MismatchError, name_ranks, show_group
-from .._lanes.lane import Call
+from .._lanes.lane import REFUSED, Call, Terms
 
-Terms: TypeAlias = dict[str, str]
-"""What the members of a call must agree on, besides the collective and the order of ranks."""
-
-REFUSED = "refused"
+Statement = tuple[str, list[int], Terms, str]
+"""A member's collective, ranks, terms and call site."""
 
 _WIDTH = 200
 
 
 def disagreement(call: Call, statements: Sequence[Sequence[Any]]) -> MismatchError:
-    """Each statement is a member's collective, ranks, terms and call site."""
     names, orders, terms, sites = zip(*statements, strict=True)
     differing = [key for key in dict.fromkeys(key for each in terms for key in each) if _differ(terms, key)]
     if any(REFUSED in each for each in terms):

@@ -9,15 +9,19 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import struct
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._base import buffers
+from .._base.errors import MalformedError
+from .._base.schema import read_json
 from .._values.parcel import Body, Parcel
 from . import limits
 from .link import Link
-from .mismatch import Terms, disagreement
+from .mismatch import Statement, disagreement
 
 NO_PARCEL = Parcel(b"", Body.of())
 
@@ -43,18 +47,24 @@ class _Prefix(NamedTuple):
 class Opening:
     """Raises `MismatchError` on every member unless all have the same terms. Lists are in group order."""
 
-    def __init__(self, link: Link, terms: Terms, parcels: Sequence[Parcel] | None = None, note: bytes = b"") -> None:
+    def __init__(self, link: Link, parcels: Sequence[Parcel] | None = None, note: bytes = b"") -> None:
         self._link = link
         self._parcels = parcels or [NO_PARCEL] * link.size
         self._room = limits.room(link.size)
-        ranks = link.watch.call.ranks
-        fingerprint = hashlib.blake2b(repr((link.watch.call.name, ranks, terms)).encode(), digest_size=16).digest()
+        call = link.watch.call
+        fingerprint = hashlib.blake2b(repr((call.name, call.ranks, call.terms)).encode(), digest_size=16).digest()
         self._exchange(fingerprint, note)
+        call.met = time.monotonic()
         if any(prefix.fingerprint != fingerprint for prefix in self._prefixes):
-            statement = [link.watch.call.name, ranks, terms, str(link.watch.call.site)]
+            statement = [call.name, call.ranks, call.terms, str(call.site)]
             self._parcels = [NO_PARCEL] * link.size
             self._compare(json.dumps(statement).encode())
         self._read_texts(note)
+
+    def most_bytes_from(self, member: int) -> float:
+        """What a head from that member may claim for its body."""
+        prefix = self._prefixes[member]
+        return math.inf if member == self._link.me else prefix.longest_host + prefix.longest_device
 
     def deliver(self, sinks: Sequence[Body], root: int | None = None) -> None:
         """Fill each peer's sink with its body. A `root` is the only sender, of one body for all."""
@@ -97,9 +107,7 @@ class Opening:
         written = {key: self._write(own, note, parcel) for key, parcel in outgoing.items()}
         messages = [bytearray() if peer == me else written[id(parcel)] for peer, parcel in enumerate(self._parcels)]
         self._messages = self._link.exchange(messages, _PREFIX.size + self._room)
-        self._prefixes = [
-            own if peer == me else _Prefix(*_PREFIX.unpack_from(message)) for peer, message in enumerate(self._messages)
-        ]
+        self._prefixes = [own if peer == me else _read_prefix(message) for peer, message in enumerate(self._messages)]
 
     def _write(self, own: _Prefix, note: bytes, parcel: Parcel) -> bytearray:
         text = note + parcel.head if own.text_rides(self._room) else b""
@@ -135,4 +143,13 @@ class Opening:
         """All members know by now that they disagree, so they can take another round to say how."""
         self._exchange(b"", statement)
         self._read_texts(statement)
-        raise disagreement(self._link.watch.call, [json.loads(note) for note in self.notes])
+        raise disagreement(
+            self._link.watch.call, [read_json(note, Statement, "a member's call") for note in self.notes]
+        )
+
+
+def _read_prefix(message: memoryview) -> _Prefix:
+    prefix = _Prefix(*_PREFIX.unpack_from(message)) if len(message) >= _PREFIX.size else None
+    if prefix is None or prefix.note + prefix.head > prefix.longest_text:
+        raise MalformedError("a member's opening message is malformed")
+    return prefix

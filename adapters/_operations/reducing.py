@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from .._base import buffers
+from .._lanes.lane import Terms
 from .._values.parcel import Body, Parcel
 from .._values.tensors import raw
 from . import limits
 from .arithmetic import divide, fold
 from .link import Link, Parts
-from .mismatch import Terms
 from .opening import NO_PARCEL, Opening
 
 
@@ -25,7 +25,6 @@ def all_reduce(
     sources: Parts,
     results: Parts,
     op: str,
-    terms: Terms,
     *,
     deterministic: bool,
     checks: bool,
@@ -34,11 +33,11 @@ def all_reduce(
 ) -> list[bytes]:
     """Fill `results`, for certain only on `root` if there is one. Returns every member's note."""
     if not is_small(sources, link.size):
-        notes = Opening(link, terms, note=note).notes if checks or note else []
+        notes = Opening(link, note=note).notes if checks or note else []
         _reduce_in_chunks(link, sources, results, op, deterministic=deterministic)
         return notes
     parcel = parcel_of(sources)
-    opening = Opening(link, terms, [parcel if root in (None, each) else NO_PARCEL for each in range(link.size)], note)
+    opening = Opening(link, [parcel if root in (None, each) else NO_PARCEL for each in range(link.size)], note)
     if root in (None, link.me):
         fold_parcels(link, opening, sources, results, op)
     else:

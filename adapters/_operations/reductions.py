@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._base.schema import read_json
+from .._lanes.lane import LEAVES_RECORDED
 from .._lanes.watch import Watch
 from .._values import arrays, tensors
 from .._values.nest import Nest
@@ -17,38 +19,45 @@ from .arguments import check_dim, read_dim, read_sizes
 from .arithmetic import Number, check_number, fold_numbers, result_dtype
 from .link import Link
 from .opening import Opening
+from .operation import Operation
 
 
-class _Operand:
-    """A value as tensors to reduce between members, and numbers to hand to all of them."""
+class _Reduction(Operation):
+    """Holds a value as tensors to reduce between members, and numbers to hand to all of them."""
 
     def __init__(self, value: Any, op: str, deterministic: bool) -> None:
-        self.op = op
-        self.nest = Nest(value)
-        self._leaves = self.nest.each(self._read)
-        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
+        self._op = op
+        self._nest = Nest(value)
+        self._leaves = self._nest.each(self._read)
+        self._tensors = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
         numbers = [leaf for leaf in self._leaves if not isinstance(leaf, torch.Tensor)]
-        self.note = json.dumps(numbers, default=lambda z: [z.real, z.imag]).encode() if numbers else b""
-        outline = self.nest.outline(map(_describe, self.nest.leaves, self._leaves))
-        self.terms = reducing.terms(outline, self.op, deterministic)
+        self._note = json.dumps(numbers, default=lambda z: [z.real, z.imag]).encode() if numbers else b""
+        outline = self._nest.outline(map(_describe, self._nest.leaves, self._leaves))
+        self.terms = reducing.terms(outline, self._op, deterministic)
+        self.leaves = [
+            tensors.spec(leaf) if isinstance(leaf, torch.Tensor) else ("number", "", ())
+            for leaf in self._leaves[:LEAVES_RECORDED]
+        ]
+        self.leaf_count = len(self._leaves)
+        self._notes: Sequence[bytes] = ()
 
-    def allocate(self, shaped_like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _allocate(self, shaped_like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Make the results, and return them flat."""
-        self._results = [each.new_empty(each.shape, dtype=result_dtype(each.dtype, self.op)) for each in shaped_like]
+        self._results = [each.new_empty(each.shape, dtype=result_dtype(each.dtype, self._op)) for each in shaped_like]
         return [tensors.flat(each) for each in self._results]
 
-    def rebuild(self, notes: Sequence[bytes]) -> Any:
+    def result(self) -> Any:
         results = iter(self._results)
-        columns = zip(*[json.loads(note) for note in notes if note], strict=True)
+        columns = zip(*[_read_numbers(note) for note in self._notes if note], strict=True)
         leaves: list[Any] = []
-        for original, leaf in zip(self.nest.leaves, self._leaves, strict=True):
+        for original, leaf in zip(self._nest.leaves, self._leaves, strict=True):
             if not isinstance(leaf, torch.Tensor):
-                leaves.append(fold_numbers([complex(*n) if type(n) is list else n for n in next(columns)], self.op))
+                leaves.append(fold_numbers(next(columns), self._op))
             else:
                 leaves.append(
                     next(results) if isinstance(original, torch.Tensor) else arrays.like(original, next(results))
                 )
-        return self.nest.rebuild(leaves)
+        return self._nest.rebuild(leaves)
 
     def _read(self, leaf: Any) -> torch.Tensor | Number:
         if isinstance(leaf, torch.Tensor):
@@ -56,13 +65,18 @@ class _Operand:
         elif arrays.is_numpy(leaf):
             tensor = arrays.to_tensor(leaf)
         elif isinstance(leaf, int | float | complex):
-            return check_number(leaf, self.op)
+            return check_number(leaf, self._op)
         else:
             raise TypeError(
                 f"a {type(leaf).__name__} cannot be reduced, only tensors, arrays and numbers; try all_gather"
             )
-        result_dtype(tensor.dtype, self.op)
+        result_dtype(tensor.dtype, self._op)
         return tensor
+
+
+def _read_numbers(note: bytes) -> list[Number]:
+    numbers = read_json(note, list[bool | int | float | tuple[float, float]], "a member's numbers")
+    return [complex(*number) if type(number) is list else number for number in numbers]
 
 
 def _describe(original: Any, leaf: torch.Tensor | Number) -> str:
@@ -71,55 +85,50 @@ def _describe(original: Any, leaf: torch.Tensor | Number) -> str:
     return ("numpy " if isinstance(original, np.ndarray | np.generic) else "") + tensors.describe(leaf)
 
 
-class Reduce:
+class Reduce(_Reduction):
     """To the member at position `root`, or to all."""
 
     def __init__(self, value: Any, op: str, root: int | None, *, deterministic: bool, checks: bool) -> None:
-        self._operand = _Operand(value, op, deterministic)
-        self._sources = [tensors.flat(each) for each in self._operand.tensors]
+        super().__init__(value, op, deterministic)
+        self._sources = [tensors.flat(each) for each in self._tensors]
         self._root = root
         self._deterministic = deterministic
         self._checks = checks
 
     def communicate(self, watch: Watch) -> None:
-        link, operand = Link(watch), self._operand
-        terms = operand.terms if self._root is None else operand.terms | {"dst": str(watch.call.ranks[self._root])}
+        link = Link(watch)
         self._receives = self._root in (None, link.me)
         self._notes = reducing.all_reduce(
             link,
             self._sources,
-            operand.allocate(operand.tensors),
-            operand.op,
-            terms,
-            note=operand.note,
+            self._allocate(self._tensors),
+            self._op,
+            note=self._note,
             root=self._root,
             deterministic=self._deterministic,
             checks=self._checks,
         )
 
     def result(self) -> Any:
-        return self._operand.rebuild(self._notes) if self._receives else None
+        return super().result() if self._receives else None
 
 
-class ReduceScatter:
+class ReduceScatter(_Reduction):
     """Each member is sent its part of every input, and folds them. So it is always deterministic."""
 
     def __init__(self, value: Any, op: str, dim: Any, sizes: Any, size: int, *, deterministic: bool) -> None:
-        self._operand = _Operand(value, op, deterministic)
+        super().__init__(value, op, deterministic)
         dim, sizes = read_dim(dim), None if sizes is None else read_sizes(sizes, size)
-        self._terms = self._operand.terms | {"dim": str(dim), "sizes": str(sizes)}
-        self._parts = [_cut(tensor, dim, sizes, size) for tensor in self._operand.tensors]
+        self.terms = {**self.terms, "dim": str(dim), "sizes": str(sizes)}
+        self._parts = [_cut(tensor, dim, sizes, size) for tensor in self._tensors]
         self._flat = [[tensors.flat(parts[member]) for parts in self._parts] for member in range(size)]
 
     def communicate(self, watch: Watch) -> None:
-        link, operand = Link(watch), self._operand
-        opening = Opening(link, self._terms, [reducing.parcel_of(each) for each in self._flat], operand.note)
-        results = operand.allocate([parts[link.me] for parts in self._parts])
-        reducing.fold_parcels(link, opening, self._flat[link.me], results, operand.op)
+        link = Link(watch)
+        opening = Opening(link, [reducing.parcel_of(each) for each in self._flat], self._note)
+        results = self._allocate([parts[link.me] for parts in self._parts])
+        reducing.fold_parcels(link, opening, self._flat[link.me], results, self._op)
         self._notes = opening.notes
-
-    def result(self) -> Any:
-        return self._operand.rebuild(self._notes)
 
 
 def _cut(tensor: torch.Tensor, dim: int, sizes: list[int] | None, count: int) -> Sequence[torch.Tensor]:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from .._base.errors import summarize
 from .._lanes import making
+from .._lanes.lane import REFUSED
 from .._lanes.watch import Watch
 from .link import Link
-from .mismatch import REFUSED
 from .opening import Opening
+from .operation import Operation
 
 
-class Barrier:
+class Barrier(Operation):
     def communicate(self, watch: Watch) -> None:
-        Opening(Link(watch), {})
-
-    def result(self) -> None:
-        return None
+        Opening(Link(watch))
 
 
 class Free(Barrier):
@@ -25,15 +23,15 @@ class Free(Barrier):
             making.release(watch)
 
 
-class Refusal(Barrier):
+class Refusal(Operation):
     """Takes the place of a call whose arguments were refused, so that the peers hear why."""
 
     def __init__(self, reason: Exception, *, peers_open: bool) -> None:
-        self._reason = summarize(reason)
+        self.terms = {REFUSED: summarize(reason)}
         self._peers_open = peers_open
 
     def communicate(self, watch: Watch) -> None:
         link = Link(watch)
         if not self._peers_open:
-            raise RuntimeError(f"{self._reason} (with checks=False, this breaks the group)")
-        Opening(link, {REFUSED: self._reason})
+            raise RuntimeError(f"{self.terms[REFUSED]} (with checks=False, this breaks the group)")
+        Opening(link)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,12 +14,14 @@ from .._base.buffers import NOTHING
 
 Array: TypeAlias = npt.NDArray[Any]
 
+_DTYPE_TEXT = re.compile(r"[<>|][biufcmMSUV]\d+(\[\w+\])?|\[.*\]")
+
 
 def is_numpy(leaf: object) -> bool:
     """Other subclasses, such as masked arrays, are more than their elements."""
     if isinstance(leaf, np.generic):
-        return not leaf.dtype.hasobject and leaf.dtype.itemsize > 0 and not isinstance(leaf, np.str_ | np.bytes_)
-    return type(leaf) in (np.ndarray, np.memmap) and not leaf.dtype.hasobject  # type: ignore[attr-defined]
+        return leaf.dtype.itemsize > 0 and not isinstance(leaf, np.str_ | np.bytes_) and _has_text(leaf.dtype)
+    return isinstance(leaf, np.ndarray) and type(leaf) in (np.ndarray, np.memmap) and _has_text(leaf.dtype)
 
 
 def raw(leaf: Array | np.generic) -> torch.Tensor:
@@ -49,8 +52,18 @@ def dtype_to_text(dtype: np.dtype[Any]) -> str:
 
 
 def dtype_from_text(text: str) -> np.dtype[Any]:
+    if not _DTYPE_TEXT.fullmatch(text):
+        raise ValueError("it names no dtype")
     description: Any = ast.literal_eval(text) if text.startswith("[") else text
     dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(description)
     if dtype.hasobject:
         raise ValueError("an array of pointers cannot arrive as bytes")
     return dtype
+
+
+def _has_text(dtype: np.dtype[Any]) -> bool:
+    """Object dtypes have none, nor have those that other packages add."""
+    try:
+        return (dtype.kind in "biufc" and dtype.isbuiltin == 1) or dtype_from_text(dtype_to_text(dtype)) == dtype
+    except (TypeError, ValueError):
+        return False

@@ -2,31 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
-import json
+import math
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from .._base.backend import CPU
+from .._base.errors import MalformedError, summarize
+from .._base.schema import read_json
 from . import arrays, tensors
 from .nest import MAX_DEPTH
 from .parcel import Body
 
 _NUMPY_KINDS = ("array", "scalar", "bytes")
+_Header = tuple[Any, list[tuple[str, str, list[int]]]]
 
 
 class Arrival:
     """Fill `body`, then call `value`. Each leaf owns its memory, so none keeps another alive."""
 
-    def __init__(self, head: bytes) -> None:
+    def __init__(
+        self, head: bytes, most_bytes: float = math.inf, accelerator: Callable[[], torch.device] = lambda: CPU
+    ) -> None:
+        """Raises `MalformedError`, and allocates nothing, if the buffers would exceed `most_bytes`."""
         self.body = Body.of()
-        self._tree, specs = json.loads(head)
-        self._buffers = [self._allocate(*spec) for spec in specs]
+        self._accelerator = accelerator
+        self._tree, specs = read_json(head, _Header, "a received header")
+        with _refusing_nonsense():
+            typed = [(kind, _read_dtype(kind, dtype), shape) for kind, dtype, shape in specs]
+            if any(size < 0 for _, _, shape in typed for size in shape):
+                raise ValueError("a size is negative")
+            if sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in typed) > most_bytes:
+                raise ValueError("it describes more bytes than its sender has announced")
+            self._buffers = [self._allocate(*each) for each in typed]
 
     def value(self, *, allow_pickle: bool, records: Mapping[str, type]) -> Any:
         """`records` are the classes to use where the sender's were defined inside a function."""
@@ -34,18 +48,26 @@ class Arrival:
         self._records = records
         return self._build(self._tree, 0)
 
-    def _allocate(self, kind: str, dtype: str, shape: list[int]) -> tuple[str, Any]:
+    def _allocate(self, kind: str, dtype: Any, shape: list[int]) -> tuple[str, Any]:
         if kind in _NUMPY_KINDS:
-            array = np.empty(shape, arrays.dtype_from_text(dtype))
+            array = np.empty(shape, dtype)
             self.body.host.append(arrays.raw(array))
             return kind, array
-        tensor = torch.empty(shape, dtype=tensors.DTYPES[dtype], device=_own_device(kind))
+        own = CPU if kind == "cpu" else self._accelerator()
+        tensor = torch.empty(shape, dtype=dtype, device=own if own.type == kind else CPU)
         (self.body.host if kind == "cpu" else self.body.device).append(tensors.raw(tensors.flat(tensor)))
         return kind, tensor
 
     def _leaf(self, index: int) -> Any:
+        if not 0 <= index < len(self._buffers) or self._buffers[index][0] == "bytes":
+            raise MalformedError(f"a received header is malformed: it has no tensor or array {index}")
         kind, buffer = self._buffers[index]
         return buffer[()] if kind == "scalar" else buffer
+
+    def _bytes(self, index: int) -> bytes:
+        if not 0 <= index < len(self._buffers) or self._buffers[index][0] != "bytes":
+            raise MalformedError(f"a received header is malformed: it has no bytes {index}")
+        return bytes(self._buffers[index][1].tobytes())
 
     def _build(self, node: Any, depth: int) -> Any:
         match node:
@@ -53,29 +75,33 @@ class Arrival:
                 return node
             case ["buffer", int(index)]:
                 return self._leaf(index)
-            case ["list" | "tuple" | "dict" | "OrderedDict" as tag, *children] if depth < MAX_DEPTH:
-                return _container(tag, [self._build(child, depth + 1) for child in children])
-            case ["str", int(index)]:
-                return self._leaf(index).tobytes().decode(errors="surrogatepass")
-            case ["bytes", int(index)]:
-                return self._leaf(index).tobytes()
-            case ["bytearray", int(index)]:
-                return bytearray(self._leaf(index).data)
+            case ["list" | "tuple" | "dict" | "OrderedDict" as tag, *children]:
+                if depth >= MAX_DEPTH:
+                    raise MalformedError(f"a received header is nested more than {MAX_DEPTH} deep")
+                items = [self._build(child, depth + 1) for child in children]
+                with _refusing_nonsense():
+                    return _container(tag, items)
+            case ["pickle", int(index)]:
+                return self._unpickle(self._bytes(index))
+        with _refusing_nonsense():
+            return self._build_atom(node)
+
+    def _build_atom(self, node: Any) -> Any:
+        match node:
+            case ["str" | "str_" as tag, int(index)]:
+                return (str if tag == "str" else np.str_)(self._bytes(index).decode(errors="surrogatepass"))
+            case ["bytes" | "bytearray" | "bytes_" as tag, int(index)]:
+                return {"bytes": bytes, "bytearray": bytearray, "bytes_": np.bytes_}[tag](self._bytes(index))
             case ["int", str(digits)]:
                 return int(digits, 16)
             case ["complex", float(real), float(imaginary)]:
                 return complex(real, imaginary)
-            case ["numpy", text]:
-                text = self._build(text, MAX_DEPTH)
-                return np.str_(text) if isinstance(text, str) else np.bytes_(text)
-            case ["pickle", int(index)]:
-                return self._unpickle(index)
-        raise ValueError("a received header is malformed")
+        raise ValueError("it has an unknown kind of node")
 
-    def _unpickle(self, index: int) -> Any:
+    def _unpickle(self, pickled: bytes) -> Any:
         if not self._allow_pickle:
             raise TypeError("a member sent a pickled object, and allow_pickle is False on this rank")
-        return _Unpickler(io.BytesIO(self._leaf(index).data), self._resolve).load()
+        return _Unpickler(io.BytesIO(pickled), self._resolve).load()
 
     def _resolve(self, reference: int | str) -> Any:
         if isinstance(reference, int):
@@ -96,17 +122,26 @@ class _Unpickler(pickle.Unpickler):
         return self._resolve(pid)
 
 
+@contextlib.contextmanager
+def _refusing_nonsense() -> Iterator[None]:
+    """NumPy, torch and Python each have their own ways to reject what a header asks for."""
+    try:
+        yield
+    except (MalformedError, torch.OutOfMemoryError):
+        raise
+    except (ArithmeticError, LookupError, RuntimeError, SyntaxError, TypeError, ValueError) as error:
+        raise MalformedError(f"a received header is malformed ({summarize(error)})") from error
+
+
+def _read_dtype(kind: str, text: str) -> Any:
+    return arrays.dtype_from_text(text) if kind in _NUMPY_KINDS else tensors.DTYPES[text]
+
+
 def _container(tag: str, items: list[Any]) -> Any:
     if tag in ("list", "tuple"):
         return items if tag == "list" else tuple(items)
     if tag == "dict":
         return dict(zip(items[::2], items[1::2], strict=True))
     ordered = OrderedDict(zip(items[:-1:2], items[1::2], strict=True))
-    vars(ordered).update(items[-1])
+    vars(ordered).update(dict.items(items[-1]))
     return ordered
-
-
-def _own_device(kind: str) -> torch.device:
-    """This rank's current device of that kind, or the CPU if it has none."""
-    accelerator = None if kind == "cpu" else torch.accelerator.current_accelerator(check_available=True)
-    return accelerator if accelerator is not None and accelerator.type == kind else CPU

@@ -13,6 +13,7 @@ import json
 import pickle
 import sys
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,9 @@ def encode(value: Any, *, allow_pickle: bool) -> Parcel:
     except _TooDeepError:
         encoder = _Encoder(allow_pickle)
         tree = encoder.pickled(value, f"a value that holds itself, or is nested more than {MAX_DEPTH} deep,")
-    return Parcel(json.dumps([tree, encoder.specs], separators=(",", ":")).encode(), encoder.body, encoder.records)
+    return Parcel(
+        json.dumps([tree, encoder.specs], separators=(",", ":")).encode(), encoder.body, encoder.records, encoder.specs
+    )
 
 
 def _local_record_name(candidate: object) -> str | None:
@@ -55,7 +58,7 @@ class _TooDeepError(Exception):
 class _Encoder:
     def __init__(self, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
-        self.specs: list[list[Any]] = []
+        self.specs: list[Sequence[Any]] = []
         self.body = Body.of()
         self.records: dict[str, type] = {}
         self._seen: dict[int, tuple[int, object]] = {}  # the object is held so that its id stays its own
@@ -66,18 +69,16 @@ class _Encoder:
             return value
         if kind is int:
             return value if value.bit_length() <= 64 else ["int", hex(value)]
-        if kind is str:
-            if value.isascii() and len(value) <= _LONGEST_INLINE_STRING:
-                return value
-            return ["str", self._bytes(value.encode(errors="surrogatepass"))]
+        if kind is str and value.isascii() and len(value) <= _LONGEST_INLINE_STRING:
+            return value
         if (index := self.buffer(value)) is not None:
             return ["buffer", index]
         if kind is complex:
             return ["complex", value.real, value.imag]
-        if kind in (bytes, bytearray):
+        if kind in (str, np.str_):
+            return [kind.__name__, self._bytes(value.encode(errors="surrogatepass"))]
+        if kind in (bytes, bytearray, np.bytes_):
             return [kind.__name__, self._bytes(value)]
-        if kind in (np.str_, np.bytes_):
-            return ["numpy", self.node((str if kind is np.str_ else bytes)(value), depth)]
         if kind in (list, tuple):
             items = value
         elif kind in (dict, OrderedDict):
@@ -96,8 +97,7 @@ class _Encoder:
             return self._seen[id(leaf)][0]
         if isinstance(leaf, torch.Tensor):
             tensor = tensors.plain(leaf)
-            spec = [tensor.device.type, tensors.DTYPE_NAMES[tensor.dtype], tensor.shape]
-            index = self._add(spec, tensors.raw(tensors.flat(tensor)))
+            index = self._add(tensors.spec(tensor), tensors.raw(tensors.flat(tensor)))
         elif arrays.is_numpy(leaf):
             kind = "scalar" if isinstance(leaf, np.generic) else "array"
             index = self._add([kind, arrays.dtype_to_text(leaf.dtype), leaf.shape], arrays.raw(leaf))
@@ -123,7 +123,7 @@ class _Encoder:
         writable = bytearray(data) if isinstance(data, bytes | bytearray) else data
         return self._add(["bytes", "|u1", [len(data)]], from_bytes(writable))
 
-    def _add(self, spec: list[Any], data: torch.Tensor) -> int:
+    def _add(self, spec: Sequence[Any], data: torch.Tensor) -> int:
         (self.body.host if data.is_cpu else self.body.device).append(data)
         self.specs.append(spec)
         return len(self.specs) - 1

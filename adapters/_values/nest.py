@@ -130,6 +130,8 @@ def _rebuild(branch: _Branch | None, leaves: Iterator[Any]) -> Any:
     # That of an unknown mapping might share its items with the original.
     unknown = isinstance(original, Mapping) and not isinstance(original, dict | UserDict)
     result: Any = dict(original) if unknown else copy.copy(original)
+    if getattr(original, "__dict__", None) is original:  # a dict whose items are its attributes
+        result.__dict__ = result
     for key, item in zip(branch.keys, items, strict=True):
         if isinstance(original, Mapping | list):
             result[key] = item

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,3 +27,4 @@ class Parcel(NamedTuple):
     head: bytes  # from which the receiver can tell what the body is
     body: Body
     records: Mapping[str, type] = MappingProxyType({})  # not sent: its classes that pickle cannot name
+    specs: Sequence[Sequence[Any]] = ()  # each buffer's kind, dtype and shape, as in the head

@@ -16,27 +16,25 @@ class Targets:
 
     def __init__(self, value: Any) -> None:
         nest = Nest(value, iterables=True)
-        self._tensors: list[torch.Tensor] = []
+        self.tensors: list[torch.Tensor] = []
         self._numbers: dict[tuple[Any, ...], int] = {}
         self.outline = nest.outline(nest.each(self._admit))
-        shared = _overlapping(self._tensors)
+        shared = _overlapping(self.tensors)
         self._copied = [
-            index for index, each in enumerate(self._tensors) if index in shared or not tensors.is_dense(each)
+            index for index, each in enumerate(self.tensors) if index in shared or not tensors.is_dense(each)
         ]
-        self.flat = [
-            tensors.flat(each.clone() if index in shared else each) for index, each in enumerate(self._tensors)
-        ]
+        self.flat = [tensors.flat(each.clone() if index in shared else each) for index, each in enumerate(self.tensors)]
 
     def writable(self) -> AbstractContextManager[object]:
         """Tensors made in inference mode can be written only in it, and this may be another thread."""
-        frozen = any(each.is_inference() for each in (*self._tensors, *self.flat))
+        frozen = any(each.is_inference() for each in (*self.tensors, *self.flat))
         return torch.inference_mode() if frozen else nullcontext()
 
     def write_back(self) -> None:
         if self._copied:
             with self.writable():
                 for index in self._copied:
-                    _assign(self._tensors[index], self.flat[index])
+                    _assign(self.tensors[index], self.flat[index])
 
     def _admit(self, leaf: Any) -> str:
         if leaf is None:
@@ -55,10 +53,10 @@ class Targets:
                 tensor.is_conj(),
                 tensor.is_neg(),
             )
-            number = self._numbers.setdefault(memory, len(self._tensors))
-            if number < len(self._tensors):
+            number = self._numbers.setdefault(memory, len(self.tensors))
+            if number < len(self.tensors):
                 return f"tied to tensor {number}"
-            self._tensors.append(tensor)
+            self.tensors.append(tensor)
         return tensors.describe(tensor)
 
 

@@ -50,6 +50,10 @@ def raw(flat_tensor: torch.Tensor) -> torch.Tensor:
     return flat_tensor.view(torch.uint8)
 
 
+def spec(tensor: torch.Tensor) -> tuple[str, str, torch.Size]:
+    return "cpu" if tensor.is_cpu else tensor.device.type, DTYPE_NAMES[tensor.dtype], tensor.shape
+
+
 def describe(tensor: torch.Tensor) -> str:
     """`float32[2, 3]`, or `cuda float32[2, 3]`."""
     where = "" if tensor.is_cpu else f"{tensor.device.type} "

@@ -8,7 +8,7 @@ import horovod.torch as hvd
 
 from .._base.backend import Backend, Blueprint, Channel, Members
 from .._base.launcher import Launch
-from . import engine
+from . import engine, rendezvous
 from .channel import HorovodChannel
 
 
@@ -34,6 +34,7 @@ class HorovodBackend(Backend):
             # Now they are known not to.
             engine.stop()
             engine.start(launch, [members for members in groups if len(members) < self.size])
+            rendezvous.clear()
         self._existing = engine.process_sets()
         if not engine.is_dynamic():
             self.fixed_groups = sorted(self._existing)

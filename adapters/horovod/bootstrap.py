@@ -7,6 +7,7 @@ import horovod.torch as hvd
 from .._base import buffers
 from .._base.backend import Bootstrap
 from .._base.waiting import Wait
+from . import rendezvous
 from .engine import all_to_all
 
 
@@ -14,6 +15,7 @@ class HorovodBootstrap(Bootstrap):
     def __init__(self) -> None:
         self.rank = hvd.rank()
         self.size = hvd.size()
+        rendezvous.clear()
 
     def share(self, mine: bytes, wait: Wait) -> list[bytes]:
         # An all-to-all, since it also says how long each part is.

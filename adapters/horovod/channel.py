@@ -41,11 +41,11 @@ class HorovodChannel(Channel):
         buffers.unpack(joined, receives)
 
     def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
-        handle = hvd.broadcast_async_(buffer, self._members[root], name=self._name, process_set=self._set)
-        engine.finish(handle, wait)
+        source = self._members[root]
+        engine.run(lambda: hvd.broadcast_async_(buffer, source, name=self._name, process_set=self._set), wait)
 
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
-        engine.finish(hvd.allreduce_async_(buffer, op=_OPS[op], name=self._name, process_set=self._set), wait)
+        engine.run(lambda: hvd.allreduce_async_(buffer, op=_OPS[op], name=self._name, process_set=self._set), wait)
 
     def native(self) -> Any:
         return self._set

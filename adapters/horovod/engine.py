@@ -5,20 +5,26 @@ from __future__ import annotations
 import atexit
 import ctypes
 import os
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import horovod.torch as hvd
 import torch
 
+from .._base import exiting
 from .._base.backend import CPU, Members
 from .._base.errors import BackendUnavailableError
-from .._base.exiting import uncaught_exception
 from .._base.launcher import Launch
 from .._base.waiting import Wait, polled
 
 _DYNAMIC = "HOROVOD_DYNAMIC_PROCESS_SETS"
 _MPI_THREAD_MULTIPLE = 3
+
+# For how long after an operation the loop is taken to be turning, so that a run of calls pays nothing.
+_TRUSTED = 0.002
+_last_turned = 0.0
 
 
 def is_running() -> bool:
@@ -68,9 +74,16 @@ def is_dynamic() -> bool:
     return True
 
 
-def finish(handle: int, wait: Wait) -> Any:
-    """`hvd.synchronize` with a deadline. Alone it spins for ever, and starves other ranks of the CPU."""
+def run(start: Callable[[], int], wait: Wait) -> Any:
+    """An operation with a deadline. `hvd.synchronize` alone spins for ever, and starves other ranks of the CPU."""
+    global _last_turned
+    if time.monotonic() - _last_turned > _TRUSTED:
+        _await_unlocked(wait)
+    # Horovod's thread resizes the outputs, which is forbidden for tensors made in inference mode.
+    with torch.inference_mode(False):
+        handle = start()
     wait(polled(lambda: hvd.poll(handle)))
+    _last_turned = time.monotonic()
     return hvd.synchronize(handle)
 
 
@@ -78,12 +91,28 @@ def all_to_all(
     outbox: torch.Tensor, sizes: list[int], name: str, process_set: Any, wait: Wait
 ) -> tuple[torch.Tensor, list[int]]:
     """What arrived, joined, and the size of each member's part."""
-    # Horovod's thread resizes the outputs, which is forbidden for tensors made in inference mode.
-    with torch.inference_mode(False):
+
+    def start() -> Any:
         splits = torch.tensor(sizes, dtype=torch.int32, device=CPU)
-        handle = hvd.alltoall_async(outbox, splits, name=name, process_set=process_set)
-    joined, received = finish(handle, wait)
+        return hvd.alltoall_async(outbox, splits, name=name, process_set=process_set)
+
+    joined, received = run(start, wait)
     return joined, received.tolist()
+
+
+def _await_unlocked(wait: Wait) -> None:
+    """A dynamic loop waits for a frozen rank with a lock held, on which `start` would block holding the GIL."""
+    unlocked = threading.Event()
+
+    def try_lock() -> None:
+        hvd.mpi_ops._basics.MPI_LIB_CTYPES.horovod_number_of_process_sets()
+        unlocked.set()
+
+    try:
+        threading.Thread(target=try_lock, name="rankgroup-probe", daemon=True).start()
+    except RuntimeError:  # Python 3.12 starts no thread during exit
+        return
+    wait(unlocked.wait)
 
 
 def _start_mpi() -> None:
@@ -103,5 +132,5 @@ def _start_mpi() -> None:
     def finalize() -> None:
         # Finalize waits for every rank. Leaving without it makes mpirun end the job.
         mpi.MPI_Finalized(ctypes.byref(finalized))
-        if os.getpid() == owner and not finalized.value and uncaught_exception() is None:
+        if os.getpid() == owner and not finalized.value and exiting.failure() is None:
             mpi.MPI_Finalize()

@@ -20,7 +20,7 @@ import torch
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
-_BUILD_PACKAGES = ("setuptools", "wheel")
+_BUILD_PACKAGES = ("setuptools>=70.1",)  # which builds wheels by itself
 _RUN_PACKAGES = ("cffi", "cloudpickle", "packaging", "psutil", "pyyaml")
 
 # (file, old text, new text)

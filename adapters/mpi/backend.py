@@ -26,9 +26,9 @@ def ensure_started() -> None:
         )
 
 
-def abort_at_exit() -> None:
+def abort_at_exit(status: int) -> None:
     """Finalize waits for every rank, so a rank that has failed would hang in it."""
-    set_abort_status(1)
+    set_abort_status(status)
 
 
 class MpiBackend(Backend):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import weakref
+import zlib
 from collections.abc import Callable
 
 import torch.distributed as dist
@@ -22,6 +24,12 @@ def connect_to_running_world() -> dist.Store:
     return dist.PrefixStore("rankgroup", private.connect_to_default_store())
 
 
+def world_identity() -> str:
+    """The best that ranks can agree on without talking, to tell their traces from another job's."""
+    address = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
+    return f"{zlib.crc32(repr(address).encode()):08x}"
+
+
 class TorchBackend(Backend):
     name = "torch"
 
@@ -30,8 +38,6 @@ class TorchBackend(Backend):
         self._idle_clients: list[dist.Store] = []
         self._timeout = to_timedelta(timeout)
         self._started: Callable[[], object] | None = None
-        if running_world() is None:
-            self._start(rank, size)
         self.rank = rank
         self.size = size
 
@@ -47,17 +53,22 @@ class TorchBackend(Backend):
         self._idle_clients.append(client)
         return channel
 
+    @property
+    def owns_world(self) -> bool:
+        return self._started is not None and self._started() is running_world() is not None
+
     def close(self) -> None:
         self._idle_clients.clear()
-        if self._started and (world := self._started()) is not None and world is running_world():
+        if self.owns_world:
             dist.destroy_process_group()
 
-    def _start(self, rank: int, size: int) -> None:
+    def start_world(self, name: str) -> None:
         store = dist.PrefixStore("world", self._connect())
         store.set_timeout(self._timeout)
         hook = sys.excepthook
         dist.init_process_group(
-            private.backend_string(), store=store, rank=rank, world_size=size, timeout=self._timeout
+            private.backend_string(), store=store, rank=self.rank, world_size=self.size, timeout=self._timeout
         )
         sys.excepthook = hook  # torch's would add one more prefix to every line at each `init`
+        private.rename_default_group(name)
         self._started = weakref.ref(dist.group.WORLD)

@@ -49,6 +49,7 @@ class TorchChannel(Channel):
         self._nccl: private.Engine = None
         self._carrier: torch.device | None = None
         self._inbox = bytearray()
+        self._registrations = 0
 
     def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
         # Gloo's all-to-all is direct sends, which may be shorter than their receives. Bare sends would
@@ -79,12 +80,12 @@ class TorchChannel(Channel):
         options.reduceOp = _OPS[op]
         self._finish(self._engine(buffer).allreduce([buffer], options), buffer, wait)
 
-    def carrier(self, wait: Wait) -> torch.device:
+    def carrier(self, own: torch.device, wait: Wait) -> torch.device:
         if self._carrier is None:
             self._carrier = CPU
-            if self._each_has_own_gpu(wait):
+            if self._each_has_own_gpu(own, wait):
                 self._nccl = private.nccl(self._keys("nccl"), *self._identity, FOREVER)
-                self._carrier = torch.device("cuda", torch.cuda.current_device())
+                self._carrier = own
         return self._carrier
 
     def native(self) -> Any:
@@ -92,7 +93,8 @@ class TorchChannel(Channel):
             return dist.group.WORLD
         # Not sooner: each registered group changes the names that torch gives to the program's own.
         if self._native is None or not private.is_registered(self._native):
-            store = self._keys("registered")
+            self._registrations += 1  # NCCL must not find an earlier one's keys
+            store = self._keys(f"registered{self._registrations}")
             self._native = private.register(store, *self._identity, self._native_timeout, self._native_gloo)
         return self._native
 
@@ -124,10 +126,10 @@ class TorchChannel(Channel):
             wait(polled(work.is_completed, spin=0.001))
             work.wait()
 
-    def _each_has_own_gpu(self, wait: Wait) -> bool:
+    def _each_has_own_gpu(self, gpu: torch.device, wait: Wait) -> bool:
         """NCCL refuses two ranks on one GPU."""
         blank = bytes(_UUID_LENGTH)
-        mine = str(torch.cuda.get_device_properties().uuid).encode() if private.has_nccl() else blank
+        mine = str(torch.cuda.get_device_properties(gpu).uuid).encode() if private.has_nccl() else blank
         own = torch.tensor(list(mine.ljust(_UUID_LENGTH)[-_UUID_LENGTH:]), dtype=torch.int32, device=CPU)
         table = own.new_zeros(self._size, _UUID_LENGTH)
         table[self._position] = own

@@ -41,6 +41,11 @@ def gloo(
         engine = dist.ProcessGroupGloo(store, ranks.index(rank), len(ranks), options)
     engine.options.global_ranks_in_group = list(ranks)
     engine.options.group_name = name
+    # Flight Recorder reads another name, which only a ProcessGroup can hand down.
+    namer = _c10d.ProcessGroup(store, ranks.index(rank), len(ranks))
+    namer._register_backend(torch.device("cpu"), _c10d.ProcessGroup.BackendType.GLOO, engine)
+    namer._set_group_name(name)
+    namer._set_group_desc("rankgroup")
     return engine
 
 
@@ -82,6 +87,14 @@ def register(
     )
     registered: dist.ProcessGroup = group
     return registered
+
+
+def rename_default_group(name: str) -> None:
+    """torch calls every default group "0", so the flight records of replicas cannot be told apart."""
+    group = _c10d._get_default_group()
+    group._set_group_name(name)
+    _c10d._world.pg_names[group] = name
+    _c10d._register_process_group(name, group)  # "0" stays registered too
 
 
 def is_registered(group: dist.ProcessGroup) -> bool:

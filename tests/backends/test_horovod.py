@@ -1,7 +1,10 @@
 """Horovod's own objects, its two real modes, and a Horovod that the program started."""
 
 import contextlib
+import gc
 import os
+import weakref
+from http.client import HTTPConnection
 
 import pytest
 import torch
@@ -81,6 +84,10 @@ def test_a_running_dynamic_horovod_is_borrowed_and_left_as_found():
         rg.init()
         with pytest.raises(rg.InvalidGroupError, match="destroyed"):
             rg.barrier(group=theirs)
+        reference = weakref.ref(theirs)
+        del theirs
+        gc.collect()
+        assert reference() is None
         rg.shutdown()
 
 
@@ -110,3 +117,20 @@ def test_ranks_on_several_hosts_agree_on_the_launcher(placement):
     rg.init()
     choice.descends_from_horovodrun, os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] = original, "4"
     assert rg.backend() == placement.setup.backend
+
+
+@pytest.mark.ranks(4, setups=[HOROVODRUN_GLOO], init=None)
+def test_addresses_left_in_the_rendezvous_are_cleared():
+    from rankgroup.horovod import rendezvous
+
+    rg.init()
+    server = f"{os.environ['HOROVOD_GLOO_RENDEZVOUS_ADDR']}:{os.environ['HOROVOD_GLOO_RENDEZVOUS_PORT']}"
+    for scope in ("global", f"local_{os.environ['HOROVOD_HOSTNAME']}"):  # as its race leaves them
+        with contextlib.closing(HTTPConnection(server)) as connection:
+            connection.request("PUT", f"/{scope}/{rg.rank()}", b"stale")
+            assert connection.getresponse().status == 200
+    sync()
+    rendezvous.clear()
+    rg.shutdown()
+    rg.init()
+    assert_usable()

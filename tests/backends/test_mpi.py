@@ -1,5 +1,8 @@
 """mpi4py's own objects."""
 
+import gc
+import weakref
+
 import pytest
 
 import rankgroup as rg
@@ -22,6 +25,10 @@ def test_a_communicator_is_a_group_on_any_backend():
         comm.Free()
         with pytest.raises(rg.InvalidGroupError, match="destroyed"):
             rg.barrier(group=comm)
+    reference = weakref.ref(comm)
+    del comm
+    gc.collect()
+    assert reference() is None
 
 
 @pytest.mark.ranks(4, setups=[MPIRUN])

@@ -2,16 +2,19 @@
 
 import contextlib
 import gc
+import json
 import os
+import re
 import socket
 import sys
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DeviceMesh, DTensor, Replicate
+from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import rankgroup as rg
@@ -19,7 +22,7 @@ import rankgroup as rg
 from ..harness import rank as harness
 from ..harness.rank import sync
 from ..harness.setups import MPIRUN, MPIRUN_TORCH, TORCHRUN
-from ..oracle import BULK, assert_same, assert_usable
+from ..oracle import BULK, assert_same, assert_usable, rankgroup_trace
 
 afresh = pytest.mark.ranks(4, setups=[TORCHRUN], restart=True)
 before_init = pytest.mark.ranks(4, setups=[TORCHRUN], init=None)
@@ -66,6 +69,10 @@ def test_the_programs_own_groups_still_work_and_are_accepted():
         dist.destroy_process_group(theirs)
         with pytest.raises(rg.InvalidGroupError, match="destroyed"):
             rg.barrier(group=theirs)
+        reference = weakref.ref(theirs)
+        del theirs
+        gc.collect()
+        assert reference() is None
 
 
 @afresh
@@ -108,9 +115,9 @@ def test_a_communicator_of_another_world_is_refused(tmp_path):
 
 @before_init
 @pytest.mark.parametrize("kind", ["file", "tcp"])
+@mock.patch.dict(os.environ, TORCHELASTIC_USE_AGENT_STORE="False")
 def test_libraries_need_no_init(kind, tmp_path):
     method = f"file://{tmp_path}/store" if kind == "file" else f"tcp://127.0.0.1:{free_port()}"
-    os.environ["TORCHELASTIC_USE_AGENT_STORE"], before = "False", os.environ["TORCHELASTIC_USE_AGENT_STORE"]
     threads = threading.active_count()
     for turn in range(2):  # the second world numbers the ranks the other way round, on the same port
         rank = 3 - harness.number if turn and kind == "file" else harness.number
@@ -125,7 +132,6 @@ def test_libraries_need_no_init(kind, tmp_path):
         gc.collect()
         assert world() is None
         sync()
-    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = before
     assert threading.active_count() <= threads
     with pytest.raises(rg.NotInitializedError):
         rg.rank()
@@ -174,3 +180,44 @@ def test_under_mpirun_torch_can_meet_at_master_addr():
         assert_usable()
         rg.shutdown()
     del os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+
+
+def flight_records():
+    """The group name of each entry in PyTorch's own recorder."""
+    entries = json.loads(torch._C._distributed_c10d._dump_fr_trace_json())["entries"]
+    return [entry["process_group"][0] for entry in entries]
+
+
+@before_init
+def test_replicas_get_their_own_names_in_pytorchs_flight_recorder(tmp_path):
+    # Two worlds of two ranks, each numbered from 0.
+    replica, rank = divmod(harness.number, 2)
+    ports = [free_port(), free_port()]
+    alone = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_PORT": ports[replica], "TORCHELASTIC_USE_AGENT_STORE": False}
+    with mock.patch.dict(os.environ, {name: str(value) for name, value in alone.items()}):
+        rg.init(job_ranks=[2 * replica, 2 * replica + 1])
+    world, solo = rg.Group.world(), rg.Group([rank])
+    dist.all_reduce(torch.ones(1))
+    assert rg.all_reduce(1) == 2
+    dist.all_reduce(torch.ones(1), group=solo.native)
+    assert flight_records()[-3:] == [world.name, world.name, solo.name]
+    assert (dist.group.WORLD.group_name, solo.native.group_name) == (world.name, solo.name)
+    names = sync(world.name)
+    assert names[0] == names[1] != names[2] == names[3]
+    assert len(set(sync(solo.name))) == 4
+
+    if replica == 1:
+        with pytest.raises(rg.MismatchError):
+            rg.all_reduce(1, ["sum", "max"][rank])
+    rg.dump_trace(tmp_path)
+    sync()
+    output = rankgroup_trace(tmp_path)
+    assert re.search(r"(?s)from ranks 0, 1\..*from ranks 2, 3\..*call #2 on \[2, 3\].*rank 3: .*op=max", output)
+
+
+@afresh
+def test_torchs_own_tools_accept_the_renamed_default_group():
+    mesh = DeviceMesh("cpu", [[0, 1], [2, 3]])
+    whole = distribute_tensor(torch.arange(4.0), mesh, [Shard(0), Shard(0)]).full_tensor()
+    flat = distribute_tensor(torch.arange(4.0), DeviceMesh("cpu", [0, 1, 2, 3]), [Shard(0)]).full_tensor()
+    assert whole.tolist() == flat.tolist() == [0, 1, 2, 3]

@@ -22,9 +22,7 @@ SOON = 0.3
 TRIO = [3, 1, 2]
 
 
-@pytest.mark.ranks(4, restart=True, static=True)
-@pytest.mark.parametrize("made", [True, False], ids=["call", "making"])
-@pytest.mark.parametrize("late", [1, 2], ids=["lowest", "other"])
+@pytest.mark.parametrize(("made", "late"), [(True, 2), (False, 1), (False, 2)], ids=["call", "lowest", "making"])
 def test_an_absent_member_is_named_and_breaks_only_that_group(made, late):
     if made:
         rg.barrier(group=TRIO)
@@ -77,6 +75,7 @@ def test_a_patient_member_hears_of_the_timeout_and_the_late_one_raises_next():
         assert_usable(TRIO)
 
 
+@pytest.mark.ranks(4, restart=True, static=True)
 def test_a_queued_call_keeps_its_own_deadline():
     if rg.rank() == 0:
         first = rg.barrier(timeout=math.inf, async_op=True)

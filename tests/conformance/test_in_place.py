@@ -53,7 +53,7 @@ def test_parameters_gradients_and_state_dicts():
     rg.all_reduce_(parameter.grad for parameter in mine.parameters())  # the other gradients are None
     assert_same(mine[1].bias.grad, torch.full((5,), float(rg.world_size())))
 
-    rg.all_reduce_(mine.parameters())
+    assert len(rg.all_reduce_(mine.parameters())) == 4
     assert_same(mine[0].weight.detach(), model(0)[0].weight.detach() * rg.world_size())
     assert all(parameter.is_leaf and parameter.requires_grad for parameter in mine.parameters())
 

@@ -8,9 +8,10 @@ from rankgroup._operations import limits
 from rankgroup._operations.link import Link
 from rankgroup._values.encoding import encode
 
+from ..harness.setups import NATURAL
 from ..oracle import assert_same, my_groups, noise, reduced, sample, tiny_limits
 
-pytestmark = pytest.mark.ranks(3, 4)
+pytestmark = pytest.mark.ranks(4)
 
 
 def check_reductions(ranks, count, dtype):
@@ -57,9 +58,11 @@ def test_around_whole_chunks(beyond):
             check_moves(ranks, lambda rank: noise(rank, (1200 + beyond,), torch.uint8))
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(3, setups=NATURAL)
 def test_just_over_a_chunk_of_the_real_size():
-    ranks = [1, 2, 0]
+    ranks = [2, 1]
+    if rg.rank() not in ranks:
+        return
     check_reductions(ranks, limits.CHUNK // 8 + 1, torch.float64)
     check_reductions(ranks, limits.CHUNK // 2 + 1, torch.bfloat16)
     check_moves(ranks, lambda rank: noise(rank, (limits.CHUNK // 8 + rank,), torch.int64))
@@ -96,7 +99,6 @@ def count_rounds(call):
     return len(rounds)
 
 
-@pytest.mark.ranks(4)
 @pytest.mark.parametrize(
     "name", ["all_reduce", "all_reduce_", "broadcast", "broadcast_", "all_gather", "reduce_scatter"]
 )

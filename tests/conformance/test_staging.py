@@ -25,7 +25,7 @@ class Exchange:
         self.expected = [self.body(rank) for rank in range(link.size)]
         self.sinks = [Body(*([torch.zeros_like(part[0])] for part in body)) for body in self.expected]
         self.sinks[link.me] = self.expected[link.me]
-        Opening(link, {}, [Parcel(b"", self.expected[link.me])] * link.size).deliver(self.sinks, self.root)
+        Opening(link, [Parcel(b"", self.expected[link.me])] * link.size).deliver(self.sinks, self.root)
 
     def result(self):
         assert_same(self.sinks, self.expected)

@@ -180,6 +180,8 @@ def test_torch_modes_do_not_matter():
         ones = torch.ones(BULK, device="cpu")
         results = rg.all_reduce([ones, np.ones(2)], "max"), rg.all_gather(1, dim=0), rg.broadcast([ones, b"x"])
     assert_same(results, ([ones, np.ones(2)], torch.ones(count, dtype=torch.int64), [ones, b"x"]))
+    with torch.autocast("cpu"):
+        assert_same(rg.all_gather(torch.ones(1).half(), dim=0), torch.ones(count).half())
     with torch.inference_mode():
         frozen = torch.ones(3, 2).T
         work = rg.all_reduce_(frozen, async_op=True)

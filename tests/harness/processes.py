@@ -28,11 +28,22 @@ class Launch:
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
+            start_new_session=True,
         )
 
     def output(self):
         self._log.seek(0)
         return "".join(line for line in self._log if not _CPP_FRAME.search(line))
+
+    def expect(self, pattern, timeout=90):
+        """Wait for the output to match."""
+        deadline = time.monotonic() + timeout
+        while True:
+            ended = self.process.poll() is not None or time.monotonic() > deadline
+            if match := re.search(pattern, self.output()):
+                return match
+            assert not ended, f"{pattern!r} never appeared in:\n{self.output()}"
+            time.sleep(0.05)
 
     def survivors(self, grace=0):
         """This launch's processes that are still running after `grace` seconds."""
@@ -67,7 +78,6 @@ class Launch:
 class Outcome(NamedTuple):
     status: int
     output: str
-    ended: float  # by time.time()
 
 
 def run(command, environment, timeout=90, cwd=ROOT):
@@ -77,6 +87,5 @@ def run(command, environment, timeout=90, cwd=ROOT):
             status = launch.process.wait(timeout)
         except subprocess.TimeoutExpired:
             raise AssertionError(f"the job still ran after {timeout} s:\n{launch.output()}") from None
-        ended = time.time()
         assert not launch.survivors(grace=5), f"the job left processes behind:\n{launch.output()}"
-        return Outcome(status, launch.output(), ended)
+        return Outcome(status, launch.output())

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from ..harness.processes import run
-from ..harness.setups import ROOT, SINGLE
+from ..harness.setups import NATURAL, ROOT, SINGLE
 
 EXAMPLE = ROOT / "examples" / "group_all_reduce.py"
 
@@ -54,7 +54,15 @@ def pythons(tmp_path_factory):
     return found
 
 
-@pytest.mark.parametrize(("way", "flags"), [("wheel", []), ("git", ["--static"])], ids=["wheel-dynamic", "git-static"])
+def cases():
+    """Every launcher, in alternate modes; `make soak` runs the other mode of each."""
+    for row, setup in enumerate(NATURAL):
+        for column, (way, flags) in enumerate([("wheel", []), ("git", ["--static"])]):
+            marks = [pytest.mark.soak] * ((row + column + 1) % 2)
+            yield pytest.param(setup, way, flags, marks=marks, id=f"{setup}-{way}{''.join(flags)}")
+
+
+@pytest.mark.parametrize(("setup", "way", "flags"), list(cases()))
 def test_the_same_results_under_every_launcher(setup, way, flags, pythons, tmp_path):
     outcome = run(setup.command(4, EXAMPLE, *flags, python=pythons[way]), setup.environment(), cwd=tmp_path)
     assert outcome.status == 0, outcome.output

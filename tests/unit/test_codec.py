@@ -102,6 +102,25 @@ def test_deep_and_cyclic_values_fall_back_on_pickle():
     assert result[0] is result[1] is result
 
 
+def test_dtypes_that_have_no_text_are_pickled():
+    from numpy._core._rational_tests import rational
+
+    fractions, swapped = carried([np.array([rational(1, 3)]), np.ones(2, [("a", "i2"), ("b", "f8")])[["b", "a"]]])
+    assert (fractions.dtype, fractions[0]) == (np.dtype(rational), rational(1, 3))
+    assert (swapped.dtype.names, swapped.tolist()) == (("b", "a"), [(1.0, 1)] * 2)
+
+
+def test_a_dict_whose_items_are_its_attributes_stays_so():
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    original = Attributes(a=1)
+    rebuilt = Nest(original).rebuild([2])
+    assert (rebuilt.a, rebuilt["a"], original.a) == (2, 2, 1)
+
+
 def test_a_local_record_that_the_receiver_lacks_is_named():
     class Local(Pair):
         pass

@@ -12,6 +12,7 @@ def test_groups_are_values():
     assert group == rg.Group((2, 0)) == rg.Group(group) != rg.Group([0, 2])
     assert len({group, rg.Group((2, 0)), rg.Group({2, 0})}) == 2
     assert (repr(group), list(group), len(group), 2 in group) == ("Group([2, 0])", [2, 0], 2, True)
+    assert rg.Group(None) == rg.Group([0])
     with pytest.raises(AttributeError):
         group.ranks = (1,)
 
@@ -25,7 +26,7 @@ def test_stored_groups_and_meshes_open():
         assert pickle.dumps(value, protocol=0) == stored
 
 
-@pytest.mark.parametrize("ranks", [None, [], [1, 1], [-1], [0.0], [True], "0", 3, -100], ids=repr)
+@pytest.mark.parametrize("ranks", [[], [1, 1], [-1], [0.0], [True], "0", 3, -100], ids=repr)
 def test_bad_ranks(ranks):
     with pytest.raises(rg.InvalidGroupError):
         rg.Group(ranks)

@@ -17,7 +17,7 @@ HOMES = {"torch.distributed": "torch", "horovod": "horovod", "mpi4py": "mpi"}
 # From the bottom up. A folder may import from those on earlier lines.
 LAYERS = [
     ["_base"],
-    ["torch", "horovod", "mpi", "_control", "_values"],
+    ["torch", "horovod", "mpi", "_control", "_trace", "_values"],
     ["_lanes"],
     ["_job"],
     ["_operations"],
@@ -67,5 +67,8 @@ assert state() == before
 rankgroup.all_reduce(1, group=range(1))
 assert state() == before
 assert not {"horovod", "mpi4py"} & sys.modules.keys()
+
+for _ in range(300):  # nor do calls that are pending at exit abort it
+    rankgroup.all_reduce(torch.ones(100_000), async_op=True)
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)

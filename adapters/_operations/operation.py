@@ -1,0 +1,27 @@
+"""What every collective's task has."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from .._lanes.lane import LeafSpec
+from .._lanes.watch import Watch
+
+
+class Operation(ABC):
+    """Built on the caller's thread, where it refuses bad arguments, and then run as a lane's `Task`."""
+
+    terms: Mapping[str, str] = MappingProxyType({})
+
+    # For the flight recorder, which needs only the first few.
+    leaves: Sequence[LeafSpec] = ()
+    leaf_count = 0
+
+    @abstractmethod
+    def communicate(self, watch: Watch) -> None: ...
+
+    def result(self) -> Any:
+        return None

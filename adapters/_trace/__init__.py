@@ -1,0 +1,1 @@
+"""Trace files: their format, and what `rankgroup trace` makes of them."""

@@ -1,0 +1,95 @@
+"""Whatever arrives as a header, the decoder returns a value or refuses with one kind of error."""
+
+import contextlib
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rankgroup as rg
+from rankgroup._base.errors import MalformedError
+from rankgroup._values.decoding import Arrival
+from rankgroup._values.encoding import encode
+
+from ..harness.setups import ROOT
+
+pytestmark = pytest.mark.filterwarnings("error")
+seeded = settings(max_examples=600, derandomize=True, deadline=None, database=None)
+
+BUDGET = 10_000
+GOOD = encode(
+    [
+        {"a": torch.ones(2), 1: (np.ones((1, 2), "i2,f4"), np.float32(1))},
+        torch.nn.Linear(1, 1).state_dict(),
+        "é",
+        1j,
+        9**99,
+    ],
+    allow_pickle=False,
+).head
+
+TAGS = ["list", "tuple", "dict", "OrderedDict", "buffer", "str", "str_", "bytes", "bytearray", "int", "complex"]
+KINDS = ["cpu", "cuda", "meta", "array", "scalar", "bytes"]
+DTYPES = ["float32", "qint8", "int4", "<f8", "|O", "|O8", "|V0", "<U9", "<M8[x]", "[('a', 'O')]", "[[[", "[1]", "[]"]
+sizes = st.integers(-1, 3) | st.sampled_from([2**31, 2**63, 10**30])
+atoms = st.none() | st.booleans() | sizes | st.floats() | st.text(max_size=3) | st.sampled_from(TAGS + KINDS + DTYPES)
+junk = st.recursive(atoms, lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=1), inner))
+trees = st.recursive(
+    atoms, lambda inner: st.builds(lambda t, c: [t, *c], st.sampled_from(TAGS), st.lists(inner, max_size=4))
+)
+specs = st.tuples(st.sampled_from(KINDS), st.sampled_from(DTYPES), st.lists(sizes, max_size=3))
+
+
+def decode(head):
+    arrival = Arrival(head, BUDGET)
+    assert sum(len(buffer) for part in arrival.body for buffer in part) <= BUDGET
+    return arrival.value(allow_pickle=False, records={})
+
+
+def survives(head):
+    with contextlib.suppress(MalformedError):
+        decode(head)
+
+
+@seeded
+@given(st.binary(max_size=30) | junk.map(lambda value: json.dumps(value).encode()))
+def test_noise(head):
+    survives(head)
+
+
+@seeded
+@given(trees, st.lists(specs, max_size=2))
+def test_near_misses(tree, buffers):
+    survives(json.dumps([tree, buffers]).encode())
+
+
+@seeded
+@given(st.integers(0, len(GOOD)), st.integers(0, 4), st.text('[]{},"0-9e.fO', max_size=3))
+def test_a_damaged_good_header(start, removed, inserted):
+    survives(GOOD[:start] + inserted.encode() + GOOD[start + removed :])
+
+
+@pytest.mark.parametrize(
+    ("head", "reason"),
+    [
+        (b"[" + b'["list",' * 65 + b"1" + b"]" * 65 + b",[]]", "nested more than 64 deep"),
+        (b"[" * 1_000_000, "not valid JSON"),
+        (b'[null,[["cpu","float64",[1000000,1000000]]]]', "more bytes than its sender has announced"),
+        (b'[null,[["cpu","uint8",[-20000]],["cpu","uint8",[20000]]]]', "negative"),
+        (b'[["buffer",0],[["array","[(\'a\', \'O\')]",[1]]]]', "pointers"),
+        (b'[["buffer",-1],[["cpu","uint8",[1]]]]', "no tensor or array -1"),
+        (b'[["dict",["list"],1],[]]', "unhashable"),
+    ],
+    ids=["deep", "very deep", "huge", "negative", "pointers", "index", "key"],
+)
+def test_what_is_refused(head, reason):
+    with pytest.raises(rg.Error, match=reason):
+        decode(head)
+
+
+def test_only_the_value_codec_can_unpickle():
+    users = {file.name for file in (ROOT / "adapters").rglob("*.py") if "import pickle" in file.read_text()}
+    assert users == {"encoding.py", "decoding.py"}
