@@ -16,7 +16,7 @@ class Site(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return f"{os.path.basename(self.file)}:{self.line}" if self.file else "the end of its program"
 
 
 def main_thread_site() -> Site:
@@ -27,4 +27,4 @@ def site_of(frame: FrameType | None) -> Site:
     """The innermost line of a stack that is not the library's."""
     while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
-    return Site(frame.f_code.co_filename, frame.f_lineno) if frame else Site("<exit>", 0)
+    return Site(frame.f_code.co_filename, frame.f_lineno) if frame else Site("", 0)

@@ -46,7 +46,7 @@ class Board:
         asked = list(ranks)
 
         def refresh(store: Store) -> None:
-            posts = store.add("left", 0)
+            posts = int(peek(store, "left") or 0)
             for rank in asked:
                 if self._posts_seen.get(rank, 0) < posts and (text := peek(store, f"left/{rank}")):
                     self._departures[rank] = json.loads(text)

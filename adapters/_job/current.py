@@ -7,6 +7,7 @@ import contextlib
 import os
 import sys
 import threading
+import traceback
 import weakref
 from types import TracebackType
 
@@ -138,8 +139,13 @@ def _install_hooks() -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        previous(kind, error, trace)
         running = _process.joined or _process.departed
+        if running and running.size > 1 and previous is sys.__excepthook__:
+            # In one write, or the tracebacks of ranks that fail together are shuffled letter by letter.
+            lines = "".join(traceback.format_exception(kind, error, trace)).splitlines(keepends=True)
+            sys.stderr.write("".join(f"[rank{running.rank}]: {line}" for line in lines))
+        else:
+            previous(kind, error, trace)
         if running and not running.is_forked and exiting.failure() is error:
             running.lanes.fail(error)
 
@@ -155,7 +161,7 @@ def _at_exit() -> None:
             exiting.at_once(status)  # the backends' own clean-up would hang or crash without their threads
         return
     if isinstance(failure, exiting.FailedExit) and running and running.size > 1:
-        print(f"rankgroup: rank {running.rank} called sys.exit({status}) at {failure.site}", file=sys.stderr)
+        sys.stderr.write(f"rankgroup: rank {running.rank} called sys.exit({status}) at {failure.site}\n")
     if failure is not None and sys.modules.get("mpi4py.MPI"):
         from ..mpi.backend import abort_at_exit
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from ..harness.processes import run
-from ..harness.setups import NATURAL, ROOT, SINGLE
+from ..harness.setups import MPIRUN, NATURAL, ROOT, SINGLE
+from ..oracle import rankgroup_trace
 
 EXAMPLE = ROOT / "examples" / "group_all_reduce.py"
 
@@ -78,3 +79,15 @@ def test_under_plain_python(pythons, tmp_path):
 
 def test_the_readme_shows_this_output():
     assert EXPECTED in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.parametrize("setup", [MPIRUN], ids=str)
+def test_the_stuck_job_says_what_the_manual_shows(setup, tmp_path):
+    command = setup.command(3, ROOT / "examples" / "stuck_job.py")
+    outcome = run(command, setup.environment(RANKGROUP_TRACE_DIR=str(tmp_path)))
+    assert outcome.status != 0
+    manual = (ROOT / "docs" / "debugging.md").read_text()
+    assert re.search(r"```\n(rankgroup.PeerTimeoutError.*?)```", manual, re.S)[1] in re.sub(
+        r"\[rank\d\]: ", "", outcome.output
+    )
+    assert "First divergence: call #4 on " in rankgroup_trace(tmp_path)
