@@ -43,7 +43,7 @@ def plan(step, me):
     if "reduce" in name:
         total = [reduced(column, op) for column in zip(*(value(step, rank) for rank in ranks), strict=True)]
         if name == "reduce_scatter":
-            total = [[*each.chunk(len(ranks)), *[each[:0]] * 3][position] for each in total]
+            total = [[*each.chunk(len(ranks)), *[each[:0]] * len(ranks)][position] for each in total]
         if name == "reduce":
             return [value(step, me), root], {"op": op}, total if me == root else None
         return [value(step, me), op], {}, total

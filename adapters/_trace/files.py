@@ -78,8 +78,9 @@ def read(path: Path) -> Trace:
         trace: Trace = read_json(start + file.read(), dict[str, Any], "it is cut short or damaged: it")
     if trace.get("format") != FORMAT:
         raise MalformedError("it is not a rankgroup trace")
-    if trace.get("version") != VERSION:
-        raise MalformedError(f"it has format version {trace.get('version')!r}, which needs a newer rankgroup")
+    check(trace.get("version"), int, "its version")
+    if trace["version"] > VERSION:
+        raise MalformedError(f"it has format version {trace['version']}, which needs a newer rankgroup")
     check(trace, Trace, "it")
     times = [t or 0 for call in trace["calls"] for t in (call["called"], call["began"], call["met"], call["ended"])]
     if not all(0 <= moment < 1e12 for moment in (trace["written"], *times)):

@@ -35,6 +35,12 @@ _PATCHES = (
         'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)',
         "set(Pytorch_CUDA FALSE)",
     ),
+    # Two threads wait for a rank that is being ended. When the other reaps it, this one reads a status of 0.
+    (
+        "horovod/runner/common/util/safe_shell_exec.py",
+        "exit_code = executor_shell.wait()",
+        "exit_code = executor_shell.wait() or (128 + signal.SIGTERM if exit_event.is_set() else 0)",
+    ),
 )
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 import weakref
 import zlib
+from collections import deque
 from collections.abc import Callable
 
 import torch.distributed as dist
@@ -35,7 +36,7 @@ class TorchBackend(Backend):
 
     def __init__(self, rank: int, size: int, connect: Callable[[], dist.Store], timeout: float) -> None:
         self._connect = connect
-        self._idle_clients: list[dist.Store] = []
+        self._idle_clients: deque[dist.Store] = deque(maxlen=1)
         self._timeout = to_timedelta(timeout)
         self._started: Callable[[], object] | None = None
         self.rank = rank
@@ -43,7 +44,7 @@ class TorchBackend(Backend):
 
     def make(self, blueprint: Blueprint, seconds: float) -> Channel:
         # Connecting to the peers blocks the client, so makings on different threads cannot share one.
-        # But a new client costs a DNS query, so they are reused.
+        # But a new client costs a DNS query, so one is kept.
         try:
             client = self._idle_clients.pop()
         except IndexError:

@@ -27,11 +27,13 @@ def cycle(times):
 @pytest.mark.parametrize("cycles", [60, pytest.param(1000, marks=pytest.mark.soak)])
 def test_making_using_and_freeing_leaves_nothing(cycles):
     cycle(12)
+    for _ in range(2 * cycles):  # to fill PyTorch's own recorder, a ring of 2,000
+        rg.barrier(async_op=True).wait()
     before = held()
     cycle(cycles)
     after = held()
     print(f"rank {rg.rank()}: {before} -> {after}")
-    assert_flat(before, after, memory=4 << 20)
+    assert_flat(before, after, memory=3 << 20)
 
 
 @pytest.mark.ranks(3, setups=NATURAL, init=None)
