@@ -19,6 +19,7 @@ from ._api.collectives import (
 from ._api.group import Group
 from ._api.lifecycle import backend, device, dump_trace, init, is_initialized, local_rank, rank, shutdown, world_size
 from ._api.mesh import Mesh
+from ._api.point_to_point import recv, send, send_recv
 from ._base.errors import (
     AlreadyInitializedError,
     BackendUnavailableError,
@@ -62,9 +63,12 @@ __all__ = [
     "is_initialized",
     "local_rank",
     "rank",
+    "recv",
     "reduce",
     "reduce_scatter",
     "scatter",
+    "send",
+    "send_recv",
     "shutdown",
     "world_size",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._base.errors import Error, show_group
+from .._base.errors import name_the_call, show_group
 from .._base.waiting import Timeout, to_seconds
 from .._job import current
 from .._job.settings import Settings
@@ -61,8 +61,7 @@ def dispatch(
         if ranks and job.rank in members and len(members) > 1 and (peers_open or arguments_are_good):
             notice = Refusal(refusal, peers_open=peers_open)
             job.lanes.start(members, job.call(name, ranks, seconds).describe(dict(notice.terms), (), 0), notice)
-        if type(refusal) in (TypeError, ValueError, OverflowError) or isinstance(refusal, Error):
-            refusal.args = (f"{name} on {show_group(ranks)}: {refusal}" if ranks else f"{name}: {refusal}",)
+        name_the_call(refusal, f"{name} on {show_group(ranks)}" if ranks else name)
         raise
     if task is None or ranks is None:
         return finished(for_non_members) if async_op else for_non_members

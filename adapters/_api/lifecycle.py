@@ -91,5 +91,5 @@ def dump_trace(folder: str | os.PathLike[str]) -> Path:
     It does not communicate, and may be called from any thread. `rankgroup trace FOLDER` reads the files.
     """
     job = current.job()
-    job.admit(job.world)  # a forked child would overwrite its parent's file
+    job.require_own_process()  # a forked child would overwrite its parent's file
     return job.lanes.dump_trace(Path(folder))

@@ -16,6 +16,9 @@ Members: TypeAlias = tuple[int, ...]
 
 CPU = torch.device("cpu")
 
+TAGS = range(1 << 15)
+"""The least that MPI promises."""
+
 
 class Bootstrap(ABC):
     """How the ranks first hear from each other, before there is a store or a group."""
@@ -81,6 +84,21 @@ class Channel(ABC):
         """Release what was made for the group. `broken`: some member may have abandoned a primitive."""
 
 
+class DirectChannel(Channel):
+    """Also carries messages from one member to another. Each tag and direction may have a thread of its own.
+
+    Messages are bytes on the CPU, and arrive in order. `expected`: the peer is known to be at its end already.
+    """
+
+    @abstractmethod
+    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
+        """Return once the peer has asked for every message, so that no program comes to rely on buffering."""
+
+    @abstractmethod
+    def receive(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
+        """Fill each buffer from the next message, which may be shorter."""
+
+
 @dataclass(frozen=True)
 class Blueprint:
     """A group that all of its members have agreed to make."""
@@ -88,6 +106,7 @@ class Blueprint:
     members: Members
     name: str
     key: str  # unique to this making
+    has_native: bool = True  # False where the program cannot ask for it
 
 
 class Backend(ABC):
@@ -104,6 +123,9 @@ class Backend(ABC):
 
     fixed_groups: Sequence[Members] | None = None
     """The only groups that can be made, where the library sets such a limit."""
+
+    stand_in: Backend | None = None
+    """For a library without `DirectChannel`s: what makes those, and any group outside `fixed_groups`."""
 
     subgroup_warning: str | None = None
 

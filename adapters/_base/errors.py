@@ -66,6 +66,12 @@ class MalformedError(Error, ValueError):
     """What a peer sent, or a file holds, is not what rankgroup writes."""
 
 
+def name_the_call(refusal: Exception, call: str) -> None:
+    """Start the message of a refused argument with the call. Other classes may not keep theirs in `args`."""
+    if type(refusal) in (TypeError, ValueError, OverflowError) or isinstance(refusal, Error):
+        refusal.args = (f"{call}: {refusal}",)
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 2`, or `ranks 0, 1, 3`."""
     listed = list(ranks)

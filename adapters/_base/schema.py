@@ -6,7 +6,9 @@ import functools
 import json
 import types
 import typing
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from itertools import count, repeat
+from typing import Any, Literal, TypeAlias
 
 from .errors import MalformedError
 
@@ -21,36 +23,41 @@ def read_json(text: str | bytes, expected: Any, what: str) -> Any:
 
 
 def check(value: Any, expected: Any, what: str) -> None:
-    if (place := _misfit(value, expected)) is not None:
+    if (place := _finder(expected)(value)) is not None:
         raise MalformedError(f"{what} is malformed{' at ' if place else ''}{place}")
 
 
-_fields = functools.cache(typing.get_type_hints)
+_Finder: TypeAlias = Callable[[Any], str | None]
 
 
-def _misfit(value: Any, expected: Any) -> str | None:
-    """The path to the first part that does not fit. A tuple stands for a list, and unknown keys pass."""
+@functools.cache
+def _finder(expected: Any) -> _Finder:
+    """Gives the path to the first part that does not fit. A tuple stands for a list, and unknown keys pass."""
     origin, arguments = typing.get_origin(expected), typing.get_args(expected)
-    parts: list[tuple[Any, Any, Any]]
     if expected is Any:
-        return None
-    if origin in (types.UnionType, typing.Union):
-        return None if any(_misfit(value, option) is None for option in arguments) else ""
+        return lambda value: None
     if origin is Literal:
-        return None if value in arguments else ""
-    if origin is list and type(value) is list:
-        parts = [(index, item, arguments[0]) for index, item in enumerate(value)]
-    elif origin is tuple and type(value) is list and len(value) == len(arguments):
-        parts = list(zip(range(len(value)), value, arguments, strict=True))
-    elif origin is dict and type(value) is dict:
-        parts = [(key, item, arguments[1]) for key, item in value.items()]
-    elif typing.is_typeddict(expected) and type(value) is dict:
-        parts = [(key, value.get(key, ...), kind) for key, kind in _fields(expected).items()]
-    elif expected is float:
-        return None if type(value) in (int, float) else ""
-    else:
-        return None if type(value) is expected else ""
-    for key, item, kind in parts:
-        if (place := _misfit(item, kind)) is not None:
+        return lambda value: None if value in arguments else ""
+    if typing.is_typeddict(expected):
+        fields = {name: _finder(kind) for name, kind in typing.get_type_hints(expected).items()}
+        return lambda value: (
+            _first(fields, [value.get(name, ...) for name in fields], fields.values()) if type(value) is dict else ""
+        )
+    inner = [_finder(argument) for argument in arguments]
+    if origin in (types.UnionType, typing.Union):
+        return lambda value: None if any(find(value) is None for find in inner) else ""
+    if origin is list:
+        return lambda value: _first(count(), value, repeat(inner[0])) if type(value) is list else ""
+    if origin is tuple:
+        return lambda value: _first(count(), value, inner) if type(value) is list and len(value) == len(inner) else ""
+    if origin is dict:
+        return lambda value: _first(value, value.values(), repeat(inner[1])) if type(value) is dict else ""
+    accepted = (int, float) if expected is float else (expected,)
+    return lambda value: None if type(value) in accepted else ""
+
+
+def _first(keys: Iterable[Any], items: Iterable[Any], finders: Iterable[_Finder]) -> str | None:
+    for key, item, find in zip(keys, items, finders, strict=False):
+        if (place := find(item)) is not None:
             return f"[{key!r}]{place}"
     return None

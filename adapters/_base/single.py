@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import threading
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 import torch
 
-from .backend import Backend, Blueprint, Channel
+from .backend import Backend, Blueprint, Channel, DirectChannel
 from .waiting import Wait
 
 
@@ -33,6 +35,29 @@ class SoloChannel(Channel):
 
     def close(self, *, broken: bool) -> None:
         pass
+
+
+class Mailbox(SoloChannel, DirectChannel):
+    """What a rank sends to itself. It keeps a copy, since a send that blocked could only hang."""
+
+    def __init__(self) -> None:
+        self._messages: defaultdict[int, deque[torch.Tensor]] = defaultdict(deque)
+        self._posted = threading.Condition()
+
+    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
+        with self._posted:
+            self._messages[tag].extend(message.clone() for message in messages)
+            self._posted.notify_all()
+
+    def receive(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
+        def ready(seconds: float) -> bool:
+            with self._posted:
+                return self._posted.wait_for(lambda: len(self._messages[tag]) >= len(buffers), seconds)
+
+        wait(ready)
+        for buffer in buffers:
+            message = self._messages[tag].popleft()
+            buffer[: len(message)] = message
 
 
 class SingleBackend(Backend):

@@ -6,6 +6,7 @@ import json
 import threading
 import time
 from collections.abc import Iterable
+from dataclasses import astuple
 
 from .._base.backend import Backend, Blueprint, Channel
 from .._base.store import Connect, Store
@@ -20,14 +21,14 @@ class Builder:
     """Each member makes and closes its own end, on the thread of the call."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self.backend = backend
         self._channels: dict[str, Channel] = {}
 
     def order(self, store: Store, action: str, blueprint: Blueprint) -> None:
         """The part of a "make" or a "close" that only the group's lowest rank does."""
 
     def make(self, blueprint: Blueprint, seconds: float, wait: Wait) -> Channel:
-        self._channels[blueprint.key] = self._backend.make(blueprint, max(seconds, _TO_CONNECT))
+        self._channels[blueprint.key] = self.backend.make(blueprint, max(seconds, _TO_CONNECT))
         return self._channels[blueprint.key]
 
     def close(self, blueprint: Blueprint, wait: Wait) -> None:
@@ -57,9 +58,9 @@ class OrderedBuilder(Builder):
         self._listener = Listener("builder", connect, self._obey)
 
     def order(self, store: Store, action: str, blueprint: Blueprint) -> None:
-        text = json.dumps([action, blueprint.members, blueprint.name, blueprint.key])
-        ranks: Iterable[int] = range(self._backend.size) if self._backend.makes_everywhere else blueprint.members
-        me = str(self._backend.rank)
+        text = json.dumps([action, *astuple(blueprint)])
+        ranks: Iterable[int] = range(self.backend.size) if self.backend.makes_everywhere else blueprint.members
+        me = str(self.backend.rank)
         while store.compare_set("turn", "", me).decode() != me:  # a job-wide lock, held for a few writes
             time.sleep(0.001)
         for rank in ranks:
@@ -74,7 +75,7 @@ class OrderedBuilder(Builder):
         self._await(blueprint.key, wait, present=False)
 
     def stop(self) -> bool:
-        self._clerk.attempt(lambda store: store.queue_push(f"orders/{self._backend.rank}", "null"))
+        self._clerk.attempt(lambda store: store.queue_push(f"orders/{self.backend.rank}", "null"))
         return self._listener.join()
 
     def _await(self, key: str, wait: Wait, *, present: bool) -> None:
@@ -90,13 +91,13 @@ class OrderedBuilder(Builder):
             raise self._failures.pop(key)
 
     def _obey(self, store: Store) -> bool:
-        order = json.loads(store.queue_pop(f"orders/{self._backend.rank}"))
+        order = json.loads(store.queue_pop(f"orders/{self.backend.rank}"))
         if order is None:
             return False
-        action, members, name, key = order
+        action, members, name, key, has_native = order
         try:
             if action == "make":
-                self._channels[key] = self._backend.make(Blueprint(tuple(members), name, key), _TO_CONNECT)
+                self._channels[key] = self.backend.make(Blueprint(tuple(members), name, key, has_native), _TO_CONNECT)
             else:
                 self._channels[key].close(broken=False)
                 del self._channels[key]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-from .._base.backend import Backend
+from .._base.backend import Backend, Members
 from .._base.store import Connect
 from .._base.waiting import Deadline, Ready
 from .agent import Agent
@@ -29,10 +29,17 @@ class Control:
         self.clerk = Clerk(connect)
         self.board = Board(self.clerk, backend.rank, backend.size, fresh=fresh)
         self.agent = Agent(self.clerk, backend.rank, report, dump)
-        self.builder = OrderedBuilder(backend, self.clerk, connect) if backend.makes_in_order else Builder(backend)
+        self._builder = OrderedBuilder(backend, self.clerk, connect) if backend.makes_in_order else Builder(backend)
+        self._stand_in = backend.stand_in and Builder(backend.stand_in)
         if fresh:
             self.clerk.start()  # Python 3.12 would refuse to at exit
             self.agent.listen(connect)
+
+    def builder_for(self, members: Members, *, direct: bool) -> Builder:
+        fixed = self.backend.fixed_groups
+        if self._stand_in and (direct or (fixed is not None and members not in fixed)):
+            return self._stand_in
+        return self._builder
 
     def leave(self, timeout: float, *, idle: bool, linger: float | None) -> None:
         """Wait for the peers, and release everything.
@@ -50,8 +57,9 @@ class Control:
                         all_retired(linger)
         finally:
             self.agent.stop()
-            if self.builder.stop() and idle and (together or not self.backend.makes_everywhere):
-                self.builder.close_all(broken=(self.board.fresh and not together) or self.board.anything_broken())
+            for builder in filter(None, (self._builder, self._stand_in)):
+                if builder.stop() and idle and (together or not builder.backend.makes_everywhere):
+                    builder.close_all(broken=(self.board.fresh and not together) or self.board.anything_broken())
             if self.board.fresh:
                 all_done = self.board.sign_off()
                 if self.backend.rank == 0:

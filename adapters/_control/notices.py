@@ -12,6 +12,7 @@ class Verdict(TypedDict):
     number: int  # of the call that broke it
     ranks: list[int]  # at fault
     message: str
+    waiting: list[str]  # the other lanes on which a rank at fault was itself waiting
 
 
 class Departure(TypedDict):
@@ -19,7 +20,7 @@ class Departure(TypedDict):
 
     failure: str | None
     handling: str | None  # the exception that was passing when it shut down, if that may yet be caught
-    finished: dict[str, int]  # by name, how many calls it will have made on each group that it has
+    finished: dict[str, int]  # by name, how many calls it will have made on each lane that it has
 
 
 class Activity(TypedDict):
@@ -27,7 +28,7 @@ class Activity(TypedDict):
 
     title: str
     site: str
-    group: str
+    lane: str
     members: list[int]
     number: int
     age: float  # in seconds, since clocks differ between hosts
@@ -38,5 +39,5 @@ class Report(TypedDict):
     """What a rank is doing."""
 
     calls: list[Activity]
-    begun: dict[str, int]  # how many calls it has begun, by group name
+    begun: dict[str, int]  # how many calls it has begun, by lane name
     line: str  # where its main thread is

@@ -52,11 +52,7 @@ class Job:
 
     def admit(self, ranks: tuple[int, ...]) -> Members:
         """Check that a group may be used, and return its members."""
-        if self.is_forked:
-            raise NotInitializedError(
-                f"this process is a forked child of rank {self.rank}, and cannot communicate. "
-                "Make the call in the rank's own process."
-            )
+        self.require_own_process()
         if ranks is self.world:
             return ranks
         check_range(ranks, self.size)
@@ -68,6 +64,13 @@ class Job:
                 site = site_of(sys._getframe())
                 warnings.warn_explicit(warning, UserWarning, site.file, site.line)
         return members
+
+    def require_own_process(self) -> None:
+        if self.is_forked:
+            raise NotInitializedError(
+                f"this process is a forked child of rank {self.rank}, and cannot communicate. "
+                "Make the call in the rank's own process."
+            )
 
     def require_declared(self, members: Members) -> None:
         if self.declared is not None and members not in self.declared and members != self.world:

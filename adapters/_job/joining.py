@@ -120,11 +120,11 @@ def _join(name: str, launch: Launch, settings: Settings, patience: _Patience) ->
         if not borrowed:
             _select_device(local_rank)
         connect = partial(store.connect, address, port, settings.timeout)
-        backend: Backend
+        on_torch = TorchBackend(bootstrap.rank, bootstrap.size, connect, settings.timeout)
+        backend: Backend = on_torch
         if name == "torch":
-            backend = TorchBackend(bootstrap.rank, bootstrap.size, connect, settings.timeout)
             if not borrowed:
-                backend.start_world(settings.name(range(bootstrap.size)))
+                on_torch.start_world(settings.name(range(bootstrap.size)))
         elif name == "mpi":
             from ..mpi.backend import MpiBackend
 
@@ -132,7 +132,7 @@ def _join(name: str, launch: Launch, settings: Settings, patience: _Patience) ->
         else:
             from ..horovod.backend import HorovodBackend
 
-            backend = HorovodBackend(launch, settings.groups, borrowed=borrowed)
+            backend = HorovodBackend(launch, settings.groups, on_torch, borrowed=borrowed)
     except BaseException:
         if name == "horovod" and not borrowed:
             from ..horovod import engine

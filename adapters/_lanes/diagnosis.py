@@ -25,8 +25,8 @@ def activity(lane: Lane, call: Call) -> Activity:
     return Activity(
         title=call.title,
         site=str(call.site),
-        group=lane.name,
-        members=list(lane.members),
+        lane=lane.name,
+        members=list(lane.bond.members),
         number=call.number,
         age=time.monotonic() - call.began,
         blocks=any(each.waiter == main for each in (call, *lane.calls.copy())),
@@ -51,10 +51,10 @@ def missing_from(call: Activity, reports: Reports, overdue: float = 0.0) -> list
     """The members that had not reached the call `overdue` seconds ago, or do not say."""
 
     def arrived(report: Report | None) -> bool:
-        if report is None or report["begun"].get(call["group"], 0) < call["number"]:
+        if report is None or report["begun"].get(call["lane"], 0) < call["number"]:
             return False
-        same = (call["group"], call["number"])
-        return not any((its["group"], its["number"]) == same and its["age"] < overdue for its in report["calls"])
+        same = (call["lane"], call["number"])
+        return not any((its["lane"], its["number"]) == same and its["age"] < overdue for its in report["calls"])
 
     return [rank for rank in call["members"] if not arrived(reports.get(rank))]
 
@@ -87,7 +87,7 @@ def explain_deadlock(start: int, reports: Reports) -> str | None:
                 f"at {waits[waiter][peer]['site']}"
                 for waiter, peer in zip(cycle, [*cycle[1:], rank], strict=True)
             ]
-            return f"This is a deadlock:{''.join(steps)}\nHave these ranks make those calls in the same order."
+            return f"This is a deadlock:{''.join(steps)}"
     return None
 
 

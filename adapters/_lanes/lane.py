@@ -1,18 +1,20 @@
-"""The state of one set of members, and of one call on it."""
+"""The state of a call, of the lane in which it takes its turn, and of the bond that carries it."""
 
 from __future__ import annotations
 
+import threading
 import time
 import zlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .._base.backend import Blueprint, Channel, Members
 from .._base.errors import GroupBrokenError, MismatchError, PeerTimeoutError, show_group
 from .._base.sites import Site
 from .._base.waiting import Deadline
+from .._control.builder import Builder
 from .._control.notices import Verdict
 from .._trace.files import State
 
@@ -27,6 +29,30 @@ LeafSpec: TypeAlias = Sequence[Any]
 LEAVES_RECORDED = 16
 
 
+class Stream(NamedTuple):
+    """One end of the messages that go from one rank to another under one tag."""
+
+    end: Literal["send", "recv"]
+    sender: int
+    receiver: int
+    tag: int
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return (self.sender,) if self.sender == self.receiver else (self.sender, self.receiver)
+
+    @property
+    def peer(self) -> int:
+        return self.receiver if self.end == "send" else self.sender
+
+    def __str__(self) -> str:
+        return f"{'to' if self.end == 'send' else 'from'} rank {self.peer}{f' with tag {self.tag}' if self.tag else ''}"
+
+
+Address: TypeAlias = Members | Stream
+"""Which lane a call takes."""
+
+
 @dataclass(eq=False, slots=True)
 class Call:
     """Also the flight recorder's entry, so it never refers to data. Times are monotonic, and 0 until reached."""
@@ -37,6 +63,7 @@ class Call:
     site: Site
     local_rank: int
     counts: bool = True  # False if the members need not all make this call
+    stream: Stream | None = None
     terms: Terms = field(default_factory=dict)
     arguments: Terms = field(default_factory=dict)  # the terms as recorded
     leaves: Sequence[LeafSpec] = ()
@@ -53,7 +80,11 @@ class Call:
 
     @property
     def title(self) -> str:
-        return f"{self.name} #{self.number} on {show_group(self.ranks)}"
+        return f"{self.name} #{self.number} {self.whom}"
+
+    @property
+    def whom(self) -> str:
+        return str(self.stream) if self.stream else f"on {show_group(self.ranks)}"
 
     def describe(self, terms: Terms, leaves: Sequence[LeafSpec], leaf_count: int) -> Call:
         self.terms, self.leaves, self.leaf_count = terms, leaves[:LEAVES_RECORDED], leaf_count
@@ -75,14 +106,33 @@ _STATES: dict[type, State] = {PeerTimeoutError: "timed out", GroupBrokenError: "
 
 
 @dataclass(eq=False, slots=True)
-class Lane:
+class Bond:
+    """What some ranks share, and what breaks. A group's has one lane; a pair's has one for each stream."""
+
     members: Members
     name: str
+    builder: Builder
+    is_pair: bool
+    making: threading.Lock = field(default_factory=threading.Lock)
+    blueprint: Blueprint | None = None
+    channel: Channel | None = None
+    verdict: Verdict | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """Calls that match the peers' by their order. Its name is the same on all of them."""
+
+    address: Address
+    name: str
+    bond: Bond
     calls: deque[Call] = field(default_factory=deque)  # the first one is running
     runner: int | None = None  # the program's thread, if that is what runs it
     begun: int = 0
     finished: int = 0
-    blueprint: Blueprint | None = None
-    channel: Channel | None = None
-    verdict: Verdict | None = None
+    dead_end: Verdict | None = None  # the peer has shut down, though its other streams may still hold messages
     timed_out: Call | None = None
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.bond.verdict or self.dead_end

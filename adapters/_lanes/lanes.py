@@ -15,13 +15,14 @@ import torch
 from .._base.backend import Backend, Members
 from .._base.errors import MismatchError, NotInitializedError, summarize
 from .._base.exiting import FailedExit
+from .._base.single import Mailbox
 from .._base.sites import main_thread_site
 from .._base.store import Connect
 from .._control import threads
 from .._control.control import Control
 from .._control.notices import Departure, Report
 from .diagnosis import activities
-from .lane import Call, Lane
+from .lane import Address, Bond, Call, Lane, Stream
 from .recorder import Recorder, failure_folder
 from .watch import Watch
 from .work import Work
@@ -49,16 +50,17 @@ class Lanes:
     ) -> None:
         self._recorder = recorder
         self._name = name
-        self._lanes: dict[Members, Lane] = {}
+        self._lanes: dict[Address, Lane] = {}
+        self._pairs: dict[Members, Bond] = {}
         self._queued: dict[Call, Callable[[], None]] = {}
         self._changed = threading.Condition()
         self._closed = False
         self._failure: Future[str] = Future()
         self._control = Control(backend, connect, self._report, self._dump_on_failure, fresh=fresh)
 
-    def run(self, members: Members, call: Call, task: Task[T]) -> T:
+    def run(self, address: Address, call: Call, task: Task[T]) -> T:
         with self._changed:
-            lane = self._enter(members, call)
+            lane = self._enter(address, call)
             work = self._queue(lane, call, task) if lane.calls else None
             if work is None:
                 call.waiter = lane.runner = threading.get_ident()
@@ -71,9 +73,9 @@ class Lanes:
             if self._advance(lane):
                 threads.start("lane", partial(self._work_off, lane))
 
-    def start(self, members: Members, call: Call, task: Task[T]) -> Work[T]:
+    def start(self, address: Address, call: Call, task: Task[T]) -> Work[T]:
         with self._changed:
-            lane = self._enter(members, call)
+            lane = self._enter(address, call)
             work = self._queue(lane, call, task)
             if len(lane.calls) == 1:
                 threads.start("lane", partial(self._work_off, lane))
@@ -119,18 +121,26 @@ class Lanes:
             linger = None if not self._failure.done() else _TO_EXIT if isinstance(failure, SystemExit) else 0.0
             self._control.leave(timeout, idle=self._drain(_TO_ABANDON), linger=linger)
 
-    def _enter(self, members: Members, call: Call) -> Lane:
+    def _enter(self, address: Address, call: Call) -> Lane:
         if self._closed:
             raise NotInitializedError("rankgroup is shutting down.")
-        if members not in self._lanes:
-            self._lanes[members] = Lane(members, self._name(members))
-        lane = self._lanes[members]
+        lane = self._lanes.get(address) or self._lanes.setdefault(address, self._open(address))
         if _runs_on_this_thread(lane):
             raise RuntimeError(f"{call.name} was called in the middle of {lane.calls[0].title}, as by a signal handler")
         call.group = lane.name
-        if call.counts or lane.channel is None:  # reading `native` in a loop must not flush the ring
+        if call.counts or lane.bond.channel is None:  # reading `native` in a loop must not flush the ring
             self._recorder.add(call)
         return lane
+
+    def _open(self, address: Address) -> Lane:
+        if not isinstance(address, Stream):
+            name = self._name(address)
+            return Lane(address, name, Bond(address, name, self._control.builder_for(address, direct=False), False))
+        members = tuple(sorted(address.ranks))
+        if members not in self._pairs:
+            builder, mailbox = self._control.builder_for(members, direct=True), Mailbox() if len(members) == 1 else None
+            self._pairs[members] = Bond(members, f"{self._name(members)}-pair", builder, True, channel=mailbox)
+        return Lane(address, f"{self._name(address.ranks)}-tag{address.tag}", self._pairs[members])
 
     def _queue(self, lane: Lane, call: Call, task: Task[T]) -> Work[T]:
         future: Future[T] = Future()
@@ -161,7 +171,7 @@ class Lanes:
 
     def _perform(self, lane: Lane, call: Call, task: Task[T]) -> T:
         call.began, call.number, call.state = time.monotonic(), lane.begun + 1, "running"
-        call.making = lane.blueprint.key if lane.blueprint else None
+        call.making = lane.bond.blueprint.key if lane.bond.blueprint else None
         lane.begun = call.number
         watch = Watch(self._control, lane, call, self._failure)
         try:
@@ -182,7 +192,7 @@ class Lanes:
             call.end(error)
             if lane.verdict is None:
                 # Numbers start again with each making.
-                lane.begun = lane.finished = 0 if lane.channel is None else lane.finished + call.counts
+                lane.begun = lane.finished = 0 if lane.bond.channel is None else lane.finished + call.counts
 
     def _advance(self, lane: Lane) -> bool:
         """End the running call's turn. True if another is waiting."""
@@ -191,8 +201,8 @@ class Lanes:
             lane.runner = None
             if lane.calls:
                 return True
-            if lane.channel is None and lane.verdict is None:
-                del self._lanes[lane.members]
+            if lane.bond.channel is None and lane.verdict is None:
+                del self._lanes[lane.address]
             if self._closed:
                 self._changed.notify_all()
             return False
@@ -203,10 +213,10 @@ class Lanes:
 
     def _departure(self, failure: str | None, handling: BaseException | None) -> Departure:
         with self._changed:
-            finished = {
+            live = [lane for lane in self._lanes.values() if lane.bond.channel or (lane.calls and not failure)]
+            finished = {lane.bond.name: 0 for lane in live} | {
                 lane.name: lane.finished + sum(call.counts and not (call.ended or failure) for call in lane.calls)
-                for lane in self._lanes.values()
-                if lane.channel or (lane.calls and not failure)
+                for lane in live
             }
         return Departure(failure=failure, handling=None if handling is None else summarize(handling), finished=finished)
 

@@ -1,4 +1,4 @@
-"""A lane's channel: made at first use, by the members alone, and released by `free`."""
+"""A bond's channel: made at first use, by the members alone, and released by `free`."""
 
 from __future__ import annotations
 
@@ -28,15 +28,31 @@ class Native(Make):
 
 
 def connect(watch: Watch) -> Channel:
-    lane, control = watch.lane, watch.control
-    if lane.channel is not None:
-        return lane.channel
-    meeting = Meeting(lane.name, lane.members, control.backend.rank)
+    bond = watch.bond
+    if bond.channel is not None:
+        return bond.channel
+    watch.wait(lambda seconds: bond.making.acquire(timeout=seconds))  # another of a pair's lanes may be at it
+    try:
+        watch.heed_verdict()
+        channel = bond.channel or _meet_and_build(watch)
+    finally:
+        bond.making.release()
+    watch.call.making = bond.blueprint.key if bond.blueprint else None
+    return channel
+
+
+def _meet_and_build(watch: Watch) -> Channel:
+    bond, control = watch.bond, watch.control
+    meeting = Meeting(bond.name, bond.members, control.backend.rank)
+
+    def blueprint() -> Blueprint:
+        has_native = not bond.is_pair and bond.builder.backend is control.backend
+        return Blueprint(bond.members, bond.name, meeting.key, has_native)
 
     def meet(store: Store) -> bool:
         go = meeting.advance(store)
         if go and meeting.leads:
-            control.builder.order(store, "make", Blueprint(lane.members, lane.name, meeting.key))
+            bond.builder.order(store, "make", blueprint())
         return go
 
     # Native making cannot be cancelled, so nobody enters it before all are known to be coming.
@@ -45,44 +61,43 @@ def connect(watch: Watch) -> Channel:
             watch.wait(control.clerk.until(meet))
         except BaseException:
             too_late = control.clerk.attempt(meeting.withdraw) is False
-            if too_late and not control.backend.makes_in_order:
-                _build(watch, meeting.key)  # or the peers would wait in it
+            if too_late and not bond.builder.backend.makes_in_order:
+                _build(watch, blueprint())  # or the peers would wait in it
             raise
-        return _build(watch, meeting.key)
+        return _build(watch, blueprint())
 
 
 def release(watch: Watch) -> None:
     """To be called once every member is known to be freeing the group."""
-    lane, control, blueprint = watch.lane, watch.control, watch.lane.blueprint
+    bond, control, blueprint = watch.bond, watch.control, watch.bond.blueprint
     assert blueprint is not None
 
     def order(store: Store) -> bool:
-        control.builder.order(store, "close", blueprint)
+        bond.builder.order(store, "close", blueprint)
         return True
 
     watch.peers_may_leave = True
     with watch.translating():
         # The program's store may go with its world, as soon as its host has seen that all are done.
         with contextlib.suppress(*([] if control.board.fresh else [StoreLostError])):
-            watch.wait(control.board.part(blueprint.key, len(lane.members)))
-        if control.backend.makes_in_order and control.backend.rank == lane.members[0]:
+            watch.wait(control.board.part(blueprint.key, len(bond.members)))
+        if bond.builder.backend.makes_in_order and control.backend.rank == bond.members[0]:
             watch.wait(control.clerk.until(order))
         _count_on_helpers(watch)
-        control.builder.close(blueprint, watch.wait)
-    lane.channel = lane.blueprint = None
+        bond.builder.close(blueprint, watch.wait)
+    bond.channel = bond.blueprint = None
 
 
-def _build(watch: Watch, key: str) -> Channel:
-    lane = watch.lane
-    lane.blueprint = Blueprint(lane.members, lane.name, key)
-    watch.call.making = key
+def _build(watch: Watch, blueprint: Blueprint) -> Channel:
+    bond = watch.bond
+    bond.blueprint, watch.call.making = blueprint, blueprint.key
     _count_on_helpers(watch)
-    lane.channel = watch.control.builder.make(lane.blueprint, watch.call.deadline.remaining, watch.wait)
+    bond.channel = bond.builder.make(blueprint, watch.call.deadline.remaining, watch.wait)
     watch.helpers = ()
-    return lane.channel
+    return bond.channel
 
 
 def _count_on_helpers(watch: Watch) -> None:
-    backend = watch.control.backend
+    backend = watch.bond.builder.backend
     if backend.makes_everywhere:
-        watch.helpers = sorted(set(range(backend.size)) - set(watch.lane.members))
+        watch.helpers = sorted(set(range(backend.size)) - set(watch.bond.members))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
@@ -45,6 +46,26 @@ class Work(Generic[T]):
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
         return self._future.done()
+
+
+class Sequel(Work[T]):
+    """Several calls as one. The first `wait` makes the result from theirs, on its own thread."""
+
+    def __init__(self, parts: Sequence[Work[Any]], finish: Callable[..., T]) -> None:
+        self._parts = parts
+        self._finish = finish
+        self._finishing = threading.Lock()
+        self._results: list[T] = []
+
+    def wait(self) -> T:
+        results = [part.wait() for part in self._parts]
+        with self._finishing:
+            if not self._results:
+                self._results.append(self._finish(*results))
+        return self._results[0]
+
+    def done(self) -> bool:
+        return all(part.done() for part in self._parts)
 
 
 def finished(result: T) -> Work[T]:

@@ -1,10 +1,11 @@
-"""Checking the arguments of a collective, other than its value and its group."""
+"""Checking the arguments of a call, other than its value and its group."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from .._base.backend import TAGS
 from .._base.errors import InvalidGroupError, show_group
 from .._job.ranks import as_integer, read_rank
 from ..torch.natives import read_op as read_torch_op
@@ -31,6 +32,21 @@ def read_root(rank: Any, what: str, ranks: Sequence[int]) -> int:
     if number not in ranks:
         raise InvalidGroupError(f"{what} must be a world rank in the group {show_group(ranks)}, got {number}")
     return ranks.index(number)
+
+
+def read_peer(rank: Any, what: str, size: int) -> int:
+    number = read_rank(rank, what)
+    if number >= size:
+        raise InvalidGroupError(f"{what} must be one of this job's ranks, 0 to {size - 1}, got {number}")
+    return number
+
+
+def read_tag(tag: Any) -> int:
+    number = as_integer(tag)
+    if number is None or number not in TAGS:
+        error = TypeError if number is None else ValueError
+        raise error(f"tag must be an integer from 0 to {TAGS[-1]}, got {tag!r}")
+    return number
 
 
 def read_dim(dim: Any) -> int:

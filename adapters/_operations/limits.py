@@ -8,6 +8,9 @@ CHUNK = 16 << 20
 OPENING = 256 << 10
 """The most bytes that a rank receives with an opening, from all its peers together."""
 
+PACKED = 64 << 10
+"""Between two ranks, buffers of fewer bytes are packed together. The others go from where they lie."""
+
 _LEAST_ROOM = 256
 
 

@@ -18,7 +18,7 @@ class Barrier(Operation):
 
 class Free(Barrier):
     def communicate(self, watch: Watch) -> None:
-        if watch.lane.channel is not None:
+        if watch.bond.channel is not None:
             super().communicate(watch)
             making.release(watch)
 

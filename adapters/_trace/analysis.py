@@ -86,4 +86,5 @@ def _involves_peers(call: Record) -> bool:
 
 
 def _signature(call: Record) -> str:
-    return repr((call["operation"], call["ranks"], sorted(call["arguments"].items())))
+    operation = "send" if call["operation"] == "recv" else call["operation"]
+    return repr((operation, call["ranks"], sorted(call["arguments"].items())))

@@ -38,12 +38,14 @@ def report(runs: Sequence[Run]) -> Iterator[str]:
 
 
 def describe(run: Run, call: Record) -> str:
-    """`all_reduce(float32[4], op=sum, group=[0, 2])`."""
+    """`all_reduce(float32[4], op=sum, group=[0, 2])`, or `recv(tag=0, src=2)`."""
     leaves = [_leaf(leaf) for leaf in call["leaves"][:_LEAVES_SHOWN]]
     if call["leaf_count"] > len(leaves):
         leaves.append(f"... {call['leaf_count'] - len(leaves)} more")
     arguments = [f"{name}={value}" for name, value in call["arguments"].items() if name != "value"]
-    arguments.append(f"group={show_group(run.ids(call['ranks']))}")
+    ids = run.ids(call["ranks"])
+    peers = {"send": f"dst={ids[-1]}", "recv": f"src={ids[0]}"}
+    arguments.append(peers.get(call["operation"], f"group={show_group(ids)}"))
     return f"{call['operation']}({', '.join(leaves + arguments)})"
 
 

@@ -21,7 +21,7 @@ from .nest import MAX_DEPTH
 from .parcel import Body
 
 _NUMPY_KINDS = ("array", "scalar", "bytes")
-_Header = tuple[Any, list[tuple[str, str, list[int]]]]
+_Header = tuple[Any, list[tuple[str, str, list[int]]], list[int]]
 
 
 class Arrival:
@@ -33,14 +33,17 @@ class Arrival:
         """Raises `MalformedError`, and allocates nothing, if the buffers would exceed `most_bytes`."""
         self.body = Body.of()
         self._accelerator = accelerator
-        self._tree, specs = read_json(head, _Header, "a received header")
+        self._tree, self.specs, tracked = read_json(head, _Header, "a received header")
         with _refusing_nonsense():
-            typed = [(kind, _read_dtype(kind, dtype), shape) for kind, dtype, shape in specs]
+            typed = [(kind, _read_dtype(kind, dtype), shape) for kind, dtype, shape in self.specs]
             if any(size < 0 for _, _, shape in typed for size in shape):
                 raise ValueError("a size is negative")
             if sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in typed) > most_bytes:
                 raise ValueError("it describes more bytes than its sender has announced")
             self._buffers = [self._allocate(*each) for each in typed]
+        self.tracked: list[torch.Tensor] = [self._leaf(index) for index in tracked]  # whose originals require grad
+        if not all(map(tensors.is_differentiable, self.tracked)):
+            raise MalformedError("a received header is malformed: it asks for a gradient where there can be none")
 
     def value(self, *, allow_pickle: bool, records: Mapping[str, type]) -> Any:
         """`records` are the classes to use where the sender's were defined inside a function."""

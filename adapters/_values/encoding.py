@@ -1,8 +1,8 @@
 """Any value as a JSON header and raw buffers.
 
-The header is `[tree, buffers]`. Each buffer is `[kind, dtype, shape]`, where the kind is a torch device
-type, "array" or "scalar" (NumPy) or "bytes". In the tree, None, bools, floats, strings and small ints
-stand for themselves, and all else is a list that starts with a tag.
+The header is `[tree, buffers, tracked]`. Each buffer is `[kind, dtype, shape]`, where the kind is a torch
+device type, "array" or "scalar" (NumPy) or "bytes". In the tree, None, bools, floats, strings and small ints
+stand for themselves, and all else is a list that starts with a tag. `tracked` numbers the buffers that require grad.
 """
 
 from __future__ import annotations
@@ -27,8 +27,10 @@ from .parcel import Body, Parcel
 
 _LONGEST_INLINE_STRING = 4096
 
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
-def encode(value: Any, *, allow_pickle: bool) -> Parcel:
+
+def encode(value: Any, *, allow_pickle: bool, track: bool = False) -> Parcel:
     """Raises `TypeError` for what cannot be sent. The buffers are views of the value where possible."""
     encoder = _Encoder(allow_pickle)
     try:
@@ -36,9 +38,9 @@ def encode(value: Any, *, allow_pickle: bool) -> Parcel:
     except _TooDeepError:
         encoder = _Encoder(allow_pickle)
         tree = encoder.pickled(value, f"a value that holds itself, or is nested more than {MAX_DEPTH} deep,")
-    return Parcel(
-        json.dumps([tree, encoder.specs], separators=(",", ":")).encode(), encoder.body, encoder.records, encoder.specs
-    )
+    tracked = encoder.tracked if track else {}
+    head = _to_json([tree, encoder.specs, list(tracked)]).encode()
+    return Parcel(head, encoder.body, encoder.records, encoder.specs, list(tracked.values()))
 
 
 def _local_record_name(candidate: object) -> str | None:
@@ -61,6 +63,7 @@ class _Encoder:
         self.specs: list[Sequence[Any]] = []
         self.body = Body.of()
         self.records: dict[str, type] = {}
+        self.tracked: dict[int, torch.Tensor] = {}
         self._seen: dict[int, tuple[int, object]] = {}  # the object is held so that its id stays its own
 
     def node(self, value: Any, depth: int) -> Any:
@@ -98,6 +101,8 @@ class _Encoder:
         if isinstance(leaf, torch.Tensor):
             tensor = tensors.plain(leaf)
             index = self._add(tensors.spec(tensor), tensors.raw(tensors.flat(tensor)))
+            if leaf.requires_grad:
+                self.tracked[index] = leaf
         elif arrays.is_numpy(leaf):
             kind = "scalar" if isinstance(leaf, np.generic) else "array"
             index = self._add([kind, arrays.dtype_to_text(leaf.dtype), leaf.shape], arrays.raw(leaf))

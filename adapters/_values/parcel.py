@@ -28,3 +28,4 @@ class Parcel(NamedTuple):
     body: Body
     records: Mapping[str, type] = MappingProxyType({})  # not sent: its classes that pickle cannot name
     specs: Sequence[Sequence[Any]] = ()  # each buffer's kind, dtype and shape, as in the head
+    tracked: Sequence[torch.Tensor] = ()  # not sent: the tensors that the head marks as requiring grad

@@ -33,6 +33,10 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
+def is_differentiable(leaf: object) -> bool:
+    return isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its memory, read in order, is its elements."""
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())

@@ -19,9 +19,10 @@ class HorovodBackend(Backend):
     makes_in_order = True
     makes_everywhere = True
 
-    def __init__(self, launch: Launch, groups: Sequence[Members] | None, *, borrowed: bool) -> None:
+    def __init__(self, launch: Launch, groups: Sequence[Members] | None, stand_in: Backend, *, borrowed: bool) -> None:
         self.rank = hvd.rank()
         self.size = hvd.size()
+        self.stand_in: Backend = stand_in
         self._borrowed = borrowed
         if borrowed:
             self.subgroup_warning = (
@@ -45,5 +46,6 @@ class HorovodBackend(Backend):
         return HorovodChannel(process_set, blueprint, owned=existing is None)
 
     def close(self) -> None:
+        self.stand_in.close()
         if not self._borrowed:
             engine.stop()

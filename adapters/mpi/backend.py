@@ -48,7 +48,7 @@ class MpiBackend(Backend):
         finally:
             members.Free()
             everyone.Free()
-        return MpiChannel(comm, MPI.COMM_WORLD if comm.size == self.size else comm.Dup())
+        return MpiChannel(comm, comm.Dup() if blueprint.has_native and comm.size < self.size else MPI.COMM_WORLD)
 
     def close(self) -> None:
         if not MPI.Is_finalized():

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from mpi4py import MPI
 
-from .._base.backend import Channel
+from .._base.backend import DirectChannel
 from .._base.waiting import Wait
-from .requests import finish
+from .requests import SPIN, finish
 
 _OPS = {"sum": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
 _TYPES = {
@@ -24,7 +24,7 @@ _TYPES = {
 _TRANSFER_SPIN = 0.5
 
 
-class MpiChannel(Channel):
+class MpiChannel(DirectChannel):
     def __init__(self, comm: MPI.Intracomm, native: MPI.Intracomm) -> None:
         self._comm = comm
         self._native = native
@@ -51,6 +51,14 @@ class MpiChannel(Channel):
 
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
         finish([self._comm.Iallreduce(MPI.IN_PLACE, _typed(buffer), _OPS[op])], buffer, wait, spin=_TRANSFER_SPIN)
+
+    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
+        requests = [self._comm.Issend(_typed(message), peer, tag) for message in messages]
+        finish(requests, messages, wait, spin=_TRANSFER_SPIN if expected else SPIN)
+
+    def receive(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
+        requests = [self._comm.Irecv(_typed(buffer), peer, tag) for buffer in buffers]
+        finish(requests, buffers, wait, spin=_TRANSFER_SPIN if expected else SPIN)
 
     def native(self) -> MPI.Intracomm:
         return self._native

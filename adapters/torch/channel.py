@@ -12,9 +12,10 @@ import torch
 import torch.distributed as dist
 
 from .._base import buffers
-from .._base.backend import CPU, Blueprint, Channel
+from .._base.backend import CPU, TAGS, Blueprint, DirectChannel
 from .._base.waiting import FOREVER, Ready, Wait, polled, to_timedelta
 from . import private
+from .waiters import Waiters
 
 _OPS = {
     "sum": dist.ReduceOp.SUM,
@@ -25,7 +26,7 @@ _OPS = {
 _UUID_LENGTH = 36
 
 
-class TorchChannel(Channel):
+class TorchChannel(DirectChannel):
     """Has contexts of its own, since our calls run on other threads than the program's calls on `native`."""
 
     def __init__(
@@ -38,13 +39,15 @@ class TorchChannel(Channel):
         native_timeout: timedelta,
     ) -> None:
         self._store = store
+        self._waiters = Waiters()
         self._identity = (blueprint.members, rank, blueprint.name)
         self._position = blueprint.members.index(rank)
         self._size = len(blueprint.members)
         self._native_timeout = native_timeout
         self._native: dist.ProcessGroup | None = None
         # Connected now, while the members are here, so that reading `native` later needs no peer.
-        self._native_gloo = None if is_world else private.gloo(self._keys("native"), *self._identity, to_connect)
+        needs_native = blueprint.has_native and not is_world
+        self._native_gloo = private.gloo(self._keys("native"), *self._identity, to_connect) if needs_native else None
         self._gloo = private.gloo(self._keys("gloo"), *self._identity, to_connect, beside=self._native_gloo)
         self._nccl: private.Engine = None
         self._carrier: torch.device | None = None
@@ -80,6 +83,12 @@ class TorchChannel(Channel):
         options.reduceOp = _OPS[op]
         self._finish(self._engine(buffer).allreduce([buffer], options), buffer, wait)
 
+    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
+        wait(self._waiters.watch(self._gloo.send([message], peer, tag) for message in messages))
+
+    def receive(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
+        wait(self._waiters.watch(self._gloo.recv([buffer], peer, tag) for buffer in buffers))
+
     def carrier(self, own: torch.device, wait: Wait) -> torch.device:
         if self._carrier is None:
             self._carrier = CPU
@@ -105,6 +114,7 @@ class TorchChannel(Channel):
             self._nccl.abort() if broken else self._nccl.shutdown()
         if broken:
             self._cut_connections()
+        self._waiters.stop()
         del self._gloo, self._nccl, self._native, self._native_gloo, self._store
 
     def _keys(self, prefix: str) -> dist.Store:
@@ -138,13 +148,13 @@ class TorchChannel(Channel):
         return len(uuids) == self._size and blank not in uuids
 
     def _cut_connections(self) -> None:
-        """Fail an abandoned collective, for which Gloo's destructor would otherwise wait."""
+        """Fail whatever was abandoned, for which Gloo's destructor or a waiter would otherwise wait."""
         # A receive that times out closes every connection of its context. It fails early for a peer
         # that has gone, and then closes nothing, so try them all.
         for peer in range(self._size):
             if peer != self._position:
                 with contextlib.suppress(RuntimeError):
-                    self._gloo.recv([torch.empty(1, device=CPU)], peer, 0).wait(to_timedelta(0))
+                    self._gloo.recv([torch.empty(1, device=CPU)], peer, TAGS.stop).wait(to_timedelta(0))
 
 
 def _unlimited(options: Any) -> Any:

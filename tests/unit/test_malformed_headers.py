@@ -61,9 +61,9 @@ def test_noise(head):
 
 
 @seeded
-@given(trees, st.lists(specs, max_size=2))
-def test_near_misses(tree, buffers):
-    survives(json.dumps([tree, buffers]).encode())
+@given(trees, st.lists(specs, max_size=2), st.lists(st.integers(-1, 2), max_size=1))
+def test_near_misses(tree, buffers, tracked):
+    survives(json.dumps([tree, buffers, tracked]).encode())
 
 
 @seeded
@@ -75,15 +75,16 @@ def test_a_damaged_good_header(start, removed, inserted):
 @pytest.mark.parametrize(
     ("head", "reason"),
     [
-        (b"[" + b'["list",' * 65 + b"1" + b"]" * 65 + b",[]]", "nested more than 64 deep"),
+        (b"[" + b'["list",' * 65 + b"1" + b"]" * 65 + b",[],[]]", "nested more than 64 deep"),
         (b"[" * 1_000_000, "not valid JSON"),
-        (b'[null,[["cpu","float64",[1000000,1000000]]]]', "more bytes than its sender has announced"),
-        (b'[null,[["cpu","uint8",[-20000]],["cpu","uint8",[20000]]]]', "negative"),
-        (b'[["buffer",0],[["array","[(\'a\', \'O\')]",[1]]]]', "pointers"),
-        (b'[["buffer",-1],[["cpu","uint8",[1]]]]', "no tensor or array -1"),
-        (b'[["dict",["list"],1],[]]', "unhashable"),
+        (b'[null,[["cpu","float64",[1000000,1000000]]],[]]', "more bytes than its sender has announced"),
+        (b'[null,[["cpu","uint8",[-20000]],["cpu","uint8",[20000]]],[]]', "negative"),
+        (b'[["buffer",0],[["array","[(\'a\', \'O\')]",[1]]],[]]', "pointers"),
+        (b'[["buffer",-1],[["cpu","uint8",[1]]],[]]', "no tensor or array -1"),
+        (b'[["buffer",0],[["cpu","uint8",[1]]],[0]]', "a gradient where there can be none"),
+        (b'[["dict",["list"],1],[],[]]', "unhashable"),
     ],
-    ids=["deep", "very deep", "huge", "negative", "pointers", "index", "key"],
+    ids=["deep", "very deep", "huge", "negative", "pointers", "index", "gradient", "key"],
 )
 def test_what_is_refused(head, reason):
     with pytest.raises(rg.Error, match=reason):
