@@ -17,9 +17,11 @@ from ._api.collectives import (
     scatter,
 )
 from ._api.group import Group
+from ._api.layout import Layout
 from ._api.lifecycle import backend, device, dump_trace, init, is_initialized, local_rank, rank, shutdown, world_size
 from ._api.mesh import Mesh
 from ._api.point_to_point import recv, send, send_recv
+from ._api.redistribute import redistribute
 from ._base.errors import (
     AlreadyInitializedError,
     BackendUnavailableError,
@@ -33,6 +35,7 @@ from ._base.errors import (
     UndeclaredGroupError,
 )
 from ._lanes.work import Work
+from ._layouts.placements import Partial, Replicate, Shard
 
 __all__ = [
     "AlreadyInitializedError",
@@ -41,11 +44,15 @@ __all__ = [
     "Group",
     "GroupBrokenError",
     "InvalidGroupError",
+    "Layout",
     "Mesh",
     "MismatchError",
     "NotInitializedError",
+    "Partial",
     "PeerFailedError",
     "PeerTimeoutError",
+    "Replicate",
+    "Shard",
     "UndeclaredGroupError",
     "Work",
     "all_gather",
@@ -64,6 +71,7 @@ __all__ = [
     "local_rank",
     "rank",
     "recv",
+    "redistribute",
     "reduce",
     "reduce_scatter",
     "scatter",

@@ -38,9 +38,9 @@ def all_reduce(
     """
 
     def build(given: Arguments) -> Reduce:
-        return Reduce(value, given.op, None, deterministic=deterministic, checks=given.settings.checks)
+        return Reduce(value, given.op, None, deterministic=deterministic)
 
-    return dispatch("all_reduce", build, group, timeout, async_op, op=op, for_non_members=value, opens_unchecked=False)
+    return dispatch("all_reduce", build, group, timeout, async_op, op=op, for_non_members=value)
 
 
 def reduce(
@@ -59,9 +59,9 @@ def reduce(
     """
 
     def build(given: Arguments) -> Reduce:
-        return Reduce(value, given.op, given.root, deterministic=deterministic, checks=given.settings.checks)
+        return Reduce(value, given.op, given.root, deterministic=deterministic)
 
-    return dispatch("reduce", build, group, timeout, async_op, op=op, root=("dst", dst), opens_unchecked=False)
+    return dispatch("reduce", build, group, timeout, async_op, op=op, root=("dst", dst))
 
 
 def reduce_scatter(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .._base.errors import name_the_call, show_group
 from .._base.waiting import Timeout, to_seconds
+from .._gradients import node
 from .._job import current
 from .._job.settings import Settings
 from .._lanes.work import finished
@@ -37,6 +38,7 @@ def dispatch(
     root: tuple[str, Any] = ("", None),
     for_non_members: Any = None,
     opens_unchecked: bool = True,
+    needs_declaration: bool = True,
 ) -> Any:
     """`root` is an argument's name and value. `opens_unchecked`: the opening stays under `checks=False`."""
     job = current.job()
@@ -46,7 +48,7 @@ def dispatch(
     arguments_are_good = False
     try:
         ranks = ranks_of(group, job)
-        members = job.admit(ranks) if ranks else ()
+        members = job.admit(ranks, needs_declaration=needs_declaration) if ranks else ()
         seconds = None if timeout is None else to_seconds(timeout)
         checked_op = read_op(op)
         if ranks:
@@ -67,4 +69,4 @@ def dispatch(
         return finished(for_non_members) if async_op else for_non_members
     terms = {**task.terms, root[0]: str(ranks[position])} if root[0] else dict(task.terms)
     call = job.call(name, ranks, seconds).describe(terms, task.leaves, task.leaf_count)
-    return (job.lanes.start if async_op else job.lanes.run)(members, call, task)
+    return node.run(job, members, call, task, async_op=async_op)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from .._base.errors import InvalidGroupError, show_group
+from .._base.integers import as_integer
 from .._job import current
-from .._job.ranks import as_integer
 from .group import Group, GroupLike
 
 

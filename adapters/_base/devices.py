@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from .backend import CPU
@@ -17,3 +19,9 @@ def in_use(local_rank: int) -> torch.device:
     default = by_local_rank(local_rank)
     index = 0 if default == CPU else torch.accelerator.current_device_index()
     return torch.device(default.type, index) if index else default
+
+
+def home(kind: str, accelerator: Callable[[], torch.device]) -> torch.device:
+    """Where a tensor from a device of that kind arrives."""
+    own = CPU if kind == "cpu" else accelerator()
+    return own if own.type == kind else CPU

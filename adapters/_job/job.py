@@ -50,7 +50,7 @@ class Job:
     def is_forked(self) -> bool:
         return os.getpid() != self._pid
 
-    def admit(self, ranks: tuple[int, ...]) -> Members:
+    def admit(self, ranks: tuple[int, ...], *, needs_declaration: bool = True) -> Members:
         """Check that a group may be used, and return its members."""
         self.require_own_process()
         if ranks is self.world:
@@ -58,7 +58,8 @@ class Job:
         check_range(ranks, self.size)
         members = tuple(sorted(ranks))
         if 1 < len(members) < self.size:
-            self.require_declared(members)
+            if needs_declaration:
+                self.require_declared(members)
             if self.backend.subgroup_warning and self.rank in members:
                 warning, self.backend.subgroup_warning = self.backend.subgroup_warning, None
                 site = site_of(sys._getframe())

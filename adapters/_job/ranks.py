@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import operator
 import reprlib
 import sys
 import weakref
@@ -15,6 +14,7 @@ import torch
 
 from .._base.backend import NativeGroup
 from .._base.errors import InvalidGroupError, show_group
+from .._base.integers import as_integer
 
 # A library's objects can exist only once the program has imported it, so we never import one to look.
 _READERS = {
@@ -68,16 +68,6 @@ def read_rank(rank: Any, what: str) -> int:
     if number is None or number < 0:
         raise InvalidGroupError(f"{what} must be an integer from 0 up, got {reprlib.repr(rank)}")
     return number
-
-
-def as_integer(candidate: Any) -> int | None:
-    """Python's, NumPy's and torch's integers, but none of their bools."""
-    if isinstance(candidate, bool | np.bool_) or getattr(candidate, "dtype", None) is torch.bool:
-        return None
-    try:
-        return operator.index(candidate)
-    except TypeError:
-        return None
 
 
 def check_range(ranks: tuple[int, ...], size: int) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .._base.backend import TAGS
 from .._base.errors import InvalidGroupError, show_group
-from .._job.ranks import as_integer, read_rank
+from .._base.integers import as_integer
+from .._job.ranks import read_rank
 from ..torch.natives import read_op as read_torch_op
 
 _OPS = {op: op for op in ("sum", "mean", "min", "max", "prod")} | {
@@ -47,23 +48,3 @@ def read_tag(tag: Any) -> int:
         error = TypeError if number is None else ValueError
         raise error(f"tag must be an integer from 0 to {TAGS[-1]}, got {tag!r}")
     return number
-
-
-def read_dim(dim: Any) -> int:
-    number = as_integer(dim)
-    if number is None:
-        raise TypeError(f"dim must be an integer, got {dim!r}")
-    return number
-
-
-def check_dim(dim: int, shape: Sequence[int]) -> None:
-    if not -len(shape) <= dim < len(shape):
-        raise ValueError(f"dim must be from {-len(shape)} to {len(shape) - 1} for shape {list(shape)}, got {dim}")
-
-
-def read_sizes(sizes: Any, count: int) -> list[int]:
-    listed = [as_integer(each) for each in sizes] if isinstance(sizes, Iterable) else []
-    checked = [each for each in listed if each is not None and each >= 0]
-    if not len(checked) == len(listed) == count:
-        raise ValueError(f"sizes must be {count} integers from 0 up, one for each member, got {sizes!r}")
-    return checked

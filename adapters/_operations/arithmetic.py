@@ -39,24 +39,35 @@ def result_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
     return dtype
 
 
-def fold(rows: torch.Tensor, op: str) -> torch.Tensor:
-    """Reduce over the first dimension, row after row, so that the bits depend on nothing else."""
-    dtype = result_dtype(rows.dtype, op)
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    return _WIDER.get(dtype, dtype)
+
+
+def fold(rows: Sequence[torch.Tensor], op: str, out: torch.Tensor) -> None:
+    """Reduce row after row, so that the bits depend on nothing else. `out` may be the first or second row."""
+    dtype = out.dtype
     if dtype in _SIGNED:
         # torch has no arithmetic for these. Signed numbers wrap alike, and sort alike with the top bit flipped.
-        flip = torch.iinfo(_SIGNED[dtype]).min if op in ("min", "max") else 0
-        return (fold(rows.view(_SIGNED[dtype]) ^ flip, op) ^ flip).view(dtype)
-    working = _WIDER.get(dtype, dtype)
+        signed = _SIGNED[dtype]
+        flip = torch.iinfo(signed).min if op in ("min", "max") else 0
+        fold([row.view(signed) ^ flip for row in rows], op, out.view(signed))
+        out.view(signed).bitwise_xor_(flip)
+        return
+    working = working_dtype(dtype)
     combine = _COMBINE[op]
     if dtype.is_complex:
-        combine = _multiply_complex if op == "prod" else _add_complex
-    first, *rest = rows.unbind()
-    total = first.to(working, copy=True)
-    for row in rest:
-        combine(total, row.to(working), out=total)
+        combine, rows = _multiply_complex if op == "prod" else _add_complex, [row.resolve_conj() for row in rows]
+    total = out if working is dtype else torch.empty_like(out, dtype=working)
+    partial = rows[0] if rows[0].dtype is working else total.copy_(rows[0])
+    for row in rows[1:]:
+        combine(partial, row if row.dtype is working else row.to(working), out=total)
+        partial = total
+    if partial is not total:
+        total.copy_(partial)
     if op == "mean":
         divide(total, len(rows))
-    return total.to(dtype)
+    if total is not out:
+        out.copy_(total)
 
 
 def divide(total: torch.Tensor, count: int) -> None:

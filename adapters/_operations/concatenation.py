@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from .._base.backend import CPU
+from .._base.integers import check_dim, read_dim
 from .._base.schema import read_json
 from .._lanes.lane import Call
 from .._values import arrays, tensors
 from .._values.nest import Nest
-from .arguments import check_dim, read_dim
 from .arithmetic import check_number
 from .mismatch import mismatch, shorten
 
@@ -66,7 +66,7 @@ class Join:
     def _describe(self, leaf: Any) -> _Piece | None:
         if leaf is None:
             return None
-        array = _as_array(leaf)
+        array = _as_array(tensors.plain(leaf) if isinstance(leaf, torch.Tensor) else leaf)
         if 0 not in array.shape:
             check_dim(self.dim, array.shape)
         if isinstance(array, torch.Tensor):
@@ -95,19 +95,28 @@ class Join:
         filled = [piece for piece in pieces if 0 not in piece.shape]
         if not filled:
             described = [piece for leaf in leaves if (piece := self._describe(leaf))]
-            if not self._fit(described):
-                return pieces[0]
-            filled = pieces
+            filled = pieces if self._fit(described) else pieces[:1]
+            if len(filled) == 1:
+                return _tied(pieces[0], pieces[1:])
         if isinstance(filled[0], np.ndarray):
             return np.concatenate(filled, self.dim, dtype=filled[0].dtype)
         with torch.autocast(filled[0].device.type, enabled=False):
-            return torch.cat(filled, self.dim)  # promotes only numbers, since all else has one dtype
+            joined = torch.cat(filled, self.dim)  # promotes only numbers, since all else has one dtype
+        return _tied(joined, [piece for piece in pieces if 0 in piece.shape])
+
+
+def _tied(joined: Any, left_out: Sequence[Any]) -> Any:
+    """Requires grad if one of the empty pieces does."""
+    tracked = [piece for piece in left_out if getattr(piece, "requires_grad", False)]
+    if tracked and tensors.is_differentiable(joined) and not joined.requires_grad:
+        return joined - tracked[0].real.sum().to(joined.device)
+    return joined
 
 
 def _as_array(leaf: Any) -> Any:
     """A tensor or NumPy array with at least one dimension."""
     if isinstance(leaf, torch.Tensor):
-        return torch.atleast_1d(tensors.plain(leaf))  # type: ignore[no-untyped-call]
+        return torch.atleast_1d(leaf)  # type: ignore[no-untyped-call]
     if arrays.is_numpy(leaf):
         return np.atleast_1d(leaf)
     if type(leaf) in _NUMBER_DTYPES:

@@ -53,7 +53,7 @@ class AllReduceInPlace(_InPlace):
 
     def _fill(self, link: Link) -> None:
         flat = self._targets.flat
-        reducing.all_reduce(link, flat, flat, self._op, deterministic=self._deterministic, checks=self._checks)
+        reducing.all_reduce(link, flat, flat, self._op, deterministic=self._deterministic, opens=self._checks)
 
 
 class BroadcastInPlace(_InPlace):

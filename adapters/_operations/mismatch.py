@@ -40,11 +40,11 @@ def disagreement(call: Call, statements: Sequence[Sequence[Any]]) -> MismatchErr
 
 
 def mismatch(call: Call, problem: str, passed: Sequence[str]) -> MismatchError:
-    """`passed` says what each member did, in group order."""
+    """`passed` says what each member did, in group order. It is empty for one that had no part in it."""
     alike: dict[str, list[int]] = {}
     for rank, line in sorted(zip(call.ranks, passed, strict=True)):
         alike.setdefault(line, []).append(rank)
-    listing = "".join(f"\n  {name_ranks(ranks)}: {line}" for line, ranks in alike.items())
+    listing = "".join(f"\n  {name_ranks(ranks)}: {line}" for line, ranks in alike.items() if line)
     return MismatchError(f"{call.title}: {problem}.{listing}\nMake the calls agree. The group is still usable.")
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence, Set
+from itertools import accumulate
 from typing import Any
+
+import torch
 
 from .._lanes.watch import Watch
 from .._values.decoding import Arrival
@@ -14,16 +17,22 @@ from .link import Link
 from .opening import NO_PARCEL, Opening
 from .operation import Operation
 
+_TRACKS = b"tracks"
+
 
 class Move(Operation):
     """Sends each member its parcel. A rank's own goes the same way, so no result aliases an input."""
 
+    is_differentiable = True
+
     def __init__(self, parcels: Sequence[Parcel], *, allow_pickle: bool) -> None:
         self._parcels = parcels
-        self.leaves = [spec for parcel in {id(each): each for each in parcels}.values() for spec in parcel.specs]
+        self._distinct = {id(each): each for each in parcels}.values()
+        self.leaves = [spec for parcel in self._distinct for spec in parcel.specs]
         self.leaf_count = len(self.leaves)
+        self.inputs = [tensor for parcel in self._distinct for tensor in parcel.tracked]
         self._allow_pickle = allow_pickle
-        self._records = {name: record for parcel in parcels for name, record in parcel.records.items()}
+        self._records = {name: record for parcel in self._distinct for name, record in parcel.records.items()}
         self._only_sender: int | None = None
 
     def communicate(self, watch: Watch) -> None:
@@ -35,16 +44,30 @@ class Move(Operation):
         ]
         sinks = [arrival.body if arrival else NO_PARCEL.body for arrival in self._arrivals]
         opening.deliver(sinks, self._only_sender)
-        for sources, own_sinks in zip(self._parcels[link.me].body, sinks[link.me], strict=True):
-            for source, sink in zip(sources, own_sinks, strict=True):
-                sink.copy_(source)
+        sinks[link.me].copy_from(self._parcels[link.me].body)
+        self.outputs = [tensor for arrival in self._arrivals if arrival for tensor in arrival.tracked]
+        if not self.outputs and _TRACKS in opening.notes:
+            # The others' backward will need this member, which needs something to run it from.
+            self.outputs = [tensor for arrival in self._arrivals if arrival for tensor in arrival.differentiable()]
+
+    @property
+    def tracked_from(self) -> list[int]:
+        """How many of the outputs came from each member."""
+        return [len(arrival.tracked) if arrival else 0 for arrival in self._arrivals]
+
+    @property
+    def first_input_for(self) -> list[int]:
+        """Where those inputs start that went to each member."""
+        counts = [len(parcel.tracked) for parcel in self._distinct]
+        starts = dict(zip(map(id, self._distinct), accumulate(counts, initial=0), strict=False))
+        return [starts[id(parcel)] for parcel in self._parcels]
 
     def result(self) -> Any:
         """The values that arrived, in group order."""
         return [each.value(allow_pickle=self._allow_pickle, records=self._records) for each in self._arrivals if each]
 
     def _open(self, link: Link) -> Opening:
-        return Opening(link, self._parcels)
+        return Opening(link, self._parcels, _TRACKS if self.inputs else b"")
 
 
 class AllToAll(Move):
@@ -63,7 +86,7 @@ class Scatter(Move):
 
 class Broadcast(Move):
     def __init__(self, value: Any, ranks: Sequence[int], root: int, sends: bool, *, allow_pickle: bool) -> None:
-        parcel = encode(value, allow_pickle=allow_pickle) if sends else NO_PARCEL
+        parcel = _encode(value, allow_pickle) if sends else NO_PARCEL
         super().__init__([parcel] * len(ranks), allow_pickle=allow_pickle)
         self._only_sender = root
 
@@ -76,16 +99,18 @@ class Gather(Move):
 
     def __init__(self, value: Any, ranks: Sequence[int], root: int | None, dim: Any, *, allow_pickle: bool) -> None:
         self._join = None if dim is None else Join(value, dim)
-        parcel = encode(value, allow_pickle=allow_pickle)
+        self.root = root
+        parcel = _encode(value, allow_pickle)
         self.terms = {"dim": str(self._join.dim if self._join else None)}
         parcels = [parcel if root in (None, member) else NO_PARCEL for member in range(len(ranks))]
         super().__init__(parcels, allow_pickle=allow_pickle)
 
     def result(self) -> Any:
-        values = super().result()
-        if not values:
-            return None
-        return self._join.apply(values) if self._join else values
+        values = super().result() or None
+        return values if self.outputs or not values else self.finish(values)
+
+    def finish(self, result: Any) -> Any:
+        return self._join.apply(result) if self._join else result
 
     def _open(self, link: Link) -> Opening:
         if self._join is None:
@@ -102,4 +127,8 @@ def _one_for_each(values: Any, count: int, allow_pickle: bool) -> list[Parcel]:
     listed = list(values)
     if len(listed) != count:
         raise ValueError(f"values must hold {count} values, one for each member, got {len(listed)}")
-    return [encode(value, allow_pickle=allow_pickle) for value in listed]
+    return [_encode(value, allow_pickle) for value in listed]
+
+
+def _encode(value: Any, allow_pickle: bool) -> Parcel:
+    return encode(value, allow_pickle=allow_pickle, track=torch.is_grad_enabled())

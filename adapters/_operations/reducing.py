@@ -27,14 +27,14 @@ def all_reduce(
     op: str,
     *,
     deterministic: bool,
-    checks: bool,
+    opens: bool = True,
     note: bytes = b"",
     root: int | None = None,
 ) -> list[bytes]:
-    """Fill `results`, for certain only on `root` if there is one. Returns every member's note."""
+    """Fill `results`, for certain only on `root` if there is one. Returns every member's note, if it `opens`."""
     if not is_small(sources, link.size):
-        notes = Opening(link, note=note).notes if checks or note else []
-        _reduce_in_chunks(link, sources, results, op, deterministic=deterministic)
+        notes = Opening(link, note=note).notes if opens else []
+        reduce_in_chunks(link, sources, results, op, deterministic=deterministic)
         return notes
     parcel = parcel_of(sources)
     opening = Opening(link, [parcel if root in (None, each) else NO_PARCEL for each in range(link.size)], note)
@@ -73,10 +73,13 @@ def fold_parcels(link: Link, opening: Opening, own: Parts, results: Parts, op: s
     sinks = [Body.of(each[member] for each in rows) for member in range(link.size)]
     opening.deliver(sinks)
     for bucket, stack in zip(grouped, stacks, strict=True):
-        buffers.unpack(fold(stack, op), [results[index] for index in bucket])
+        places = [results[index] for index in bucket]
+        window = buffers.window(places, stack.device)
+        fold(stack.unbind(), op, window)
+        buffers.unpack(window, places)
 
 
-def _reduce_in_chunks(link: Link, sources: Parts, results: Parts, op: str, *, deterministic: bool) -> None:
+def reduce_in_chunks(link: Link, sources: Parts, results: Parts, op: str, *, deterministic: bool) -> None:
     """Every member gets every result. A result may be its source."""
     for bucket in _buckets(sources):
         inputs, outputs = [sources[index] for index in bucket], [results[index] for index in bucket]
@@ -103,7 +106,7 @@ def _reduce_by_hand(link: Link, source: torch.Tensor, result: torch.Tensor, op: 
     stack = source.new_empty(link.size, len(slices[link.me]))
     stack[link.me] = slices[link.me]
     link.all_to_all(_as_bytes(slices), _as_bytes(stack.unbind()))
-    places[link.me].copy_(fold(stack, op))
+    fold(stack.unbind(), op, places[link.me])
     link.all_to_all(_as_bytes([places[link.me]]) * link.size, _as_bytes(places))
 
 

@@ -9,50 +9,70 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._base.integers import check_dim
 from .._base.schema import read_json
 from .._lanes.lane import LEAVES_RECORDED
 from .._lanes.watch import Watch
+from .._layouts import placements
+from .._layouts.placements import Shard
 from .._values import arrays, tensors
 from .._values.nest import Nest
 from . import reducing
-from .arguments import check_dim, read_dim, read_sizes
 from .arithmetic import Number, check_number, fold_numbers, result_dtype
 from .link import Link
 from .opening import Opening
 from .operation import Operation
 
+# A member's numbers, and which of its tensors require grad.
+_Note = tuple[list[bool | int | float | tuple[float, float]], list[int]]
+_to_json = json.JSONEncoder(default=lambda z: [z.real, z.imag]).encode
+
 
 class _Reduction(Operation):
     """Holds a value as tensors to reduce between members, and numbers to hand to all of them."""
 
+    is_differentiable = True
+
     def __init__(self, value: Any, op: str, deterministic: bool) -> None:
-        self._op = op
+        self.deterministic = deterministic
+        self.op = op
         self._nest = Nest(value)
         self._leaves = self._nest.each(self._read)
         self._tensors = [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
         numbers = [leaf for leaf in self._leaves if not isinstance(leaf, torch.Tensor)]
-        self._note = json.dumps(numbers, default=lambda z: [z.real, z.imag]).encode() if numbers else b""
+        self.inputs = [
+            original if isinstance(original, torch.Tensor) and tensors.is_tracked(original) else leaf
+            for original, leaf in zip(self._nest.leaves, self._leaves, strict=True)
+            if isinstance(leaf, torch.Tensor)
+        ]
+        tracked = [index for index, each in enumerate(self.inputs) if each.requires_grad]
+        self._note = _to_json([numbers, tracked]).encode() if numbers or tracked else b""
         outline = self._nest.outline(map(_describe, self._nest.leaves, self._leaves))
-        self.terms = reducing.terms(outline, self._op, deterministic)
+        self.terms = reducing.terms(outline, self.op, deterministic)
         self.leaves = [
             tensors.spec(leaf) if isinstance(leaf, torch.Tensor) else ("number", "", ())
             for leaf in self._leaves[:LEAVES_RECORDED]
         ]
         self.leaf_count = len(self._leaves)
-        self._notes: Sequence[bytes] = ()
 
     def _allocate(self, shaped_like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Make the results, and return them flat."""
-        self._results = [each.new_empty(each.shape, dtype=result_dtype(each.dtype, self._op)) for each in shaped_like]
+        self._results = [each.new_empty(each.shape, dtype=result_dtype(each.dtype, self.op)) for each in shaped_like]
         return [tensors.flat(each) for each in self._results]
+
+    def _hear(self, notes: Sequence[bytes]) -> None:
+        heard = [read_json(note, _Note, "a member's numbers") for note in notes if note]
+        self._numbers = [[complex(*n) if type(n) is list else n for n in numbers] for numbers, _ in heard]
+        self.tracked = sorted({index for _, tracked in heard for index in tracked})
+        self.outputs = [self._results[index] for index in self.tracked]
 
     def result(self) -> Any:
         results = iter(self._results)
-        columns = zip(*[_read_numbers(note) for note in self._notes if note], strict=True)
+        columns = zip(*self._numbers, strict=True)
         leaves: list[Any] = []
         for original, leaf in zip(self._nest.leaves, self._leaves, strict=True):
             if not isinstance(leaf, torch.Tensor):
-                leaves.append(fold_numbers(next(columns), self._op))
+                leaves.append(fold_numbers(next(columns), self.op))
             else:
                 leaves.append(
                     next(results) if isinstance(original, torch.Tensor) else arrays.like(original, next(results))
@@ -65,18 +85,13 @@ class _Reduction(Operation):
         elif arrays.is_numpy(leaf):
             tensor = arrays.to_tensor(leaf)
         elif isinstance(leaf, int | float | complex):
-            return check_number(leaf, self._op)
+            return check_number(leaf, self.op)
         else:
             raise TypeError(
                 f"a {type(leaf).__name__} cannot be reduced, only tensors, arrays and numbers; try all_gather"
             )
-        result_dtype(tensor.dtype, self._op)
+        result_dtype(tensor.dtype, self.op)
         return tensor
-
-
-def _read_numbers(note: bytes) -> list[Number]:
-    numbers = read_json(note, list[bool | int | float | tuple[float, float]], "a member's numbers")
-    return [complex(*number) if type(number) is list else number for number in numbers]
 
 
 def _describe(original: Any, leaf: torch.Tensor | Number) -> str:
@@ -88,26 +103,19 @@ def _describe(original: Any, leaf: torch.Tensor | Number) -> str:
 class Reduce(_Reduction):
     """To the member at position `root`, or to all."""
 
-    def __init__(self, value: Any, op: str, root: int | None, *, deterministic: bool, checks: bool) -> None:
+    def __init__(self, value: Any, op: str, root: int | None, *, deterministic: bool) -> None:
         super().__init__(value, op, deterministic)
         self._sources = [tensors.flat(each) for each in self._tensors]
-        self._root = root
-        self._deterministic = deterministic
-        self._checks = checks
+        self.root = root
 
     def communicate(self, watch: Watch) -> None:
         link = Link(watch)
-        self._receives = self._root in (None, link.me)
-        self._notes = reducing.all_reduce(
-            link,
-            self._sources,
-            self._allocate(self._tensors),
-            self._op,
-            note=self._note,
-            root=self._root,
-            deterministic=self._deterministic,
-            checks=self._checks,
+        self._receives = self.root in (None, link.me)
+        results = self._allocate(self._tensors)
+        notes = reducing.all_reduce(
+            link, self._sources, results, self.op, note=self._note, root=self.root, deterministic=self.deterministic
         )
+        self._hear(notes if self._receives else ())
 
     def result(self) -> Any:
         return super().result() if self._receives else None
@@ -118,28 +126,24 @@ class ReduceScatter(_Reduction):
 
     def __init__(self, value: Any, op: str, dim: Any, sizes: Any, size: int, *, deterministic: bool) -> None:
         super().__init__(value, op, deterministic)
-        dim, sizes = read_dim(dim), None if sizes is None else read_sizes(sizes, size)
-        self.terms = {**self.terms, "dim": str(dim), "sizes": str(sizes)}
-        self._parts = [_cut(tensor, dim, sizes, size) for tensor in self._tensors]
+        shard = Shard(dim, sizes)
+        placements.check_count(shard, size)
+        self.dim = shard.dim
+        self.terms = {**self.terms, "dim": str(shard.dim), "sizes": str(shard.sizes and list(shard.sizes))}
+        self._parts = [_cut(tensor, shard, size) for tensor in self._tensors]
         self._flat = [[tensors.flat(parts[member]) for parts in self._parts] for member in range(size)]
 
     def communicate(self, watch: Watch) -> None:
         link = Link(watch)
         opening = Opening(link, [reducing.parcel_of(each) for each in self._flat], self._note)
         results = self._allocate([parts[link.me] for parts in self._parts])
-        reducing.fold_parcels(link, opening, self._flat[link.me], results, self._op)
-        self._notes = opening.notes
+        reducing.fold_parcels(link, opening, self._flat[link.me], results, self.op)
+        self._hear(opening.notes)
 
 
-def _cut(tensor: torch.Tensor, dim: int, sizes: list[int] | None, count: int) -> Sequence[torch.Tensor]:
-    """As `torch.chunk`, then empty parts. What has no dimension goes to everyone whole."""
+def _cut(tensor: torch.Tensor, shard: Shard, count: int) -> Sequence[torch.Tensor]:
+    """What has no dimension goes to everyone whole."""
     if tensor.ndim == 0:
         return [tensor] * count
-    check_dim(dim, tensor.shape)
-    extent = tensor.shape[dim]
-    if sizes is None:
-        step = -(-extent // count)
-        sizes = [max(min(step, extent - member * step), 0) for member in range(count)]
-    elif sum(sizes) != extent:
-        raise ValueError(f"sizes {sizes} add up to {sum(sizes)}, but dim {dim} of {list(tensor.shape)} has {extent}")
-    return tensor.split_with_sizes(sizes, dim)
+    check_dim(shard.dim, tensor.shape)
+    return tensor.split_with_sizes(placements.lengths(shard, tensor.shape[shard.dim], count), shard.dim)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._base import devices
 from .._base.backend import CPU
 from .._base.errors import MalformedError, summarize
 from .._base.schema import read_json
@@ -45,6 +46,9 @@ class Arrival:
         if not all(map(tensors.is_differentiable, self.tracked)):
             raise MalformedError("a received header is malformed: it asks for a gradient where there can be none")
 
+    def differentiable(self) -> list[torch.Tensor]:
+        return [buffer for _, buffer in self._buffers if tensors.is_differentiable(buffer)]
+
     def value(self, *, allow_pickle: bool, records: Mapping[str, type]) -> Any:
         """`records` are the classes to use where the sender's were defined inside a function."""
         self._allow_pickle = allow_pickle
@@ -56,8 +60,7 @@ class Arrival:
             array = np.empty(shape, dtype)
             self.body.host.append(arrays.raw(array))
             return kind, array
-        own = CPU if kind == "cpu" else self._accelerator()
-        tensor = torch.empty(shape, dtype=dtype, device=own if own.type == kind else CPU)
+        tensor = torch.empty(shape, dtype=dtype, device=devices.home(kind, self._accelerator))
         (self.body.host if kind == "cpu" else self.body.device).append(tensors.raw(tensors.flat(tensor)))
         return kind, tensor
 

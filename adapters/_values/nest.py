@@ -13,6 +13,9 @@ import torch
 
 MAX_DEPTH = 64
 
+Path = tuple[Any, ...]
+"""The keys, indices and field names that lead to a leaf."""
+
 _LEAVES = (torch.Tensor, float, int, np.ndarray, np.generic, str, bytes, bytearray, type(None), type)
 
 
@@ -32,6 +35,13 @@ class Nest:
         self.leaves: list[Any] = []
         self._iterables = iterables
         self._root = self._take_apart(value, 0)
+
+    @property
+    def is_leaf(self) -> bool:
+        return self._root is None
+
+    def paths(self) -> list[Path]:
+        return list(_paths(self._root, ()))
 
     def outline(self, descriptions: Iterable[str]) -> str:
         """The structure as text, with these for its leaves. Equal structures give equal texts."""
@@ -108,6 +118,14 @@ def _outline(branch: _Branch | None, descriptions: Iterator[str]) -> str:
         return next(descriptions)
     items = [label + _outline(child, descriptions) for label, child in zip(branch.labels, branch.children, strict=True)]
     return branch.opener + ", ".join(items) + branch.closer
+
+
+def _paths(branch: _Branch | None, here: Path) -> Iterator[Path]:
+    if branch is None:
+        yield here
+        return
+    for key, child in zip(branch.keys, branch.children, strict=True):
+        yield from _paths(child, (*here, key))
 
 
 def _places(branch: _Branch | None, here: str) -> Iterator[str]:

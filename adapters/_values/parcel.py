@@ -22,6 +22,10 @@ class Body(NamedTuple):
             (body.host if buffer.is_cpu else body.device).append(buffer)
         return body
 
+    def copy_from(self, other: Body) -> None:
+        for sink, source in zip((*self.host, *self.device), (*other.host, *other.device), strict=True):
+            sink.copy_(source)
+
 
 class Parcel(NamedTuple):
     head: bytes  # from which the receiver can tell what the body is

@@ -33,6 +33,16 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
+def is_tracked(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def tracked_or_plain(tensor: torch.Tensor) -> torch.Tensor:
+    """As an input of a call's autograd node. It refuses what `plain` does."""
+    detached = plain(tensor)
+    return tensor if is_tracked(tensor) else detached
+
+
 def is_differentiable(leaf: object) -> bool:
     return isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+from typing import Any
+
 import torch.distributed as dist
 
 from .._base.backend import NativeGroup
@@ -17,6 +20,20 @@ def read_group(candidate: object) -> NativeGroup | None:
         return NativeGroup((), alive=False)
     world = (dist.get_rank(), dist.get_world_size())
     return NativeGroup(dist.get_process_group_ranks(candidate), alive=True, world=world)
+
+
+def unwrap_mesh(candidate: Any) -> Any:
+    """A `DeviceMesh`'s ranks, as a tensor. Anything else as it is."""
+    return candidate.mesh if isinstance(candidate, dist.DeviceMesh) else candidate
+
+
+def read_placement(candidate: Any) -> tuple[str, Any] | None:
+    """The name of one of DTensor's placements, and its argument. Their subclasses mean something else."""
+    module = sys.modules.get("torch.distributed.tensor")
+    for name, argument in (("Shard", "dim"), ("Replicate", ""), ("Partial", "reduce_op")):
+        if type(candidate) is getattr(module, name, None):
+            return name.lower(), getattr(candidate, argument, None)
+    return None
 
 
 def read_op(candidate: object) -> str | None:

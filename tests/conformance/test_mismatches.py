@@ -159,8 +159,8 @@ def test_a_root_is_never_read_as_a_position():
 @pytest.mark.ranks(4, init={"checks": False}, restart=True)
 def test_without_checks_a_refusal_still_frees_the_peers():
     with pytest.raises(rg.InvalidGroupError):
-        rg.reduce(MANY, dst=7)
+        rg.broadcast_(MANY, src=7)
     assert_usable()
     refused = rg.rank() == 2
     with pytest.raises(TypeError if refused else rg.PeerFailedError, match="to_dense"):
-        rg.all_reduce(MANY.to_sparse() if refused else MANY)
+        rg.all_reduce_(MANY.to_sparse() if refused else MANY.clone())

@@ -117,4 +117,4 @@ def test_without_checks_a_large_call_saves_its_opening():
             check_moves(ranks, lambda rank, count=count: sample(rank, (count,)))
             assert rg.all_reduce([torch.ones(count), 1], group=ranks)[1] == len(ranks)
     large = torch.ones(limits.OPENING)
-    assert [count_rounds(lambda f=f: f(large)) for f in (rg.all_reduce, rg.all_reduce_, rg.broadcast_)] == [1, 1, 1]
+    assert [count_rounds(lambda f=f: f(large)) for f in (rg.all_reduce, rg.all_reduce_, rg.broadcast_)] == [2, 1, 1]

@@ -17,10 +17,11 @@ HOMES = {"torch.distributed": "torch", "horovod": "horovod", "mpi4py": "mpi"}
 # From the bottom up. A folder may import from those on earlier lines.
 LAYERS = [
     ["_base"],
-    ["torch", "horovod", "mpi", "_control", "_trace", "_values"],
+    ["torch", "horovod", "mpi", "_control", "_layouts", "_trace", "_values"],
     ["_lanes"],
     ["_job"],
     ["_operations"],
+    ["_gradients"],
     ["_api"],
 ]
 HEIGHT = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}

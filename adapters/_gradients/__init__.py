@@ -1,0 +1,1 @@
+"""Backward through the operations, built from the operations."""

@@ -1,0 +1,98 @@
+"""Running a call as part of the autograd graph.
+
+Backward visits nodes from the newest to the oldest, and all members must visit their calls in one order.
+So the node that communicates is made with the call. The results are not known until `wait`, and hang
+from a second node, which only hands their gradients down.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._base.backend import CPU, Members
+from .._job import current
+from .._job.job import Job
+from .._lanes.lane import Call
+from .._lanes.work import Sequel
+from .._operations.operation import Operation
+from . import rules
+
+
+def run(job: Job, members: Members, call: Call, task: Operation, *, async_op: bool) -> Any:
+    if not async_op:
+        result = job.lanes.run(members, call, task)
+        return _Backward(job, members, call, task).tie(task, result) if task.outputs else result
+    work = job.lanes.start(members, call, task)
+    if not task.is_differentiable:
+        return work
+    backward = _Backward(job, members, call, task)  # even if nothing here requires grad: a peer's input may
+    return Sequel([work], lambda result: backward.tie(task, result) if task.outputs else result)
+
+
+class _Backward:
+    """The graph holds this, so it must not hold the call's tensors."""
+
+    def __init__(self, job: Job, members: Members, call: Call, task: Operation) -> None:
+        self._members = members
+        self._call = call
+        self.ranks, self.me = call.ranks, call.ranks.index(job.rank)
+        self.gradients: Sequence[torch.Tensor] = ()
+        self._token: torch.Tensor | None = None
+        if not torch.is_inference_mode_enabled():
+            devices = (each.device for each in (*task.inputs, *task.outputs))
+            # Autograd has a thread for each device, and keeps its order only within one.
+            device = next(devices, job.device if torch.cuda.is_initialized() else CPU)
+            anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+            with torch.enable_grad():
+                self._token = _Communicate.apply(self, rules.needs_inputs(task), anchor, *task.inputs)  # type: ignore[no-untyped-call]
+
+    def tie(self, task: Operation, result: Any) -> Any:
+        token, self._token = self._token, None
+        if token is None:
+            return task.finish(result)
+        self.rule = rules.rule_of(task)
+        with torch.inference_mode(False), torch.enable_grad():
+            _Collect.apply(self, list(task.outputs), token)  # type: ignore[no-untyped-call]
+            return task.finish(result)
+
+    def run(self, task: Operation) -> Any:
+        """A call of the backward pass. It names the forward call, so members that reach different ones find out."""
+        job, forward = current.job(), self._call
+        job.require_own_process()
+        call = job.call(f"{forward.name} backward", forward.ranks, forward.deadline.seconds)
+        call.site = forward.site
+        call.describe({"forward": f"#{forward.number}", **task.terms}, task.leaves, task.leaf_count)
+        return run(job, self._members, call, task, async_op=False)
+
+
+class _Communicate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backward: _Backward, save: bool, anchor: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.backward_pass = backward
+        if save:
+            ctx.save_for_backward(*(each.clone() if each.is_inference() else each for each in inputs))
+        return anchor.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        backward = ctx.backward_pass
+        gradients, backward.gradients = backward.gradients, ()
+        by_input = backward.rule(backward, gradients, ctx.saved_tensors)
+        return None, None, None, *map(by_input.get, range(len(ctx.needs_input_grad) - 3))
+
+
+class _Collect(torch.autograd.Function):
+    """Gives the outputs their `grad_fn` in place, wherever in the result they are."""
+
+    @staticmethod
+    def forward(ctx: Any, backward: _Backward, outputs: list[torch.Tensor], token: torch.Tensor) -> Any:
+        ctx.backward_pass, ctx.device = backward, token.device
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        ctx.backward_pass.gradients = [each.to_dense() for each in gradients]
+        return None, None, torch.empty(0, dtype=torch.float32, device=ctx.device)

@@ -1,0 +1,121 @@
+"""One rank's share of the transfers of several tensors, in rounds of bounded size."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from . import boxes
+from .plan import Transfer, transfers
+from .tiling import Tiling
+
+_CACHED = 32
+
+
+class Route(NamedTuple):
+    """The move of one tensor."""
+
+    kind: str  # of device
+    dtype: torch.dtype
+    source: Tiling
+    target: Tiling
+
+
+class Step(NamedTuple):
+    """A transfer as one rank sees it. An index is None where the rank is not at that end."""
+
+    tensor: int
+    senders: tuple[int, ...]
+    receiver: int
+    in_source: tuple[slice, ...] | None
+    in_target: tuple[slice, ...] | None
+
+
+class Round(NamedTuple):
+    on_device: bool
+    steps: list[Step]  # the widest dtypes first, so that none is misaligned in a message
+
+
+@dataclass
+class Schedule:
+    """Every rank has the same broadcasts, sums and number of rounds."""
+
+    copies: list[Step] = field(default_factory=list)  # within this rank
+    broadcasts: dict[tuple[int, bool], list[int]] = field(default_factory=dict)  # tensors, by root and on_device
+    sums: list[int] = field(default_factory=list)  # the tensors whose move is an all-reduce
+    rounds: list[Round] = field(default_factory=list)
+
+
+@functools.lru_cache(_CACHED)
+def schedule(routes: tuple[Route, ...], members: tuple[int, ...], me: int, chunk: int) -> Schedule:
+    """In one round no rank sends, or receives, more than `chunk` bytes."""
+    result = Schedule()
+    direct: dict[bool, list[tuple[int, Transfer]]] = {False: [], True: []}
+    for tensor, route in sorted(enumerate(routes), key=lambda pair: -pair[1].dtype.itemsize):
+        planned, on_device = transfers(route.source, route.target), route.kind != "cpu"
+        remote = [each for each in planned if each.senders != (each.receiver,)]
+        result.copies += [
+            _step(tensor, route, each, me) for each in planned if each.senders == (each.receiver,) == (me,)
+        ]
+        # Between two ranks, what a collective would do is a direct transfer.
+        senders = _common_senders(route, remote) if len(members) > 2 else ()
+        if len(senders) == 1 and len(remote) == len(members) - 1:
+            result.broadcasts.setdefault((senders[0], on_device), []).append(tensor)
+        elif len(senders) == len(remote) == len(members):
+            result.sums.append(tensor)
+        else:
+            direct[on_device] += [(tensor, each) for each in remote]
+    for on_device, pending in direct.items():
+        result.rounds += [Round(on_device, steps) for steps in _rounds(routes, pending, me, chunk)]
+    return result
+
+
+def _common_senders(route: Route, remote: Sequence[Transfer]) -> tuple[int, ...]:
+    """Those who send the whole tensor, if every transfer is just that."""
+    alike = remote and all((each.box, each.senders) == (route.source.box, remote[0].senders) for each in remote)
+    return remote[0].senders if alike else ()
+
+
+def _rounds(routes: Sequence[Route], pending: Sequence[tuple[int, Transfer]], me: int, chunk: int) -> list[list[Step]]:
+    """The transfers with the same two ends form a queue, and every queue advances in every round."""
+    queues: defaultdict[tuple[int, tuple[int, ...]], list[tuple[int, Transfer]]] = defaultdict(list)
+    for tensor, transfer in pending:
+        queues[transfer.receiver, transfer.senders].append((tensor, transfer))
+    links = [(sender, receiver) for receiver, senders in queues for sender in senders if sender != receiver]
+    fan = max((max(Counter(ends).values()) for ends in zip(*links, strict=True)), default=1)
+    rounds: defaultdict[int, list[Step]] = defaultdict(list)
+    for (receiver, senders), queue in queues.items():
+        for number, tensor, transfer in _portions(routes, queue, chunk // fan):
+            steps = rounds[number]
+            if me == receiver or me in senders:
+                steps.append(_step(tensor, routes[tensor], transfer, me))
+    return [sorted(steps, key=lambda step: -routes[step.tensor].dtype.itemsize) for steps in rounds.values()]
+
+
+def _portions(
+    routes: Sequence[Route], queue: Sequence[tuple[int, Transfer]], most: int
+) -> Iterator[tuple[int, int, Transfer]]:
+    """The queue's transfers, cut down to `most` bytes a round, each with its round and tensor."""
+    number = filled = 0
+    for tensor, transfer in queue:
+        itemsize = routes[tensor].dtype.itemsize
+        for box in boxes.split(transfer.box, max(most // itemsize, 1)):
+            size = boxes.volume(box) * itemsize
+            number, filled = (number + 1, size) if filled and filled + size > most else (number, filled + size)
+            yield number, tensor, transfer._replace(box=box)
+
+
+def _step(tensor: int, route: Route, transfer: Transfer, me: int) -> Step:
+    box, senders, receiver = transfer
+    return Step(
+        tensor,
+        senders,
+        receiver,
+        boxes.index(box, route.source.held[me]) if me in senders else None,
+        boxes.index(box, route.target.held[me]) if me == receiver else None,
+    )

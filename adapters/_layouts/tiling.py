@@ -1,0 +1,91 @@
+"""Which part of one tensor each rank holds."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from .._base.integers import check_dim
+from . import boxes
+from .boxes import Box, Shape
+from .placements import Grid, Placement, Placements, Replicate, Shard, lengths
+
+CACHED = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """A tree with a level for each axis of the grid, and a rank at each tip."""
+
+    box: Box
+    held: Mapping[int, Box]  # by each rank below
+    placement: Placement | None = None
+    parts: Sequence[Tiling] = ()
+
+
+@functools.lru_cache(CACHED)
+def from_pieces(grid: Grid, placements: Placements, shapes: tuple[Shape, ...]) -> Tiling:
+    """`shapes` are the ranks' pieces', in the grid's order. Raises `ValueError` if they make no tensor."""
+    if len(set(map(len, shapes))) > 1:
+        raise ValueError("the pieces differ in their number of dimensions")
+    by_rank, placements = dict(zip(grid.ranks, shapes, strict=True)), normalized(placements, shapes[0])
+
+    def extent(part: Grid) -> Shape:
+        if not part.shape:
+            return by_rank[part.ranks[0]]
+        return _joined([extent(row) for row in part.rows()], placements[-len(part.shape)])
+
+    def measure(shard: Shard, part: Grid, box: Box) -> Sequence[int]:
+        return [extent(row)[shard.dim] for row in part.rows()]
+
+    return _tile(grid, placements, boxes.whole(extent(grid)), measure)
+
+
+@functools.lru_cache(CACHED)
+def from_whole(grid: Grid, placements: Placements, shape: Shape) -> Tiling:
+    """Raises `ValueError` if the tensor cannot be cut so."""
+
+    def measure(shard: Shard, part: Grid, box: Box) -> Sequence[int]:
+        return lengths(shard, boxes.shape_of(box)[shard.dim], part.shape[0])
+
+    return _tile(grid, normalized(placements, shape), boxes.whole(shape), measure)
+
+
+def normalized(placements: Placements, shape: Shape) -> Placements:
+    """With no negative dim. A tensor without dimensions cannot be cut, so each rank holds it."""
+
+    def normal(shard: Shard) -> Placement:
+        if not shape:
+            return Replicate()
+        check_dim(shard.dim, shape)
+        return Shard(shard.dim % len(shape), shard.sizes)
+
+    return tuple(normal(each) if isinstance(each, Shard) else each for each in placements)
+
+
+def _tile(grid: Grid, placements: Placements, box: Box, measure: Callable[[Shard, Grid, Box], Sequence[int]]) -> Tiling:
+    if not placements:
+        return Tiling(box, {grid.ranks[0]: box})
+    placement, shares = placements[0], [box] * grid.shape[0]
+    if isinstance(placement, Shard):
+        sizes = measure(placement, grid, box)
+        shares = [
+            boxes.narrowed(box, placement.dim, end - n, n) for end, n in zip(accumulate(sizes), sizes, strict=True)
+        ]
+    parts = [_tile(row, placements[1:], share, measure) for row, share in zip(grid.rows(), shares, strict=True)]
+    return Tiling(box, {rank: held for part in parts for rank, held in part.held.items()}, placement, parts)
+
+
+def _joined(shapes: Sequence[Shape], placement: Placement) -> Shape:
+    if not isinstance(placement, Shard):
+        if len(set(shapes)) > 1:
+            raise ValueError(f"the pieces of {placement} differ in shape")
+        return shapes[0]
+    dim, sizes = placement.dim, tuple(shape[placement.dim] for shape in shapes)
+    if len({(*shape[:dim], *shape[dim + 1 :]) for shape in shapes}) > 1:
+        raise ValueError(f"the pieces of {placement} differ in another dim than {dim}")
+    if placement.sizes not in (None, sizes):
+        raise ValueError(f"the pieces of {placement} have the sizes {list(sizes)}")
+    return (*shapes[0][:dim], sum(sizes), *shapes[0][dim + 1 :])

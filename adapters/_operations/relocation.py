@@ -1,0 +1,118 @@
+"""Moving tensors along routes that all members know."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from .._base import buffers, devices
+from .._lanes.watch import Watch
+from .._layouts import boxes
+from .._layouts.schedule import Round, Route, Step, schedule
+from .._values import tensors
+from . import limits, reducing
+from .arithmetic import fold
+from .link import Link, Parts
+from .opening import Opening
+from .operation import Operation
+
+
+class Relocation(Operation):
+    """The backward of a redistribution, and of itself: the same tensors go `there`, and their gradients `back`."""
+
+    is_differentiable = True
+
+    def __init__(self, pieces: Parts, there: tuple[Route, ...], back: tuple[Route, ...]) -> None:
+        self.inputs = [tensors.tracked_or_plain(piece) for piece in pieces]
+        self.there, self.back = there, back
+
+    def communicate(self, watch: Watch) -> None:
+        link = Link(watch)
+        notes = Opening(link, note=b"1" * any(piece.requires_grad for piece in self.inputs)).notes
+        self._results = relocate(link, self.there, [tensors.plain(piece) for piece in self.inputs])
+        self.outputs = self._results if any(notes) else ()
+
+    def result(self) -> Parts:
+        return self._results
+
+
+def relocate(link: Link, routes: tuple[Route, ...], pieces: Parts) -> list[torch.Tensor]:
+    """This rank's piece of each target, or an empty tensor. It reads only `pieces` that a source expects of it."""
+    members = link.watch.call.ranks
+    me = members[link.me]
+    plan = schedule(routes, members, me, limits.CHUNK)
+    results = [_allocate(link, route, me) for route in routes]
+    for step in plan.copies:
+        results[step.tensor][step.in_target].copy_(pieces[step.tensor][step.in_source])
+    for (root, on_device), chosen in plan.broadcasts.items():
+        parts = [tensors.raw(tensors.flat((pieces if me == root else results)[tensor])) for tensor in chosen]
+        link.stream_broadcast(parts, members.index(root), on_device=on_device)
+    if plan.sums:
+        sources, sums = ([tensors.flat(each[tensor]) for tensor in plan.sums] for each in (pieces, results))
+        reducing.reduce_in_chunks(link, sources, sums, "sum", deterministic=False)
+    for each in plan.rounds:
+        _run_round(link, each, pieces, results)
+    return results
+
+
+def _allocate(link: Link, route: Route, me: int) -> torch.Tensor:
+    shape = boxes.shape_of(route.target.held[me]) if me in route.target.held else (0,)
+    return torch.empty(shape, dtype=route.dtype, device=devices.home(route.kind, link.accelerator))
+
+
+def _run_round(link: Link, this: Round, pieces: Parts, results: Parts) -> None:
+    members, carrier = link.watch.call.ranks, link.carrier(on_device=this.on_device)
+    me = members[link.me]
+    outgoing: dict[int, list[torch.Tensor]] = {rank: [] for rank in members}
+    incoming: dict[int, list[tuple[Step, torch.Tensor]]] = {rank: [] for rank in members}
+    arrivals = [(step, results[step.tensor][step.in_target]) for step in this.steps if step.receiver == me]
+    for step in this.steps:
+        if step.receiver != me:
+            outgoing[step.receiver].append(pieces[step.tensor][step.in_source])
+    for step, place in arrivals:
+        for sender in step.senders:
+            incoming[sender].append((step, place))
+    incoming[me] = []
+
+    sends = [_pack(outgoing[rank], carrier) for rank in members]
+    inboxes = {rank: _inbox(incoming[rank], carrier) for rank in members}
+    link.all_to_all(sends, [inbox for inbox, _ in inboxes.values()])
+
+    slots = {rank: iter(views) for rank, (_, views) in inboxes.items()}
+    for step, place in arrivals:
+        addends = [pieces[step.tensor][step.in_source] if rank == me else next(slots[rank]) for rank in step.senders]
+        if len(addends) > 1:
+            fold([addend.to(place.device) for addend in addends], "sum", place)
+        elif addends[0] is not place:
+            place.copy_(addends[0])
+
+
+def _pack(views: Parts, carrier: torch.device) -> torch.Tensor:
+    if _is_one_block(views, carrier):
+        return tensors.raw(tensors.flat(views[0]))
+    message, slots = _blank(views, carrier)
+    for slot, view in zip(slots, views, strict=True):
+        slot.copy_(view)
+    return message
+
+
+def _inbox(expected: Sequence[tuple[Step, torch.Tensor]], carrier: torch.device) -> tuple[torch.Tensor, Parts]:
+    """Bytes to receive into, and a view of them for each step: its very place, where that can be."""
+    places = [place for _, place in expected]
+    if _is_one_block(places, carrier) and len(expected[0][0].senders) == 1:
+        return tensors.raw(tensors.flat(places[0])), places
+    return _blank(places, carrier)
+
+
+def _is_one_block(views: Parts, carrier: torch.device) -> bool:
+    return len(views) == 1 and tensors.is_dense(views[0]) and views[0].device == carrier
+
+
+def _blank(like: Parts, carrier: torch.device) -> tuple[torch.Tensor, Parts]:
+    if not like:
+        return buffers.window((), carrier), ()
+    sizes = [each.nbytes for each in like]
+    message = torch.empty(sum(sizes), dtype=torch.uint8, device=carrier)
+    parts = zip(message.split_with_sizes(sizes), like, strict=True)
+    return message, [part.view(each.dtype).view(each.shape) for part, each in parts]
