@@ -30,7 +30,7 @@ class Control:
         self.board = Board(self.clerk, backend.rank, backend.size, fresh=fresh)
         self.agent = Agent(self.clerk, backend.rank, report, dump)
         self._builder = OrderedBuilder(backend, self.clerk, connect) if backend.makes_in_order else Builder(backend)
-        self._stand_in = backend.stand_in and Builder(backend.stand_in)
+        self._stand_in = Builder(backend.stand_in) if backend.stand_in else None
         if fresh:
             self.clerk.start()  # Python 3.12 would refuse to at exit
             self.agent.listen(connect)

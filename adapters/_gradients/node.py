@@ -36,15 +36,14 @@ class _Backward:
     """The graph holds this, so it must not hold the call's tensors."""
 
     def __init__(self, job: Job, members: Members, call: Call, task: Operation) -> None:
-        self._members = members
-        self._call = call
-        self.ranks, self.me = call.ranks, call.ranks.index(job.rank)
+        self.members = members
+        self.call = call
         self.gradients: Sequence[torch.Tensor] = ()
         self._token: torch.Tensor | None = None
         if not torch.is_inference_mode_enabled():
             devices = (each.device for each in (*task.inputs, *task.outputs))
             # Autograd has a thread for each device, and keeps its order only within one.
-            device = next(devices, job.device if torch.cuda.is_initialized() else CPU)
+            device = next(devices, job.device if torch.cuda.is_initialized() else CPU)  # type: ignore[no-untyped-call]
             anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
             with torch.enable_grad():
                 self._token = _Communicate.apply(self, rules.needs_inputs(task), anchor, *task.inputs)  # type: ignore[no-untyped-call]
@@ -58,20 +57,38 @@ class _Backward:
             _Collect.apply(self, list(task.outputs), token)  # type: ignore[no-untyped-call]
             return task.finish(result)
 
+
+class _Peers:
+    """Makes the calls of one backward pass. They name the forward call, so members that reach others find out."""
+
+    def __init__(self, members: Members, forward: Call) -> None:
+        self._job = current.job()
+        self._job.require_own_process()
+        self._members = members
+        self._forward = forward
+        self._outputs: list[torch.Tensor] = []
+        self.ranks, self.me = forward.ranks, forward.ranks.index(self._job.rank)
+
     def run(self, task: Operation) -> Any:
-        """A call of the backward pass. It names the forward call, so members that reach different ones find out."""
-        job, forward = current.job(), self._call
-        job.require_own_process()
+        job, forward = self._job, self._forward
         call = job.call(f"{forward.name} backward", forward.ranks, forward.deadline.seconds)
         call.site = forward.site
         call.describe({"forward": f"#{forward.number}", **task.terms}, task.leaves, task.leaf_count)
-        return run(job, self._members, call, task, async_op=False)
+        result = run(job, self._members, call, task, async_op=False)
+        self._outputs += task.outputs[:1]
+        return result
+
+    def zeros(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """Tied to those calls, so that a second backward reaches them on this member too."""
+        ties = (each.reshape(-1)[:0].real.sum().to(device) for each in self._outputs)
+        return sum(ties, torch.zeros(shape, dtype=dtype, device=device)).to(dtype)
 
 
 class _Communicate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backward: _Backward, save: bool, anchor: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
         ctx.backward_pass = backward
+        ctx.specs = [(each.shape, each.dtype, each.device) if each.requires_grad else None for each in inputs]
         if save:
             ctx.save_for_backward(*(each.clone() if each.is_inference() else each for each in inputs))
         return anchor.new_empty(0)
@@ -80,8 +97,10 @@ class _Communicate(torch.autograd.Function):
     def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         backward = ctx.backward_pass
         gradients, backward.gradients = backward.gradients, ()
-        by_input = backward.rule(backward, gradients, ctx.saved_tensors)
-        return None, None, None, *map(by_input.get, range(len(ctx.needs_input_grad) - 3))
+        peers = _Peers(backward.members, backward.call)
+        found = backward.rule(peers, gradients, ctx.saved_tensors)
+        for_inputs = [spec and (found[i] if i in found else peers.zeros(*spec)) for i, spec in enumerate(ctx.specs)]
+        return None, None, None, *for_inputs
 
 
 class _Collect(torch.autograd.Function):

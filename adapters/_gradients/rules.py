@@ -29,7 +29,7 @@ class Peers(Protocol):
 
 
 Rule: TypeAlias = Callable[[Peers, Tensors, Tensors], ByInput]
-"""From the outputs' gradients, and the inputs if `needs_inputs`, to the inputs' gradients."""
+"""From the outputs' gradients, and the inputs if `needs_inputs`, to the inputs' gradients where not zero."""
 
 
 def needs_inputs(task: Operation) -> bool:
@@ -47,7 +47,7 @@ def rule_of(task: Operation) -> Rule:
         case Gather(root=int()):
             return partial(_refuse, "gather")
         case Broadcast():
-            return _broadcast
+            return partial(_broadcast, task.sends_tracked)
         case Move():
             return partial(_return_to_senders, task.tracked_from, task.first_input_for)
         case Redistribution():
@@ -105,8 +105,9 @@ def _products_of_others(peers: Peers, inputs: Tensors) -> Tensors:
     return [product(factors) for factors in _gathered(peers, inputs)]
 
 
-def _broadcast(peers: Peers, gradients: Tensors, inputs: Tensors) -> ByInput:
-    return dict(enumerate(_reduced(peers, gradients, "sum")))
+def _broadcast(is_root: bool, peers: Peers, gradients: Tensors, inputs: Tensors) -> ByInput:
+    totals = _reduced(peers, gradients, "sum")
+    return dict(enumerate(totals)) if is_root else {}
 
 
 def _return_to_senders(
@@ -137,7 +138,7 @@ def _reduced(peers: Peers, values: Tensors, op: str, *, deterministic: bool = Fa
     return result
 
 
-def _gathered(peers: Peers, values: Tensors) -> Sequence[Tensors]:
+def _gathered(peers: Peers, values: Tensors) -> Sequence[tuple[torch.Tensor, ...]]:
     """For each of the values, every member's."""
     return list(zip(*peers.run(Gather(list(values), peers.ranks, None, None, allow_pickle=False)), strict=True))
 

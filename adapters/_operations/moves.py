@@ -11,6 +11,7 @@ import torch
 from .._lanes.watch import Watch
 from .._values.decoding import Arrival
 from .._values.encoding import encode
+from .._values.nest import Nest
 from .._values.parcel import Parcel
 from .concatenation import Join
 from .link import Link
@@ -31,6 +32,7 @@ class Move(Operation):
         self.leaves = [spec for parcel in self._distinct for spec in parcel.specs]
         self.leaf_count = len(self.leaves)
         self.inputs = [tensor for parcel in self._distinct for tensor in parcel.tracked]
+        self.sends_tracked = bool(self.inputs)
         self._allow_pickle = allow_pickle
         self._records = {name: record for parcel in self._distinct for name, record in parcel.records.items()}
         self._only_sender: int | None = None
@@ -67,7 +69,7 @@ class Move(Operation):
         return [each.value(allow_pickle=self._allow_pickle, records=self._records) for each in self._arrivals if each]
 
     def _open(self, link: Link) -> Opening:
-        return Opening(link, self._parcels, _TRACKS if self.inputs else b"")
+        return Opening(link, self._parcels, _TRACKS if self.sends_tracked else b"")
 
 
 class AllToAll(Move):
@@ -79,6 +81,8 @@ class Scatter(Move):
     def __init__(self, values: Any, ranks: Sequence[int], root: int, sends: bool, *, allow_pickle: bool) -> None:
         parcels = _one_for_each(values, len(ranks), allow_pickle) if sends else [NO_PARCEL] * len(ranks)
         super().__init__(parcels, allow_pickle=allow_pickle)
+        if not sends:
+            self.inputs = _unsent(values)
 
     def result(self) -> Any:
         return super().result()[0]
@@ -89,6 +93,8 @@ class Broadcast(Move):
         parcel = _encode(value, allow_pickle) if sends else NO_PARCEL
         super().__init__([parcel] * len(ranks), allow_pickle=allow_pickle)
         self._only_sender = root
+        if not sends:
+            self.inputs = _unsent(value)
 
     def result(self) -> Any:
         return super().result()[0]
@@ -128,6 +134,15 @@ def _one_for_each(values: Any, count: int, allow_pickle: bool) -> list[Parcel]:
     if len(listed) != count:
         raise ValueError(f"values must hold {count} values, one for each member, got {len(listed)}")
     return [_encode(value, allow_pickle) for value in listed]
+
+
+def _unsent(value: Any) -> list[torch.Tensor]:
+    """What only the root had to pass is still an input: backward must go on to the calls that made it."""
+    try:
+        leaves = Nest(value).leaves if value is not None and torch.is_grad_enabled() else []
+    except TypeError:  # too deep a nest
+        return []
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
 
 
 def _encode(value: Any, allow_pickle: bool) -> Parcel:

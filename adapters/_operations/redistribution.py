@@ -58,7 +58,8 @@ class Redistribution(Operation):
         nest = Nest(value)
         self.is_source = me in src.grid.ranks
         self.inputs = [each for each in nest.each(_input) if each is not None]
-        self._nest, self._note, self._skeleton = None, b"", NO_PARCEL
+        self._nest = nest if self.is_source else None
+        self._note, self._skeleton = b"", NO_PARCEL
         if self.is_source:
             self._describe(nest)
 
@@ -89,7 +90,6 @@ class Redistribution(Operation):
     def _describe(self, nest: Nest) -> None:
         is_tensor = [isinstance(leaf, torch.Tensor) for leaf in nest.leaves]
         leaves = list(zip(nest.leaves, is_tensor, nest.paths(), strict=True))
-        self._nest = nest
         self._note = survey.describe_holding(
             nest, [self._src.place(path, leaf.ndim) if wanted else None for leaf, wanted, path in leaves]
         )

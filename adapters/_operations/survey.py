@@ -88,7 +88,7 @@ def survey(grid: Grid, notes: tuple[bytes, ...]) -> Survey:
         raise MisfitError("the values differ in structure", dict(zip(grid.ranks, shorten(outlines), strict=True)))
     sources = []
     for leaf, column in enumerate(zip(*leaves, strict=True)):
-        pieces = [each and _Piece(*each[:2], tuple(each[2]), each[3], placements.read(each[4])) for each in column]
+        pieces = [each and _read_piece(*each) for each in column]
         if any(pieces):
             with _blaming(leaf, dict(zip(grid.ranks, pieces, strict=True))):
                 sources.append(_assemble(leaf, grid, pieces))
@@ -125,6 +125,10 @@ def routes(found: Survey, grid: Grid, wishes: tuple[Wish, ...]) -> tuple[tuple[R
             if source.is_tracked:
                 back.append(Route(*kind, tiling.from_whole(grid, gradient, shape), source.tiling))
     return tuple(there), tuple(back)
+
+
+def _read_piece(kind: str, dtype: str, shape: list[int], is_tracked: bool, placed: list[WrittenPlacement]) -> _Piece:
+    return _Piece(kind, dtype, tuple(shape), is_tracked, placements.read(placed))
 
 
 def _assemble(leaf: int, grid: Grid, pieces: Sequence[_Piece]) -> Source:

@@ -117,6 +117,14 @@ def test_moves():
         check(g, one_each, lambda x, g=g: rg.all_to_all(x, group=g), lambda xs, me: [each[me] for each in xs])
 
 
+@pytest.mark.parametrize("name", ["broadcast", "scatter"])
+def test_what_only_the_root_had_to_pass_leads_backward_on(name):
+    x, size = leaf(rg.rank(), (2,)), rg.world_size()
+    total = rg.all_reduce(x)
+    getattr(rg, name)(total if name == "broadcast" else [total] * size).sum().backward()
+    assert x.grad.tolist() == [size, size]
+
+
 def test_tied_tensors_and_those_inside_objects():
     x = leaf(rg.rank(), (3,))
     gathered = rg.all_gather(Record(x, [x, x[::2]]))

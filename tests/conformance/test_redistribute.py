@@ -114,7 +114,7 @@ def test_each_rank_receives_the_fewest_elements():
             check(src, dst, whole)
         received = sum(each.nbytes for call in spy.call_args_list for each in call.args[2]) // whole.itemsize
         wanted, had = (pieces(whole, each).get(rg.rank(), whole[:0]) for each in (dst, src))
-        assert received == (~torch.isin(wanted, had)).sum()
+        assert received == (~torch.isin(wanted.flatten(), had.flatten())).sum()
 
 
 def test_grad_partial_sums_in_backward_and_again_in_a_second_one():

@@ -1,11 +1,13 @@
 """Both sides of every size at which the route changes."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import rankgroup as rg
+from rankgroup._job import current
 from rankgroup._operations import limits
-from rankgroup._operations.link import Link
 from rankgroup._values.encoding import encode
 
 from ..harness.setups import NATURAL
@@ -82,21 +84,12 @@ def test_leaves_that_straddle_chunks_and_headers_longer_than_one():
 
 
 def count_rounds(call):
-    """How many times a call uses the backend."""
-    rounds = []
-    original = Link.__init__
-
-    def spy(link, watch):
-        original(link, watch)
-        wait = watch.wait
-        watch.wait = lambda ready: (rounds.append(1), wait(ready))
-
-    Link.__init__ = spy
-    try:
+    """How many times a call on the world uses the backend."""
+    job = current.job()
+    bond = job.lanes._lanes[job.world].bond
+    with mock.patch.object(bond, "channel", mock.Mock(wraps=bond.channel, reducible=bond.channel.reducible)) as spy:
         call()
-    finally:
-        Link.__init__ = original
-    return len(rounds)
+    return len(spy.method_calls)
 
 
 @pytest.mark.parametrize(

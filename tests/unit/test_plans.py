@@ -67,7 +67,7 @@ def test_a_rank_receives_only_what_it_lacks(move):
     for box, senders, receiver in transfers(*route(src, dst, held)[2:]):
         received[receiver] += boxes.volume(box) * (senders != (receiver,))
     for rank, wanted in pieces(whole, dst).items():
-        assert received[rank] == (~torch.isin(wanted, held.get(rank, torch.tensor([-1])))).sum()
+        assert received[rank] == (~torch.isin(wanted.flatten(), held.get(rank, torch.tensor([-1])).flatten())).sum()
 
 
 @settings(seeded, max_examples=40)

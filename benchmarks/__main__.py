@@ -1,0 +1,62 @@
+"""Launch the benchmarks, and print their tables."""
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+from tests.harness.processes import run
+from tests.harness.setups import NATURAL, Setup
+
+from .job import SUITES
+from .measuring import Row
+
+Results = dict[str, list[Row]]
+
+
+def measure(setup: Setup, size: int, suites: list[str]) -> Results:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "rows.json")
+        outcome = run(setup.command(size, "-m", "benchmarks.job", file, *suites), setup.environment(), timeout=900)
+        if outcome.status:
+            raise SystemExit(outcome.output)
+        results = {name: [Row(*row) for row in rows] for name, rows in json.loads(file.read_text()).items()}
+    if rows := results.get("all_reduce"):
+        means = (statistics.geometric_mean(column) for column in list(zip(*rows, strict=True))[2:])
+        rows.append(Row("`all_reduce_`, geometric mean", rows[0].beside, *means))
+    return results
+
+
+def cell(row: Row | None) -> str:
+    if row is None:
+        return ""
+    if row.work.startswith(("memory", "an idle")):
+        return f"{row.ours / row.theirs:.0%}"
+    time = f"{row.ours * 1e3:.1f} ms" if row.ours >= 1e-3 else f"{row.ours * 1e6:.0f} µs"
+    return f"{row.ours / row.theirs:.2g} ({time})" if row.ours < row.theirs else f"{row.ours / row.theirs:.2f} ({time})"
+
+
+def table(by_setup: dict[Setup, Results], suites: list[str]) -> str:
+    lines = [["Work", "Beside", *map(str, by_setup)], ["---"] * (2 + len(by_setup))]
+    for suite in suites:
+        columns = [{row[:2]: row for row in results[suite]} for results in by_setup.values()]
+        for key in dict.fromkeys(key for column in columns for key in column):
+            lines.append([*key, *(cell(column.get(key)) for column in columns)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("--setups", default=",".join(map(str, NATURAL)), help="default: %(default)s")
+    parser.add_argument("--ranks", default="2,4", help="default: %(default)s")
+    options = parser.parse_args()
+    suites = [name for name in SUITES if name in options.suites or not options.suites]
+    setups = [setup for setup in NATURAL if str(setup) in options.setups.split(",")]
+    for size in map(int, options.ranks.split(",")):
+        by_setup = {setup: measure(setup, size, suites) for setup in setups}
+        print(f"\n{size} ranks: our time over the rival's, and our time\n\n{table(by_setup, suites)}", flush=True)
+
+
+main()

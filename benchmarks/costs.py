@@ -1,0 +1,90 @@
+"""What the stricter rules, the checks and the threads cost."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+
+import rankgroup as rg
+from rankgroup._job import current
+
+from . import bare
+from .measuring import KIB, MIB, Row, medians, peak_memory, race, show_size
+
+
+def rules() -> Iterator[Row]:
+    for size in (4 * KIB, 16 * MIB):
+        x, half = torch.zeros(size // 4), torch.zeros(size // 2, dtype=torch.bfloat16)
+        plain, *strict = medians(
+            [
+                lambda x=x: rg.all_reduce_(x),
+                lambda half=half: rg.all_reduce_(half),
+                lambda x=x: rg.all_reduce_(x, "max"),
+                lambda x=x: rg.all_reduce_(x, deterministic=True),
+            ]
+        )
+        for name, seconds in zip(["bfloat16", "`max`", "`deterministic`"], strict, strict=True):
+            yield Row(f"{name}, {show_size(size)}", "our float32 sum of as many bytes", seconds, plain)
+
+
+def checks() -> Iterator[Row]:
+    job = current.job()
+    checked, unchecked = job.settings, dataclasses.replace(job.settings, checks=False)  # to take turns in one job
+
+    def reduce_with(settings: object, x: torch.Tensor) -> None:
+        job.settings = settings
+        rg.all_reduce_(x)
+
+    with mock.patch.object(job, "settings", checked):
+        for size in (512 * KIB, 16 * MIB):
+            x = torch.zeros(size // 4)
+            rivals = {"with checks": lambda x=x: reduce_with(checked, x)}
+            yield from race(f"`checks=False`, {show_size(size)}", lambda x=x: reduce_with(unchecked, x), rivals)
+
+
+def overlap() -> Iterator[Row]:
+    """Ranks that compute leave no core free here, so a sleep also stands in for work on an accelerator."""
+    x, matrix = torch.zeros(64 * MIB // 4), torch.ones(512, 512)
+    transfer, product = medians([lambda: rg.all_reduce_(x), lambda: matrix @ matrix])
+    for name, work in [
+        ("as long a sleep", lambda: time.sleep(transfer)),
+        ("as long a computation", lambda: [matrix @ matrix for _ in range(round(transfer / product))]),
+    ]:
+
+        def together(work=work) -> None:
+            pending = rg.all_reduce_(x, async_op=True)
+            work()
+            pending.wait()
+
+        rivals = {"one after the other": lambda work=work: (rg.all_reduce_(x), work())}
+        yield from race(f"async 64 MiB beside {name}", together, rivals)
+
+
+def memory() -> Iterator[Row]:
+    theirs, total = bare.calls().all_reduce_, 256 * MIB
+    whole = torch.ones(total // 4)
+    baseline = peak_memory(lambda: theirs(whole))
+    for name, count, dtype in [("one tensor", 1, torch.float32), ("1,024 tensors", 1024, torch.float32)] + [
+        ("one bfloat16 tensor", 1, torch.bfloat16),
+        ("1,024 bfloat16 tensors", 1024, torch.bfloat16),
+    ]:
+        value = list(whole.view(dtype).chunk(count))
+        extra = rg.all_reduce(max(peak_memory(lambda value=value: rg.all_reduce_(value)) - baseline, 0), "max")
+        yield Row(f"memory: `all_reduce_` of 256 MiB in {name}, beyond the backend's", "the data", extra, total)
+
+
+def idle() -> Iterator[Row]:
+    """The backend's own threads are not counted: it has them without us."""
+    import threading
+
+    def cpu_seconds() -> float:
+        ours = [thread for thread in threading.enumerate() if thread.name.startswith("rankgroup")]
+        return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
+
+    rg.barrier()
+    time.sleep(0.2)
+    before = cpu_seconds()
+    time.sleep(2)
+    yield Row("an idle job's threads", "a core", rg.all_reduce(cpu_seconds() - before, "max"), 2)

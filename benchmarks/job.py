@@ -1,0 +1,30 @@
+"""The script of a benchmark's ranks: `job.py FILE SUITE...`."""
+
+import json
+import sys
+from pathlib import Path
+
+import rankgroup as rg
+
+from . import collectives, costs, messages, redistribution, workloads
+
+SUITES = {
+    "all_reduce": collectives.all_reduce,
+    "collectives": collectives.others,
+    "workloads": workloads.rows,
+    "rules": costs.rules,
+    "checks": costs.checks,
+    "overlap": costs.overlap,
+    "memory": costs.memory,
+    "crowding": messages.crowding,
+    "messages": messages.rows,
+    "idle": costs.idle,
+    "redistribution": redistribution.rows,
+    "subgroup": workloads.subgroup,
+}
+
+if __name__ == "__main__":
+    rg.init()
+    rows = {name: list(SUITES[name]()) for name in sys.argv[2:]}
+    if rg.rank() == 0:
+        Path(sys.argv[1]).write_text(json.dumps(rows))
