@@ -1,6 +1,8 @@
 """What the stricter rules, the checks and the threads cost."""
 
 import dataclasses
+import itertools
+import threading
 import time
 from collections.abc import Iterator
 from unittest import mock
@@ -66,10 +68,8 @@ def memory() -> Iterator[Row]:
     theirs, total = bare.calls().all_reduce_, 256 * MIB
     whole = torch.ones(total // 4)
     baseline = peak_memory(lambda: theirs(whole))
-    for name, count, dtype in [("one tensor", 1, torch.float32), ("1,024 tensors", 1024, torch.float32)] + [
-        ("one bfloat16 tensor", 1, torch.bfloat16),
-        ("1,024 bfloat16 tensors", 1024, torch.bfloat16),
-    ]:
+    for count, dtype in itertools.product([1, 1024], [torch.float32, torch.bfloat16]):
+        name = f"{count} x {str(dtype).removeprefix('torch.')}"
         value = list(whole.view(dtype).chunk(count))
         extra = rg.all_reduce(max(peak_memory(lambda value=value: rg.all_reduce_(value)) - baseline, 0), "max")
         yield Row(f"memory: `all_reduce_` of 256 MiB in {name}, beyond the backend's", "the data", extra, total)
@@ -77,7 +77,6 @@ def memory() -> Iterator[Row]:
 
 def idle() -> Iterator[Row]:
     """The backend's own threads are not counted: it has them without us."""
-    import threading
 
     def cpu_seconds() -> float:
         ours = [thread for thread in threading.enumerate() if thread.name.startswith("rankgroup")]

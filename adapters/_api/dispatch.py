@@ -62,11 +62,11 @@ def dispatch(
         peers_open = job.settings.checks or opens_unchecked
         if ranks and job.rank in members and len(members) > 1 and (peers_open or arguments_are_good):
             notice = Refusal(refusal, peers_open=peers_open)
-            job.lanes.start(members, job.call(name, ranks, seconds).describe(dict(notice.terms), (), 0), notice)
+            job.lanes.start(members, job.call(name, ranks, seconds).describe(notice.terms, (), 0), notice)
         name_the_call(refusal, f"{name} on {show_group(ranks)}" if ranks else name)
         raise
     if task is None or ranks is None:
         return finished(for_non_members) if async_op else for_non_members
-    terms = {**task.terms, root[0]: str(ranks[position])} if root[0] else dict(task.terms)
+    terms = {**task.terms, root[0]: str(ranks[position])} if root[0] else task.terms
     call = job.call(name, ranks, seconds).describe(terms, task.leaves, task.leaf_count)
     return node.run(job, members, call, task, async_op=async_op)

@@ -90,7 +90,7 @@ class Group:
         job = current.job()
         members = job.admit(self._ranks)
         if job.rank in members and members != job.world and members not in (job.declared or ()):
-            job.lanes.run(members, job.call("free", members), Free())
+            job.lanes.run(members, job.call("free", members).describe({}, (), 0), Free())
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._ranks)

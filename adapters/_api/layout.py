@@ -63,7 +63,7 @@ class Layout:
 def side_of(layout: object, what: str) -> Side:
     if not isinstance(layout, Layout):
         raise TypeError(f"{what} must be a Layout, such as Layout([0, 1], Shard(0)), got {layout!r}")
-    return side_on(layout._grid, layout._placements)
+    return (side_on if callable(layout._placements) else Side)(layout._grid, layout._placements)
 
 
 def side_on(grid: Grid, placements: Any) -> Side:

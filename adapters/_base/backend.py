@@ -51,6 +51,9 @@ class Channel(ABC):
         + [(dtype, op) for dtype in (torch.int32, torch.int64) for op in ("sum", "prod", "min", "max")]
     )
 
+    is_slow_to_reduce: ClassVar[bool] = False
+    """Whether, among a few members, `all_reduce` takes longer than handing slices round."""
+
     @abstractmethod
     def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
         """Send each member its message, and return theirs, which stay valid until the next exchange.
@@ -62,6 +65,12 @@ class Channel(ABC):
     @abstractmethod
     def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
         """Fill `receives[i]` with what member i sends here. Bytes; the entries for this rank are empty."""
+
+    def all_gather(self, places: Sequence[torch.Tensor], own: int, wait: Wait) -> None:
+        """Fill `places[i]` with what member i has there. Bytes."""
+        nothing = places[own][:0]
+        sends = [nothing if member == own else places[own] for member in range(len(places))]
+        self.all_to_all(sends, [*places[:own], nothing, *places[own + 1 :]], wait)
 
     @abstractmethod
     def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:

@@ -1,80 +1,117 @@
-"""Treating several flat tensors of one dtype as a single sequence."""
+"""Treating several dense tensors, of any shapes and dtypes, as one sequence of bytes."""
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import torch
 
 from .backend import CPU
 
+Parts: TypeAlias = Sequence[torch.Tensor]
+
 NOTHING = torch.empty(0, dtype=torch.uint8, device=CPU)
 
+# Slicing the address space takes a twentieth of the time of making a flat view of a tensor and copying that.
+_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
-def length(parts: Sequence[torch.Tensor]) -> int:
-    return sum([part.numel() for part in parts])
+# Longer copies go through torch, which releases the GIL.
+_LONGEST_SLICE = 1 << 20
 
 
-def cut(parts: Sequence[torch.Tensor], size: int) -> Iterator[list[torch.Tensor]]:
-    """The sequence in chunks of `size` elements, the last one shorter. Each is a list of views."""
+def length(parts: Parts) -> int:
+    total = 0
+    for part in parts:
+        total += part.nbytes
+    return total
+
+
+def flat(part: torch.Tensor) -> torch.Tensor:
+    # Not view(-1), which leaves a single element its old stride, and so unfit to be seen as bytes.
+    return part if part.stride() == (1,) else part.as_strided((part.numel(),), (1,))
+
+
+def raw(part: torch.Tensor) -> torch.Tensor:
+    """Its bytes. Autograd does not see writes to them."""
+    return flat(part) if part.dtype is torch.uint8 else flat(part.data).view(torch.uint8)
+
+
+def memories(parts: Parts) -> list[memoryview]:
+    """The bytes of CPU tensors. These do not keep them alive, so use them at once."""
+    return [_MEMORY[(start := part.data_ptr()) : start + part.nbytes] for part in parts]
+
+
+def cut(parts: Parts, size: int) -> Iterator[list[torch.Tensor]]:
+    """The sequence in chunks of `size` bytes, the last one shorter."""
     chunk: list[torch.Tensor] = []
     room = size
     for part in parts:
-        while part.numel() >= room:
-            yield [*chunk, part[:room]]
-            chunk, part, room = [], part[room:], size
-        if part.numel():
+        left = part.nbytes
+        while left > room:
+            part = raw(part)
+            yield [*chunk, part[:room]] if room else chunk
+            chunk, part, left, room = [], part[room:], left - room, size
+        if left:
             chunk.append(part)
-            room -= part.numel()
+            room -= left
     if chunk:
         yield chunk
 
 
-def window(parts: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """One tensor on `device` to stand for the sequence: the sequence itself if it can, else a blank."""
-    if not parts:
-        return NOTHING.to(device)
+def window(parts: Parts, device: torch.device) -> torch.Tensor:
+    """Bytes on `device` to stand for the sequence: its own if they can, else blank ones."""
     if len(parts) == 1 and parts[0].device == device:
-        return parts[0]
-    return torch.empty(length(parts), dtype=parts[0].dtype, device=device)
+        return raw(parts[0])
+    return torch.empty(length(parts), dtype=torch.uint8, device=device) if parts or device != CPU else NOTHING
 
 
-def packed(parts: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """A `window` that holds the sequence's elements."""
+def packed(parts: Parts, device: torch.device) -> torch.Tensor:
+    """A `window` that holds the sequence's bytes."""
     whole = window(parts, device)
     pack(parts, whole)
     return whole
 
 
-def pack(parts: Sequence[torch.Tensor], whole: torch.Tensor) -> None:
-    """Copy the sequence into `whole`."""
-    if len(parts) > 1 and _all_on_host(parts, whole):
-        torch.cat(list(parts), out=whole)
-    else:
-        for part, place in _paired(parts, whole):
-            place.copy_(part)
+def pack(parts: Parts, whole: torch.Tensor) -> None:
+    """Copy the sequence into `whole`, which is as long."""
+    _copy(parts, whole, is_packing=True)
 
 
-def unpack(whole: torch.Tensor, parts: Sequence[torch.Tensor]) -> None:
-    """Copy `whole` into the sequence."""
-    if len(parts) > 1 and _all_on_host(parts, whole):
-        torch.split_with_sizes_copy(whole, [part.numel() for part in parts], out=list(parts))
-    else:
-        for part, place in _paired(parts, whole):
-            part.copy_(place)
+def unpack(whole: torch.Tensor, parts: Parts) -> None:
+    """Copy `whole` into the sequence, which is as long."""
+    _copy(parts, whole, is_packing=False)
+
+
+def _copy(parts: Parts, whole: torch.Tensor, *, is_packing: bool) -> None:
+    """Nothing moves where the two are the same memory."""
+    if length(parts) != whole.nbytes:
+        raise ValueError(f"{whole.nbytes} bytes do not match {length(parts)}")
+    origin, on_host, offset = whole.data_ptr(), whole.is_cpu, 0
+    for part in parts:
+        here, there, size = part.data_ptr(), origin + offset, part.nbytes
+        if here == there:
+            pass
+        elif on_host and size <= _LONGEST_SLICE and part.is_cpu:
+            sink, source = (there, here) if is_packing else (here, there)
+            _MEMORY[sink : sink + size] = _MEMORY[source : source + size]
+        else:
+            place = raw(whole)[offset : offset + size]
+            place.copy_(raw(part)) if is_packing else raw(part).copy_(place)
+        offset += size
+
+
+def fill(parts: Parts, data: memoryview) -> None:
+    """Overwrite CPU tensors from the start of `data`. Raises `ValueError` if that is too short."""
+    offset = 0
+    for part in parts:
+        start, size = part.data_ptr(), part.nbytes
+        _MEMORY[start : start + size] = data[offset : offset + size]
+        offset += size
 
 
 def from_bytes(data: bytearray | memoryview) -> torch.Tensor:
     """A view, not a copy."""
     return torch.frombuffer(data, dtype=torch.uint8) if len(data) else NOTHING
-
-
-def _all_on_host(parts: Sequence[torch.Tensor], whole: torch.Tensor) -> bool:
-    return whole.is_cpu and all(part.is_cpu for part in parts)
-
-
-def _paired(parts: Sequence[torch.Tensor], whole: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Each part with its place in `whole`, unless they are the same memory."""
-    if len(parts) == 1:
-        return [] if parts[0].data_ptr() == whole.data_ptr() else [(parts[0], whole)]
-    return list(zip(parts, whole.split_with_sizes([part.numel() for part in parts]), strict=True))

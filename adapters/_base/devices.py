@@ -23,5 +23,4 @@ def in_use(local_rank: int) -> torch.device:
 
 def home(kind: str, accelerator: Callable[[], torch.device]) -> torch.device:
     """Where a tensor from a device of that kind arrives."""
-    own = CPU if kind == "cpu" else accelerator()
-    return own if own.type == kind else CPU
+    return own if kind != "cpu" and (own := accelerator()).type == kind else CPU

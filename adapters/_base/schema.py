@@ -27,6 +27,8 @@ def check(value: Any, expected: Any, what: str) -> None:
         raise MalformedError(f"{what} is malformed{' at ' if place else ''}{place}")
 
 
+_UNIONS = (types.UnionType, typing.Union)
+
 _Finder: TypeAlias = Callable[[Any], str | None]
 
 
@@ -44,16 +46,29 @@ def _finder(expected: Any) -> _Finder:
             _first(fields, [value.get(name, ...) for name in fields], fields.values()) if type(value) is dict else ""
         )
     inner = [_finder(argument) for argument in arguments]
-    if origin in (types.UnionType, typing.Union):
+    if origin in _UNIONS:
         return lambda value: None if any(find(value) is None for find in inner) else ""
     if origin is list:
-        return lambda value: _first(count(), value, repeat(inner[0])) if type(value) is list else ""
+        return functools.partial(_in_list, _simple_types(arguments[0]), inner[0])
     if origin is tuple:
         return lambda value: _first(count(), value, inner) if type(value) is list and len(value) == len(inner) else ""
     if origin is dict:
         return lambda value: _first(value, value.values(), repeat(inner[1])) if type(value) is dict else ""
-    accepted = (int, float) if expected is float else (expected,)
+    accepted = _simple_types(expected)
     return lambda value: None if type(value) in accepted else ""
+
+
+def _simple_types(expected: Any) -> set[Any]:
+    """The types whose every value fits."""
+    if typing.get_origin(expected) in _UNIONS:
+        return {kind for option in typing.get_args(expected) for kind in _simple_types(option)}
+    return {int, float} if expected is float else {expected}
+
+
+def _in_list(simple: set[Any], find: _Finder, value: Any) -> str | None:
+    if type(value) is not list:
+        return ""
+    return None if simple.issuperset(map(type, value)) else _first(count(), value, repeat(find))
 
 
 def _first(keys: Iterable[Any], items: Iterable[Any], finders: Iterable[_Finder]) -> str | None:

@@ -89,7 +89,7 @@ class Job:
 
     def call(self, name: str, ranks: tuple[int, ...], seconds: float | None = None, *, counts: bool = True) -> Call:
         return Call(
-            name, ranks, Deadline(seconds or self.settings.timeout), site_of(sys._getframe()), self.local_rank, counts
+            name, ranks, Deadline(seconds or self.settings.timeout), site_of(sys._getframe(2)), self.local_rank, counts
         )
 
     def native(self, members: Members) -> Any:

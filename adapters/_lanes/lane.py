@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import threading
 import time
 import zlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -18,7 +20,7 @@ from .._control.builder import Builder
 from .._control.notices import Verdict
 from .._trace.files import State
 
-Terms: TypeAlias = dict[str, str]
+Terms: TypeAlias = Mapping[str, str]
 """What the members of a call must agree on, besides the collective and the order of ranks."""
 
 REFUSED = "refused"
@@ -64,7 +66,8 @@ class Call:
     local_rank: int
     counts: bool = True  # False if the members need not all make this call
     stream: Stream | None = None
-    terms: Terms = field(default_factory=dict)
+    terms: Terms = field(default_factory=dict)  # until it ends
+    fingerprint: bytes = b""
     arguments: Terms = field(default_factory=dict)  # the terms as recorded
     leaves: Sequence[LeafSpec] = ()
     leaf_count: int = 0
@@ -88,10 +91,7 @@ class Call:
 
     def describe(self, terms: Terms, leaves: Sequence[LeafSpec], leaf_count: int) -> Call:
         self.terms, self.leaves, self.leaf_count = terms, leaves[:LEAVES_RECORDED], leaf_count
-        # A value's outline and a refusal's reason may hold the program's dict keys, which count as data.
-        self.arguments = {name: text for name, text in terms.items() if name != REFUSED}
-        if "value" in terms:
-            self.arguments["value"] = f"{zlib.crc32(terms['value'].encode(errors='replace')):08x}"
+        self.fingerprint, self.arguments = _digest(self.name, self.ranks, *terms.items())
         return self
 
     def end(self, error: BaseException | None) -> None:
@@ -100,6 +100,15 @@ class Call:
         else:
             self.state = _STATES.get(type(error), "failed")
         self.terms, self.ended = {}, time.monotonic()
+
+
+@functools.lru_cache(256)
+def _digest(name: str, ranks: tuple[int, ...], *terms: tuple[str, str]) -> tuple[bytes, Terms]:
+    # A value's outline and a refusal's reason may hold the program's dict keys, which count as data.
+    arguments = {term: text for term, text in terms if term != REFUSED}
+    if "value" in arguments:
+        arguments["value"] = f"{zlib.crc32(arguments['value'].encode(errors='replace')):08x}"
+    return hashlib.blake2b(repr((name, ranks, sorted(terms))).encode(), digest_size=16).digest(), arguments
 
 
 _STATES: dict[type, State] = {PeerTimeoutError: "timed out", GroupBrokenError: "broken"}

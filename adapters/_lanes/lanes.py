@@ -53,13 +53,14 @@ class Lanes:
         self._lanes: dict[Address, Lane] = {}
         self._pairs: dict[Members, Bond] = {}
         self._queued: dict[Call, Callable[[], None]] = {}
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._closed = False
         self._failure: Future[str] = Future()
         self._control = Control(backend, connect, self._report, self._dump_on_failure, fresh=fresh)
 
     def run(self, address: Address, call: Call, task: Task[T]) -> T:
-        with self._changed:
+        with self._lock:
             lane = self._enter(address, call)
             work = self._queue(lane, call, task) if lane.calls else None
             if work is None:
@@ -74,7 +75,7 @@ class Lanes:
                 threads.start("lane", partial(self._work_off, lane))
 
     def start(self, address: Address, call: Call, task: Task[T]) -> Work[T]:
-        with self._changed:
+        with self._lock:
             lane = self._enter(address, call)
             work = self._queue(lane, call, task)
             if len(lane.calls) == 1:
@@ -85,7 +86,7 @@ class Lanes:
         return self._recorder.dump(folder, self._unfinished())
 
     def is_interrupted(self) -> bool:
-        with self._changed:
+        with self._lock:
             return any(map(_runs_on_this_thread, self._lanes.values()))
 
     def depart(self, handling: BaseException | None = None) -> None:
@@ -188,7 +189,7 @@ class Lanes:
         return task.result()
 
     def _end(self, lane: Lane, call: Call, error: BaseException | None) -> None:
-        with self._changed:
+        with self._lock:
             call.end(error)
             if lane.verdict is None:
                 # Numbers start again with each making.
@@ -196,7 +197,7 @@ class Lanes:
 
     def _advance(self, lane: Lane) -> bool:
         """End the running call's turn. True if another is waiting."""
-        with self._changed:
+        with self._lock:
             lane.calls.popleft()
             lane.runner = None
             if lane.calls:
@@ -208,11 +209,11 @@ class Lanes:
             return False
 
     def _drain(self, seconds: float | None) -> bool:
-        with self._changed:
+        with self._lock:
             return self._changed.wait_for(lambda: not any(lane.calls for lane in self._lanes.values()), seconds)
 
     def _departure(self, failure: str | None, handling: BaseException | None) -> Departure:
-        with self._changed:
+        with self._lock:
             live = [lane for lane in self._lanes.values() if lane.bond.channel or (lane.calls and not failure)]
             finished = {lane.bond.name: 0 for lane in live} | {
                 lane.name: lane.finished + sum(call.counts and not (call.ended or failure) for call in lane.calls)
@@ -221,13 +222,13 @@ class Lanes:
         return Departure(failure=failure, handling=None if handling is None else summarize(handling), finished=finished)
 
     def _report(self) -> Report:
-        with self._changed:
+        with self._lock:
             calls = activities(self._lanes.values())
             begun = {lane.name: lane.begun for lane in self._lanes.values()}
         return Report(calls=calls, begun=begun, line=str(main_thread_site()))
 
     def _unfinished(self) -> list[Call]:
-        with self._changed:
+        with self._lock:
             return [call for lane in self._lanes.values() for call in lane.calls]
 
     def _dump_on_failure(self) -> None:

@@ -56,7 +56,7 @@ def _meet_and_build(watch: Watch) -> Channel:
         return go
 
     # Native making cannot be cancelled, so nobody enters it before all are known to be coming.
-    with watch.translating():
+    with watch:
         try:
             watch.wait(control.clerk.until(meet))
         except BaseException:
@@ -77,7 +77,7 @@ def release(watch: Watch) -> None:
         return True
 
     watch.peers_may_leave = True
-    with watch.translating():
+    with watch:
         # The program's store may go with its world, as soon as its host has seen that all are done.
         with contextlib.suppress(*([] if control.board.fresh else [StoreLostError])):
             watch.wait(control.board.part(blueprint.key, len(bond.members)))

@@ -68,7 +68,7 @@ def _record(call: Call, to_epoch: float) -> files.Record:
         number=call.number if call.counts or call.state != "completed" else 0,
         ranks=list(call.ranks),
         operation=call.name,
-        arguments=call.arguments,
+        arguments=dict(call.arguments),
         leaves=[files.Leaf(kind=kind, dtype=dtype, shape=list(shape)) for kind, dtype, shape in call.leaves],
         leaf_count=call.leaf_count,
         file=call.site.file,

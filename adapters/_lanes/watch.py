@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -50,17 +49,18 @@ _FOR_PAIRS = _Advice(
 class Watch:
     """Belongs to the call whose turn it is. Whatever it raises has broken the bond, for every member."""
 
+    helpers: Sequence[int] = ()  # non-members that the current wait depends on
+    peers_may_leave = False  # they are past the point where this call needs them
+
     def __init__(self, control: Control, lane: Lane, call: Call, failure: Future[str]) -> None:
         self.control = control
         self.lane = lane
         self.bond = lane.bond
         self.call = call
         self._own_failure = failure
-        self.helpers: Sequence[int] = ()  # non-members that the current wait depends on
-        self.peers_may_leave = False  # they are past the point where this call needs them
 
     def wait(self, ready: Ready) -> None:
-        pause = min(_FIRST_PAUSE, self.call.deadline.remaining)
+        pause = min(_FIRST_PAUSE, self.call.deadline.seconds)
         while not ready(pause):
             if self._own_failure.done():
                 raise self._break(self._failure([self._rank], f"rank {self._rank} {self._own_failure.result()}"))
@@ -82,14 +82,11 @@ class Watch:
         if self.bond.verdict:
             raise self.error(self.bond.verdict, was_waiting=True)
 
-    @contextlib.contextmanager
-    def translating(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """Around calls into the backend or the store: what they raise means that somebody has gone."""
-        try:
-            yield
-        except Error:
-            raise
-        except Exception as cause:
+
+    def __exit__(self, kind: object, cause: BaseException | None, trace: object) -> None:
+        if isinstance(cause, Exception) and not isinstance(cause, Error):
             raise self._break(self._posted_verdict() or self._breakdown(cause)) from cause
 
     def give_up(self, reason: BaseException) -> None:

@@ -19,6 +19,8 @@ _OPS = {op: op for op in ("sum", "mean", "min", "max", "prod")} | {
 
 
 def read_op(op: object) -> str:
+    if type(op) is str and op in _OPS:
+        return _OPS[op]
     name = op if isinstance(op, str) else read_torch_op(op)
     if name is None or name.lower() not in _OPS:
         raise ValueError(f"op must be 'sum', 'mean', 'min', 'max' or 'prod', got {name or op!r}")

@@ -53,7 +53,7 @@ def fold(rows: Sequence[torch.Tensor], op: str, out: torch.Tensor) -> None:
         fold([row.view(signed) ^ flip for row in rows], op, out.view(signed))
         out.view(signed).bitwise_xor_(flip)
         return
-    working = working_dtype(dtype)
+    working = _WIDER.get(dtype, dtype)
     combine = _COMBINE[op]
     if dtype.is_complex:
         combine, rows = _multiply_complex if op == "prod" else _add_complex, [row.resolve_conj() for row in rows]
@@ -77,6 +77,8 @@ def divide(total: torch.Tensor, count: int) -> None:
 
 def check_number(number: Number, op: str) -> Number:
     """As one of Python's own four types."""
+    if type(number) is float:
+        return number
     if isinstance(number, complex):
         result_dtype(torch.complex128, op)
         return complex(number)
@@ -86,18 +88,23 @@ def check_number(number: Number, op: str) -> Number:
 
 
 def fold_numbers(numbers: Sequence[Any], op: str) -> Number:
-    """In the widest type that any member has."""
-    kind = next(kind for kind in (complex, float, int, bool) if any(type(each) is kind for each in numbers))
+    """In the widest type that any has. The result may be folded again, and is then to be `finished`."""
+    kinds = set(map(type, numbers))
+    kind: type = complex if complex in kinds else float if float in kinds else int if int in kinds else bool
     if kind is bool and op not in ("sum", "mean"):
         return any(numbers) if op == "max" else all(numbers)
-    values: list[Any] = [(int if kind is bool else kind)(each) for each in numbers]
+    values: list[Any] = [*map(int if kind is bool else kind, numbers)]
     if op in ("min", "max"):
         extreme: Number = math.nan if any(map(math.isnan, values)) else (min if op == "min" else max)(values)
         return extreme
     total: Number = functools.reduce(operator.mul if op == "prod" else operator.add, values)
+    return total
+
+
+def finished(total: Number, op: str, count: int) -> Number:
     if op == "mean":
-        return total / len(values)
-    return _within_int64(total) if isinstance(total, int) else total
+        return total / count
+    return _within_int64(total) if type(total) is int else total
 
 
 def _within_int64(number: int) -> int:

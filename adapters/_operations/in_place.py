@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator
 from typing import Any
 
 from .._lanes.lane import LEAVES_RECORDED
@@ -11,7 +10,7 @@ from .._lanes.watch import Watch
 from .._values import tensors
 from .._values.parcel import Body, Parcel
 from .._values.targets import Targets
-from . import reducing
+from . import opening, reducing
 from .arithmetic import result_dtype
 from .link import Link
 from .opening import NO_PARCEL, Opening
@@ -20,11 +19,10 @@ from .operation import Operation
 
 class _InPlace(Operation):
     def __init__(self, value: Any) -> None:
-        self._value = list(value) if isinstance(value, Iterator) else value
+        self._value = list(value) if hasattr(value, "__next__") else value
         self._targets = Targets(self._value)
         self._was_written = True
-        self.terms = {"value": self._targets.outline}
-        self.leaves = [tensors.spec(each) for each in self._targets.tensors[:LEAVES_RECORDED]]
+        self.leaves = [*map(tensors.spec, self._targets.tensors[:LEAVES_RECORDED])]
         self.leaf_count = len(self._targets.tensors)
 
     def communicate(self, watch: Watch) -> None:
@@ -47,29 +45,30 @@ class AllReduceInPlace(_InPlace):
         self.terms = reducing.terms(self._targets.outline, op, deterministic)
         self._deterministic = deterministic
         self._checks = checks
-        for dtype in {each.dtype for each in self._targets.flat}:
+        self._buckets = reducing.buckets(self._targets.dense, self._targets.dense)
+        for dtype, *_ in self._buckets:
             if (result := result_dtype(dtype, self._op)) is not dtype:
                 raise TypeError(f"the {self._op} of {dtype} is {result}, which cannot be put in place; use all_reduce")
 
     def _fill(self, link: Link) -> None:
-        flat = self._targets.flat
-        reducing.all_reduce(link, flat, flat, self._op, deterministic=self._deterministic, opens=self._checks)
+        reducing.all_reduce(link, self._buckets, self._op, deterministic=self._deterministic, checks=self._checks)
 
 
 class BroadcastInPlace(_InPlace):
     def __init__(self, value: Any, root: int, *, checks: bool) -> None:
         super().__init__(value)
+        self.terms = {"value": self._targets.outline}
         self._root = root
         self._checks = checks
 
     def _fill(self, link: Link) -> None:
-        flat, root = self._targets.flat, self._root
-        body = Body.of(tensors.raw(each) for each in flat)
+        body, root = Body.of(self._targets.dense), self._root
         self._was_written = link.me != root
-        if self._checks or reducing.is_small(flat, link.size):
-            parcel = Parcel(b"", body) if link.me == root else NO_PARCEL
+        if not link.is_large and reducing.rides(body, link):
             sinks = [body if member == root else NO_PARCEL.body for member in range(link.size)]
-            Opening(link, [parcel] * link.size).deliver(sinks, root)
-        else:
-            link.stream_broadcast(body.host, root)
-            link.stream_broadcast(body.device, root, on_device=True)
+            Opening(link, [Parcel(b"", body) if link.me == root else NO_PARCEL] * link.size).deliver(sinks, root)
+            return
+        if self._checks:
+            opening.check(link)
+        link.stream_broadcast(body.host, root)
+        link.stream_broadcast(body.device, root, on_device=True)

@@ -11,6 +11,12 @@ OPENING = 256 << 10
 PACKED = 64 << 10
 """Between two ranks, buffers of fewer bytes are packed together. The others go from where they lie."""
 
+MOST_PEERS = 16
+"""In a larger group, a call avoids a message for each member where it can."""
+
+BRANCHES = 8
+"""Of the tree in which such a group reduces what its backend cannot."""
+
 _LEAST_ROOM = 256
 
 

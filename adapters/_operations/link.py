@@ -9,6 +9,7 @@ import torch
 
 from .._base import buffers, devices
 from .._base.backend import CPU, Channel
+from .._base.buffers import Parts
 from .._base.single import SoloChannel
 from .._lanes import making
 from .._lanes.watch import Watch
@@ -16,18 +17,21 @@ from . import limits
 
 T = TypeVar("T")
 
-Parts = Sequence[torch.Tensor]
+_SOLO = SoloChannel()
 
 
 class Link:
+    is_confirmed = False  # whether a large group has compared its fingerprints
+
     def __init__(self, watch: Watch) -> None:
-        ranks = watch.call.ranks
+        ranks, bond = watch.call.ranks, watch.bond
         self.watch = watch
         self.size = len(ranks)
         self.me = ranks.index(watch.control.backend.rank)
-        self.channel: Channel = SoloChannel() if self.size == 1 else making.connect(watch)
-        # For each of the channel's positions, the caller's.
-        self._order = sorted(range(self.size), key=ranks.__getitem__)
+        self.is_large = self.size > limits.MOST_PEERS
+        self.channel: Channel = _SOLO if self.size == 1 else bond.channel or making.connect(watch)
+        # For each of the channel's positions, the caller's; None if they are the same.
+        self._order = None if ranks == bond.members else sorted(range(self.size), key=ranks.__getitem__)
 
     def accelerator(self) -> torch.device:
         return devices.in_use(self.watch.call.local_rank)
@@ -36,29 +40,42 @@ class Link:
         """Where data must lie to travel. For accelerator data this is a collective."""
         if not on_device:
             return CPU
-        with self.watch.translating():
+        with self.watch:
             return self.channel.carrier(self.accelerator(), self.watch.wait)
 
     def exchange(self, messages: Sequence[bytearray], capacity: int) -> list[memoryview]:
-        with self.watch.translating():
+        with self.watch:
             received = self.channel.exchange(self._for_channel(messages), capacity, self.watch.wait)
+        if self._order is None:
+            return list(received)
         return [message for _, message in sorted(zip(self._order, received, strict=True), key=lambda pair: pair[0])]
 
     def all_reduce(self, buffer: torch.Tensor, op: str) -> None:
-        with self.watch.translating():
+        with self.watch:
             self.channel.all_reduce(buffer, op, self.watch.wait)
 
     def all_to_all(self, sends: Parts, receives: Parts) -> None:
         """One chunk of bytes, on the carrier. This rank's own entries are ignored."""
         sends, receives = list(sends), list(receives)
-        sends[self.me] = receives[self.me] = sends[self.me][:0]
-        with self.watch.translating():
+        sends[self.me] = receives[self.me] = buffers.window((), sends[self.me].device)
+        with self.watch:
             self.channel.all_to_all(self._for_channel(sends), self._for_channel(receives), self.watch.wait)
 
+    def all_gather(self, places: Parts) -> None:
+        """One chunk of bytes, on the carrier. Each member has filled its own place."""
+        with self.watch:
+            self.channel.all_gather(self._for_channel(places), self._position(self.me), self.watch.wait)
+
     def stream_all_to_all(
-        self, sends: Sequence[Parts], receives: Sequence[Parts], longest: int, *, on_device: bool = False
+        self,
+        sends: Sequence[Parts],
+        receives: Sequence[Parts],
+        longest: int,
+        *,
+        on_device: bool = False,
+        alike: bool = False,
     ) -> None:
-        """Sequences of bytes, of which the `longest` between any two members is known to all."""
+        """The `longest` between any two members is known to all. `alike`: every member sends all peers the same."""
         if longest == 0:
             return
         carrier = self.carrier(on_device=on_device)
@@ -72,7 +89,10 @@ class Link:
             packed = {key: buffers.packed(next(chunks, ()), carrier) for key, chunks in outgoing.items()}
             places = [next(chunks, []) for chunks in incoming]
             windows = [buffers.window(place, carrier) for place in places]
-            self.all_to_all([packed.get(id(parts), nothing) for parts in sends], windows)
+            if alike:
+                self.all_gather([*windows[: self.me], packed[id(sends[peers[0]])], *windows[self.me + 1 :]])
+            else:
+                self.all_to_all([packed.get(id(parts), nothing) for parts in sends], windows)
             for window, place in zip(windows, places, strict=True):
                 buffers.unpack(window, place)
 
@@ -81,10 +101,13 @@ class Link:
         for chunk in buffers.cut(parts, limits.CHUNK):
             carrier = self.carrier(on_device=on_device)
             window = (buffers.packed if self.me == root else buffers.window)(chunk, carrier)
-            with self.watch.translating():
-                self.channel.broadcast(window, self._order.index(root), self.watch.wait)
+            with self.watch:
+                self.channel.broadcast(window, self._position(root), self.watch.wait)
             if self.me != root:
                 buffers.unpack(window, chunk)
 
-    def _for_channel(self, items: Sequence[T]) -> list[T]:
-        return [items[position] for position in self._order]
+    def _position(self, member: int) -> int:
+        return member if self._order is None else self._order.index(member)
+
+    def _for_channel(self, items: Sequence[T]) -> Sequence[T]:
+        return items if self._order is None else [items[position] for position in self._order]

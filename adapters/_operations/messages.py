@@ -15,6 +15,7 @@ import torch
 
 from .._base import buffers, devices
 from .._base.backend import CPU, DirectChannel
+from .._base.buffers import Parts
 from .._base.errors import MalformedError
 from .._lanes import making
 from .._lanes.lane import LEAVES_RECORDED, Stream
@@ -22,7 +23,6 @@ from .._lanes.watch import Watch
 from .._values.decoding import Arrival
 from .._values.encoding import encode
 from . import limits
-from .link import Parts
 from .operation import Operation
 
 _PREFIX = struct.Struct("<3Q")
@@ -51,11 +51,8 @@ class Send(Operation):
     def communicate(self, watch: Watch) -> None:
         wire, (head, body, *_) = _Wire(watch, self._stream), self._parcel
         lengths = _Lengths(len(head), buffers.length(body.host), buffers.length(body.device))
-        text = _PREFIX.pack(*lengths) + (head if lengths.head_rides else b"")
-        envelope = bytearray(len(text) + (lengths.host if lengths.host_rides else 0))
-        envelope[: len(text)] = text
-        if lengths.host_rides and lengths.host:
-            buffers.pack(body.host, buffers.from_bytes(memoryview(envelope)[len(text) :]))
+        riders = buffers.memories(body.host if lengths.host_rides else ())
+        envelope = bytearray().join([_PREFIX.pack(*lengths), head if lengths.head_rides else b"", *riders])
         wire.send_envelope(buffers.from_bytes(envelope))
         if not lengths.head_rides:
             wire.send([buffers.from_bytes(bytearray(head))])
@@ -71,7 +68,7 @@ class Receive(Operation):
     def communicate(self, watch: Watch) -> None:
         wire, call = _Wire(watch, self._stream), watch.call
         envelope = wire.receive_envelope(_PREFIX.size + limits.room(2))
-        content = memoryview(envelope.numpy())  # type: ignore[arg-type]
+        (content,) = buffers.memories([envelope])
         lengths = _Lengths(*_PREFIX.unpack_from(content))
         end_of_head = _PREFIX.size + lengths.head
         head = content[_PREFIX.size : end_of_head] if lengths.head_rides else memoryview(bytearray(lengths.head))
@@ -84,7 +81,7 @@ class Receive(Operation):
         if (buffers.length(body.host), buffers.length(body.device)) != (lengths.host, lengths.device):
             raise MalformedError("a received header is malformed: it describes other bytes than its sender announced")
         if lengths.host_rides:
-            buffers.unpack(envelope[end_of_head : end_of_head + lengths.host], body.host)
+            buffers.fill(body.host, content[end_of_head:])
         wire.receive(() if lengths.host_rides else body.host)
         wire.receive(body.device)
 
@@ -105,13 +102,13 @@ class _Wire:
         self._route = (watch.bond.members.index(stream.peer), stream.tag, watch.wait)
 
     def send_envelope(self, envelope: torch.Tensor) -> None:
-        with self._watch.translating():
+        with self._watch:
             self._channel.send([envelope], *self._route, expected=False)
         self._watch.call.met = time.monotonic()
 
     def receive_envelope(self, capacity: int) -> torch.Tensor:
         envelope = torch.empty(capacity, dtype=torch.uint8, device=CPU)
-        with self._watch.translating():
+        with self._watch:
             self._channel.receive([envelope], *self._route, expected=False)
         self._watch.call.met = time.monotonic()
         return envelope
@@ -119,13 +116,13 @@ class _Wire:
     def send(self, parts: Parts) -> None:
         for batch in _batches(parts):
             messages = [buffers.packed(run, CPU) for run in batch]
-            with self._watch.translating():
+            with self._watch:
                 self._channel.send(messages, *self._route, expected=True)
 
     def receive(self, parts: Parts) -> None:
         for batch in _batches(parts):
             windows = [buffers.window(run, CPU) for run in batch]
-            with self._watch.translating():
+            with self._watch:
                 self._channel.receive(windows, *self._route, expected=True)
             for window, run in zip(windows, batch, strict=True):
                 buffers.unpack(window, run)
@@ -133,9 +130,9 @@ class _Wire:
 
 def _batches(parts: Parts) -> Iterator[list[Sequence[torch.Tensor]]]:
     """Runs of parts, one for each message, in batches that need less than two chunks of scratch memory."""
-    runs = list(buffers.cut([part for part in parts if part.numel() < limits.PACKED], limits.CHUNK))
+    runs = list(buffers.cut([part for part in parts if part.nbytes < limits.PACKED], limits.CHUNK))
     for part in parts:
-        if part.numel() >= limits.PACKED:
+        if part.nbytes >= limits.PACKED:
             runs += buffers.cut([part], limits.CHUNK)
     batch: list[Sequence[torch.Tensor]] = []
     scratch = 0

@@ -9,7 +9,7 @@ from typing import Any
 from .._base.errors import MismatchError, name_ranks, show_group
 from .._lanes.lane import REFUSED, Call, Terms
 
-Statement = tuple[str, list[int], Terms, str]
+Statement = tuple[str, list[int], dict[str, str], str]
 """A member's collective, ranks, terms and call site."""
 
 _WIDTH = 200

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -12,10 +12,10 @@ from .._lanes.watch import Watch
 from .._values.decoding import Arrival
 from .._values.encoding import encode
 from .._values.nest import Nest
-from .._values.parcel import Parcel
+from .._values.parcel import Body, Parcel
 from .concatenation import Join
 from .link import Link
-from .opening import NO_PARCEL, Opening
+from .opening import NO_PARCEL, Announcement, Opening
 from .operation import Operation
 
 _TRACKS = b"tracks"
@@ -25,6 +25,8 @@ class Move(Operation):
     """Sends each member its parcel. A rank's own goes the same way, so no result aliases an input."""
 
     is_differentiable = True
+    _only_sender: int | None = None
+    _alike = False
 
     def __init__(self, parcels: Sequence[Parcel], *, allow_pickle: bool) -> None:
         self._parcels = parcels
@@ -35,7 +37,6 @@ class Move(Operation):
         self.sends_tracked = bool(self.inputs)
         self._allow_pickle = allow_pickle
         self._records = {name: record for parcel in self._distinct for name, record in parcel.records.items()}
-        self._only_sender: int | None = None
 
     def communicate(self, watch: Watch) -> None:
         link = Link(watch)
@@ -44,8 +45,8 @@ class Move(Operation):
             Arrival(head, opening.most_bytes_from(member), link.accelerator) if head else None
             for member, head in enumerate(opening.heads)
         ]
-        sinks = [arrival.body if arrival else NO_PARCEL.body for arrival in self._arrivals]
-        opening.deliver(sinks, self._only_sender)
+        sinks = self._sinks()
+        opening.deliver(sinks, self._only_sender, alike=self._alike)
         sinks[link.me].copy_from(self._parcels[link.me].body)
         self.outputs = [tensor for arrival in self._arrivals if arrival for tensor in arrival.tracked]
         if not self.outputs and _TRACKS in opening.notes:
@@ -68,7 +69,12 @@ class Move(Operation):
         """The values that arrived, in group order."""
         return [each.value(allow_pickle=self._allow_pickle, records=self._records) for each in self._arrivals if each]
 
-    def _open(self, link: Link) -> Opening:
+    def _sinks(self) -> Sequence[Body]:
+        return [arrival.body if arrival else NO_PARCEL.body for arrival in self._arrivals]
+
+    def _open(self, link: Link) -> Opening | Announcement:
+        if link.is_large and self._only_sender is not None:
+            return Announcement(link, self._parcels[link.me], self._only_sender)
         return Opening(link, self._parcels, _TRACKS if self.sends_tracked else b"")
 
 
@@ -105,20 +111,33 @@ class Gather(Move):
 
     def __init__(self, value: Any, ranks: Sequence[int], root: int | None, dim: Any, *, allow_pickle: bool) -> None:
         self._join = None if dim is None else Join(value, dim)
-        self.root = root
+        self._joined: torch.Tensor | None = None
+        self.root, self._alike = root, root is None
         parcel = _encode(value, allow_pickle)
         self.terms = {"dim": str(self._join.dim if self._join else None)}
         parcels = [parcel if root in (None, member) else NO_PARCEL for member in range(len(ranks))]
         super().__init__(parcels, allow_pickle=allow_pickle)
 
     def result(self) -> Any:
+        if self._joined is not None:
+            return self._joined
         values = super().result() or None
         return values if self.outputs or not values else self.finish(values)
 
     def finish(self, result: Any) -> Any:
         return self._join.apply(result) if self._join else result
 
-    def _open(self, link: Link) -> Opening:
+    def _sinks(self) -> Sequence[Body]:
+        """Lone tensors that are joined end to end arrive in their places."""
+        pieces = [each.lone_tensor if each and not each.tracked else None for each in self._arrivals]
+        if not (self._join and self._join.is_end_to_end(pieces)):
+            return super()._sinks()
+        blanks = cast(list[torch.Tensor], pieces)
+        lengths = [each.shape[0] for each in blanks]
+        self._joined = blanks[0].new_empty(sum(lengths), *blanks[0].shape[1:])
+        return [Body.of([place]) for place in self._joined.split_with_sizes(lengths)]
+
+    def _open(self, link: Link) -> Opening | Announcement:
         if self._join is None:
             return super()._open(link)
         opening = Opening(link, self._parcels, self._join.note)

@@ -2,10 +2,14 @@
 
 The opening tells everyone the source's shapes, and brings the value's structure from its first rank.
 If a function places the destination, a second one tells everyone what it said.
+
+A small move is then done in one round if it is like the last between those layouts: each rank sends its data
+with the opening on that guess, and it counts if all have guessed right.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,18 +19,23 @@ from .._base.errors import summarize
 from .._lanes.lane import LEAVES_RECORDED
 from .._lanes.watch import Watch
 from .._layouts.placements import Grid, Partial, Placements, Replicate
+from .._layouts.schedule import Route
 from .._values import tensors
 from .._values.decoding import Arrival
 from .._values.encoding import encode
 from .._values.nest import Nest, Path
+from .._values.parcel import Body, Parcel
 from . import survey
 from .link import Link
 from .mismatch import mismatch
 from .opening import NO_PARCEL, Opening
 from .operation import Operation
-from .relocation import relocate
+from .relocation import messages_in_advance, relocate
 
 Placer = Callable[[Path, int], Placements]
+
+_GUESS = b"guess"  # no skeleton's head starts so
+_Memory = list[tuple[bytes, tuple[Route, ...]]]
 
 
 class Side(NamedTuple):
@@ -66,7 +75,14 @@ class Redistribution(Operation):
     def communicate(self, watch: Watch) -> None:
         link = Link(watch)
         first = watch.call.ranks.index(self._src.grid.ranks[0])
-        opening = Opening(link, [self._skeleton if link.me == first else NO_PARCEL] * link.size, self._note)
+        pieces = [tensors.plain(each) for each in self.inputs]
+        # Each placement is in the terms or in a note, unless a function says it after the opening.
+        may_guess = not (
+            self._skeleton.head or callable(self._dst.placements) or callable((self._grad or self._dst).placements)
+        )
+        memory = _memory(self._me, self._note, *self.terms.values())
+        guess = _guessed_parcels(link, memory, pieces) if may_guess else None
+        opening = Opening(link, guess or [self._skeleton if link.me == first else NO_PARCEL] * link.size, self._note)
         self._receive_skeleton(link, opening, first)
         notes = dict(zip(watch.call.ranks, opening.notes, strict=True))
         try:
@@ -77,7 +93,10 @@ class Redistribution(Operation):
             had = [misfit.had.get(rank, "") for rank in watch.call.ranks]
             raise mismatch(watch.call, f"{misfit.problem}{where}", had) from None
         self._sources = found.sources
-        self._results = relocate(link, there, [tensors.plain(each) for each in self.inputs])
+        memory[:] = [(_GUESS + found.digest, there)]
+        self._results = relocate(
+            link, there, pieces, opening if set(opening.heads) == {_GUESS + found.digest} else None
+        )
         self.tracked, self.there = found.tracked, tuple(there[index] for index in found.tracked)
         self.outputs = [self._results[index] for index in found.tracked]
 
@@ -101,7 +120,7 @@ class Redistribution(Operation):
 
     def _receive_skeleton(self, link: Link, opening: Opening, first: int) -> None:
         """The value with None for its tensors. Without one, it is a lone tensor or like this rank's own."""
-        if not opening.heads[first]:
+        if not opening.heads[first] or opening.heads[first].startswith(_GUESS):
             self._frame = self._nest or Nest(None)
             return
         arrival = Arrival(opening.heads[first], opening.most_bytes_from(first), link.accelerator)
@@ -128,6 +147,19 @@ class Redistribution(Operation):
         except Exception as error:
             return summarize(error)
         return wishes
+
+
+@functools.lru_cache(32)
+def _memory(*call: object) -> _Memory:
+    """Holds the head and routes of the last such call, if there was one."""
+    return []
+
+
+def _guessed_parcels(link: Link, memory: _Memory, pieces: Sequence[torch.Tensor]) -> list[Parcel] | None:
+    for head, routes in memory.copy():
+        if messages := messages_in_advance(link, routes, pieces):
+            return [Parcel(head, Body([message], [])) for message in messages]
+    return None
 
 
 def _input(leaf: Any) -> torch.Tensor | None:

@@ -1,114 +1,185 @@
-"""Reducing flat tensors between members: in the opening if they are small, else chunk by chunk."""
+"""Reducing dense tensors between members: in the opening if they are small, else chunk by chunk."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import NamedTuple
 
 import torch
 
 from .._base import buffers
+from .._base.buffers import Parts
 from .._lanes.lane import Terms
 from .._values.parcel import Body, Parcel
-from .._values.tensors import raw
-from . import limits
-from .arithmetic import divide, fold
-from .link import Link, Parts
-from .opening import NO_PARCEL, Opening
+from . import limits, tree
+from .arithmetic import divide, fold, result_dtype, working_dtype
+from .link import Link
+from .opening import NO_PARCEL, Opening, confirm
+
+
+class Bucket(NamedTuple):
+    """Tensors of one dtype and kind of device, which are reduced as one."""
+
+    dtype: torch.dtype
+    on_device: bool
+    sources: Parts
+    results: Parts  # one may be its source
 
 
 def terms(outline: str, op: str, deterministic: bool) -> Terms:
-    return {"value": outline, "op": op} | ({"deterministic": "True"} if deterministic else {})
+    return {"value": outline, "op": op, "deterministic": "True"} if deterministic else {"value": outline, "op": op}
+
+
+def buckets(sources: Parts, results: Parts) -> list[Bucket]:
+    """The widest dtypes first, so that none is misaligned in a message."""
+    kinds = [(source.dtype, not source.is_cpu) for source in sources]
+    distinct = dict.fromkeys(kinds)
+    if len(distinct) == 1:
+        return [Bucket(*kinds[0], sources, results)]
+    return [
+        Bucket(*kind, *([*compress(parts, map(kind.__eq__, kinds))] for parts in (sources, results)))
+        for kind in sorted(distinct, key=lambda kind: -kind[0].itemsize)
+    ]
+
+
+class Note(NamedTuple):
+    """What each member has to tell the others, beside its tensors."""
+
+    text: bytes = b""
+    merge: Callable[[Sequence[bytes]], bytes] | None = None  # several into one that says the same, if that can be
+    longest: int = 0  # of any merger
+
+
+_NO_NOTE = Note()
 
 
 def all_reduce(
     link: Link,
-    sources: Parts,
-    results: Parts,
+    grouped: Sequence[Bucket],
     op: str,
     *,
     deterministic: bool,
-    opens: bool = True,
-    note: bytes = b"",
+    checks: bool = True,
+    note: Note = _NO_NOTE,
     root: int | None = None,
-) -> list[bytes]:
-    """Fill `results`, for certain only on `root` if there is one. Returns every member's note, if it `opens`."""
-    if not is_small(sources, link.size):
-        notes = Opening(link, note=note).notes if opens else []
-        reduce_in_chunks(link, sources, results, op, deterministic=deterministic)
+) -> Sequence[bytes]:
+    """Fill the results, for certain only on `root` if there is one. Returns the members' notes, perhaps merged."""
+    parcel = _parcel(grouped)
+    if link.is_large or not rides(parcel.body, link):
+        notes = _open_with(link, note) if checks else []
+        reduce_in_chunks(link, grouped, op, deterministic=deterministic)
         return notes
-    parcel = parcel_of(sources)
-    opening = Opening(link, [parcel if root in (None, each) else NO_PARCEL for each in range(link.size)], note)
-    if root in (None, link.me):
-        fold_parcels(link, opening, sources, results, op)
+    parcels = [parcel] * link.size if root is None else [parcel if n == root else NO_PARCEL for n in range(link.size)]
+    opened = Opening(link, parcels, note.text)
+    if root is None or root == link.me:
+        _fold_bodies(opened, grouped, op)
     else:
-        opening.deliver([NO_PARCEL.body] * link.size)
-    return opening.notes
+        opened.deliver([NO_PARCEL.body] * link.size)
+    return opened.notes
 
 
-def _buckets(tensors: Parts) -> list[list[int]]:
-    """The indices of the non-empty tensors, grouped by dtype and kind of device."""
-    found: dict[tuple[torch.dtype, bool], list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        if tensor.numel():
-            found.setdefault((tensor.dtype, tensor.is_cpu), []).append(index)
-    return list(found.values())
+def reduce_scatter(link: Link, grouped: Sequence[Sequence[Bucket]], op: str, note: bytes) -> list[bytes]:
+    """`grouped` has each member's share of this rank's input; only this member's results count."""
+    parcels = [_parcel(share) for share in grouped]
+    if all(rides(parcel.body, link) for parcel in parcels):
+        opened = Opening(link, parcels, note)
+        _fold_bodies(opened, grouped[link.me], op)
+        return opened.notes
+    notes = Opening(link, note=note).notes
+    for shares in zip(*grouped, strict=True):
+        own = shares[link.me]
+        carrier, dtype = link.carrier(on_device=own.on_device), result_dtype(own.dtype, op)
+        count = max(limits.CHUNK // link.size // dtype.itemsize, 1)
+        chunks = [buffers.cut(share.sources, count * own.dtype.itemsize) for share in shares]
+        places = buffers.cut(own.results, count * dtype.itemsize)
+        for _ in range(0, max(buffers.length(share.sources) for share in shares), count * own.dtype.itemsize):
+            place = next(places, [])
+            window = buffers.window(place, carrier)
+            slices = [buffers.packed(next(each, []), carrier).view(own.dtype) for each in chunks]
+            _fold_slices(link, slices, window.view(dtype), op)
+            buffers.unpack(window, place)
+    return notes
 
 
-def is_small(tensors: Parts, size: int) -> bool:
-    return all(tensor.is_cpu for tensor in tensors) and sum([tensor.nbytes for tensor in tensors]) <= limits.room(size)
+def rides(body: Body, link: Link) -> bool:
+    return not body.device and buffers.length(body.host) <= limits.room(link.size)
 
 
-def parcel_of(tensors: Parts) -> Parcel:
-    """For `fold_parcels`. It needs no head, since the members have agreed on the shapes."""
-    return Parcel(b"", Body.of(raw(tensors[index]) for bucket in _buckets(tensors) for index in bucket))
-
-
-def fold_parcels(link: Link, opening: Opening, own: Parts, results: Parts, op: str) -> None:
-    """Receive from every member the like of `own`, and reduce them here."""
-    grouped = _buckets(own)
-    stacks = [own[bucket[0]].new_empty(link.size, sum([own[index].numel() for index in bucket])) for bucket in grouped]
-    rows = [raw(stack).unbind() for stack in stacks]
-    for bucket, stack in zip(grouped, stacks, strict=True):
-        buffers.pack([own[index] for index in bucket], stack[link.me])
-    sinks = [Body.of(each[member] for each in rows) for member in range(link.size)]
-    opening.deliver(sinks)
-    for bucket, stack in zip(grouped, stacks, strict=True):
-        places = [results[index] for index in bucket]
-        window = buffers.window(places, stack.device)
-        fold(stack.unbind(), op, window)
-        buffers.unpack(window, places)
-
-
-def reduce_in_chunks(link: Link, sources: Parts, results: Parts, op: str, *, deterministic: bool) -> None:
-    """Every member gets every result. A result may be its source."""
-    for bucket in _buckets(sources):
-        inputs, outputs = [sources[index] for index in bucket], [results[index] for index in bucket]
-        carrier = link.carrier(on_device=not inputs[0].is_cpu)
-        dtype, native_op = inputs[0].dtype, "sum" if op == "mean" else op
+def reduce_in_chunks(link: Link, grouped: Sequence[Bucket], op: str, *, deterministic: bool) -> None:
+    """Every member gets every result."""
+    for dtype, on_device, sources, results in grouped:
+        carrier, wide = link.carrier(on_device=on_device), result_dtype(dtype, op)
+        native_op = "sum" if op == "mean" else op
         parts_of = dtype.to_real() if dtype.is_complex and native_op == "sum" else dtype
-        native = not deterministic and dtype is outputs[0].dtype and (parts_of, native_op) in link.channel.reducible
-        count = max(limits.CHUNK // outputs[0].itemsize, 1)
-        for chunk, place in zip(buffers.cut(inputs, count), buffers.cut(outputs, count), strict=True):
+        native = not deterministic and dtype is wide and (parts_of, native_op) in link.channel.reducible
+        native &= link.is_large or not link.channel.is_slow_to_reduce
+        by_tree = link.is_large and not deterministic and buffers.length(sources) <= limits.OPENING
+        count = max(limits.CHUNK // (1 if native else 2) // wide.itemsize, 1)  # slices stay in the cache
+        chunks, places = buffers.cut(sources, count * dtype.itemsize), buffers.cut(results, count * wide.itemsize)
+        for chunk, place in zip(chunks, places, strict=True):
             window = buffers.window(place, carrier)
             if native:
                 buffers.pack(chunk, window)
                 link.all_reduce(window.view(parts_of), native_op)
                 if op == "mean":
-                    divide(window, link.size)
+                    divide(window.view(wide), link.size)
             else:
-                _reduce_by_hand(link, buffers.packed(chunk, carrier), window, op)
+                reduce = _reduce_by_tree if by_tree else _reduce_by_slices
+                reduce(link, buffers.packed(chunk, carrier).view(dtype), window.view(wide), op)
             buffers.unpack(window, place)
 
 
-def _reduce_by_hand(link: Link, source: torch.Tensor, result: torch.Tensor, op: str) -> None:
+def _open_with(link: Link, note: Note) -> Sequence[bytes]:
+    if link.is_large and not confirm(link, len(note.text))[0]:
+        return []
+    if link.is_large and note.merge:
+        return [tree.merge_texts(link, note.text, note.longest, note.merge)]
+    return Opening(link, note=note.text).notes
+
+
+def _parcel(grouped: Sequence[Bucket]) -> Parcel:
+    """It needs no head, since the members have agreed on the shapes."""
+    body = Body([], [])
+    for bucket in grouped:
+        (body.device if bucket.on_device else body.host).extend(bucket.sources)
+    return Parcel(b"", body)
+
+
+def _fold_bodies(opened: Opening, grouped: Sequence[Bucket], op: str) -> None:
+    """Every member has sent the like of this one's sources."""
+    sizes = [buffers.length(bucket.sources) for bucket in grouped]
+    bodies, offset = opened.bodies(sum(sizes)), 0
+    for (dtype, _, _, results), size in zip(grouped, sizes, strict=True):
+        if size:
+            count, wide = size // dtype.itemsize, result_dtype(dtype, op)
+            rows = [torch.frombuffer(body, dtype=dtype, count=count, offset=offset) for body in bodies]
+            total = rows[0] if wide is dtype else rows[0].new_empty(count, dtype=wide)
+            fold(rows, op, total)
+            buffers.fill(results, *buffers.memories([total]))
+            offset += size
+
+
+def _reduce_by_slices(link: Link, source: torch.Tensor, result: torch.Tensor, op: str) -> None:
     """Each member folds one slice and hands it round, which moves no more bytes than a ring does."""
-    slices, places = source.tensor_split(link.size), result.tensor_split(link.size)
-    stack = source.new_empty(link.size, len(slices[link.me]))
-    stack[link.me] = slices[link.me]
-    link.all_to_all(_as_bytes(slices), _as_bytes(stack.unbind()))
-    fold(stack.unbind(), op, places[link.me])
-    link.all_to_all(_as_bytes([places[link.me]]) * link.size, _as_bytes(places))
+    places = result.tensor_split(link.size)
+    _fold_slices(link, source.tensor_split(link.size), places[link.me], op)
+    link.all_gather([buffers.raw(place) for place in places])
 
 
-def _as_bytes(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [raw(tensor) for tensor in tensors]
+def _fold_slices(link: Link, slices: Parts, out: torch.Tensor, op: str) -> None:
+    """Send each member its slice, and fold those that arrive. `out` may be this member's own."""
+    own = slices[link.me]
+    rows = [own if member == link.me else torch.empty_like(own) for member in range(link.size)]
+    link.all_to_all([buffers.raw(each) for each in slices], [buffers.raw(row) for row in rows])
+    if link.me > 1 and own.data_ptr() == out.data_ptr():
+        rows[link.me] = own.clone()
+    fold(rows, op, out)
+
+
+def _reduce_by_tree(link: Link, source: torch.Tensor, result: torch.Tensor, op: str) -> None:
+    partial = source.to(working_dtype(result.dtype), copy=True)
+    tree.combine(link, partial, lambda rows: fold(rows, "sum" if op == "mean" else op, partial))
+    if op == "mean":
+        divide(partial, link.size)
+    result.copy_(partial)

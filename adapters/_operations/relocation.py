@@ -7,13 +7,16 @@ from collections.abc import Sequence
 import torch
 
 from .._base import buffers, devices
+from .._base.backend import CPU
+from .._base.buffers import Parts
 from .._lanes.watch import Watch
 from .._layouts import boxes
 from .._layouts.schedule import Round, Route, Step, schedule
 from .._values import tensors
+from .._values.parcel import Body
 from . import limits, reducing
 from .arithmetic import fold
-from .link import Link, Parts
+from .link import Link
 from .opening import Opening
 from .operation import Operation
 
@@ -37,8 +40,23 @@ class Relocation(Operation):
         return self._results
 
 
-def relocate(link: Link, routes: tuple[Route, ...], pieces: Parts) -> list[torch.Tensor]:
-    """This rank's piece of each target, or an empty tensor. It reads only `pieces` that a source expects of it."""
+def messages_in_advance(link: Link, routes: tuple[Route, ...], pieces: Parts) -> Parts | None:
+    """What this rank would send each member, if that is all there is to the move and may ride with an opening."""
+    members = link.watch.call.ranks
+    plan = schedule(routes, members, members[link.me], limits.CHUNK)
+    if plan.sums or plan.broadcasts or [each.on_device for each in plan.rounds] != [False]:
+        return None
+    views = _outgoing(link, plan.rounds[0], pieces)
+    return [_pack(each, CPU) for each in views] if max(map(buffers.length, views)) < limits.room(link.size) else None
+
+
+def relocate(
+    link: Link, routes: tuple[Route, ...], pieces: Parts, sent_with: Opening | None = None
+) -> list[torch.Tensor]:
+    """This rank's piece of each target, or an empty tensor. It reads only `pieces` that a source expects of it.
+
+    `sent_with` is an opening that has carried everyone's `messages_in_advance`.
+    """
     members = link.watch.call.ranks
     me = members[link.me]
     plan = schedule(routes, members, me, limits.CHUNK)
@@ -46,13 +64,13 @@ def relocate(link: Link, routes: tuple[Route, ...], pieces: Parts) -> list[torch
     for step in plan.copies:
         results[step.tensor][step.in_target].copy_(pieces[step.tensor][step.in_source])
     for (root, on_device), chosen in plan.broadcasts.items():
-        parts = [tensors.raw(tensors.flat((pieces if me == root else results)[tensor])) for tensor in chosen]
+        parts = [tensors.dense((pieces if me == root else results)[tensor]) for tensor in chosen]
         link.stream_broadcast(parts, members.index(root), on_device=on_device)
     if plan.sums:
-        sources, sums = ([tensors.flat(each[tensor]) for tensor in plan.sums] for each in (pieces, results))
-        reducing.reduce_in_chunks(link, sources, sums, "sum", deterministic=False)
+        sources, sums = ([tensors.dense(each[tensor]) for tensor in plan.sums] for each in (pieces, results))
+        reducing.reduce_in_chunks(link, reducing.buckets(sources, sums), "sum", deterministic=False)
     for each in plan.rounds:
-        _run_round(link, each, pieces, results)
+        _run_round(link, each, pieces, results, sent_with)
     return results
 
 
@@ -61,23 +79,32 @@ def _allocate(link: Link, route: Route, me: int) -> torch.Tensor:
     return torch.empty(shape, dtype=route.dtype, device=devices.home(route.kind, link.accelerator))
 
 
-def _run_round(link: Link, this: Round, pieces: Parts, results: Parts) -> None:
+def _outgoing(link: Link, this: Round, pieces: Parts) -> Sequence[Parts]:
+    """For each member."""
+    members = link.watch.call.ranks
+    views: dict[int, list[torch.Tensor]] = {rank: [] for rank in members}
+    for step in this.steps:
+        if step.receiver != members[link.me]:
+            views[step.receiver].append(pieces[step.tensor][step.in_source])
+    return list(views.values())
+
+
+def _run_round(link: Link, this: Round, pieces: Parts, results: Parts, sent_with: Opening | None) -> None:
     members, carrier = link.watch.call.ranks, link.carrier(on_device=this.on_device)
     me = members[link.me]
-    outgoing: dict[int, list[torch.Tensor]] = {rank: [] for rank in members}
-    incoming: dict[int, list[tuple[Step, torch.Tensor]]] = {rank: [] for rank in members}
     arrivals = [(step, results[step.tensor][step.in_target]) for step in this.steps if step.receiver == me]
-    for step in this.steps:
-        if step.receiver != me:
-            outgoing[step.receiver].append(pieces[step.tensor][step.in_source])
+    incoming: dict[int, list[tuple[Step, torch.Tensor]]] = {rank: [] for rank in members}
     for step, place in arrivals:
         for sender in step.senders:
             incoming[sender].append((step, place))
     incoming[me] = []
 
-    sends = [_pack(outgoing[rank], carrier) for rank in members]
     inboxes = {rank: _inbox(incoming[rank], carrier) for rank in members}
-    link.all_to_all(sends, [inbox for inbox, _ in inboxes.values()])
+    if sent_with:
+        sent_with.deliver([Body([inbox], []) for inbox, _ in inboxes.values()])
+    else:
+        sends = [_pack(views, carrier) for views in _outgoing(link, this, pieces)]
+        link.all_to_all(sends, [inbox for inbox, _ in inboxes.values()])
 
     slots = {rank: iter(views) for rank, (_, views) in inboxes.items()}
     for step, place in arrivals:
@@ -90,7 +117,7 @@ def _run_round(link: Link, this: Round, pieces: Parts, results: Parts) -> None:
 
 def _pack(views: Parts, carrier: torch.device) -> torch.Tensor:
     if _is_one_block(views, carrier):
-        return tensors.raw(tensors.flat(views[0]))
+        return buffers.raw(views[0])
     message, slots = _blank(views, carrier)
     for slot, view in zip(slots, views, strict=True):
         slot.copy_(view)
@@ -101,7 +128,7 @@ def _inbox(expected: Sequence[tuple[Step, torch.Tensor]], carrier: torch.device)
     """Bytes to receive into, and a view of them for each step: its very place, where that can be."""
     places = [place for _, place in expected]
     if _is_one_block(places, carrier) and len(expected[0][0].senders) == 1:
-        return tensors.raw(tensors.flat(places[0])), places
+        return buffers.raw(places[0]), places
     return _blank(places, carrier)
 
 

@@ -6,14 +6,14 @@ from .._base.errors import summarize
 from .._lanes import making
 from .._lanes.lane import REFUSED
 from .._lanes.watch import Watch
+from . import opening
 from .link import Link
-from .opening import Opening
 from .operation import Operation
 
 
 class Barrier(Operation):
     def communicate(self, watch: Watch) -> None:
-        Opening(Link(watch))
+        opening.check(Link(watch))
 
 
 class Free(Barrier):
@@ -34,4 +34,4 @@ class Refusal(Operation):
         link = Link(watch)
         if not self._peers_open:
             raise RuntimeError(f"{self.terms[REFUSED]} (with checks=False, this breaks the group)")
-        Opening(link)
+        opening.check(link)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -60,6 +61,7 @@ class Source(NamedTuple):
 class Survey:
     sources: Sequence[Source]
     tracked: Sequence[int]  # among the sources
+    digest: bytes
 
 
 def show(each: Placements) -> str:
@@ -92,7 +94,8 @@ def survey(grid: Grid, notes: tuple[bytes, ...]) -> Survey:
         if any(pieces):
             with _blaming(leaf, dict(zip(grid.ranks, pieces, strict=True))):
                 sources.append(_assemble(leaf, grid, pieces))
-    return Survey(sources, [index for index, source in enumerate(sources) if source.is_tracked])
+    tracked = [index for index, source in enumerate(sources) if source.is_tracked]
+    return Survey(sources, tracked, hashlib.blake2b(b"".join(notes), digest_size=16).digest())
 
 
 def agreed_wishes(found: Survey, notes: Mapping[int, bytes]) -> tuple[Wish, ...]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import io
 import math
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from .nest import MAX_DEPTH
 from .parcel import Body
 
 _NUMPY_KINDS = ("array", "scalar", "bytes")
+_CACHED = 64 << 10  # a loop sends the same header again and again
 _Header = tuple[Any, list[tuple[str, str, list[int]]], list[int]]
 
 
@@ -32,19 +34,23 @@ class Arrival:
         self, head: bytes, most_bytes: float = math.inf, accelerator: Callable[[], torch.device] = lambda: CPU
     ) -> None:
         """Raises `MalformedError`, and allocates nothing, if the buffers would exceed `most_bytes`."""
-        self.body = Body.of()
+        self.body = Body([], [])
         self._accelerator = accelerator
-        self._tree, self.specs, tracked = read_json(head, _Header, "a received header")
-        with _refusing_nonsense():
-            typed = [(kind, _read_dtype(kind, dtype), shape) for kind, dtype, shape in self.specs]
-            if any(size < 0 for _, _, shape in typed for size in shape):
-                raise ValueError("a size is negative")
-            if sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in typed) > most_bytes:
-                raise ValueError("it describes more bytes than its sender has announced")
-            self._buffers = [self._allocate(*each) for each in typed]
+        self._tree, self.specs, typed, size, tracked = (_read_again if len(head) <= _CACHED else _read)(head)
+        if size > most_bytes:
+            raise MalformedError(
+                "a received header is malformed: it describes more bytes than its sender has announced"
+            )
+        self._buffers: list[tuple[str, Any]] = _sensibly(list, starmap(self._allocate, typed))
         self.tracked: list[torch.Tensor] = [self._leaf(index) for index in tracked]  # whose originals require grad
         if not all(map(tensors.is_differentiable, self.tracked)):
             raise MalformedError("a received header is malformed: it asks for a gradient where there can be none")
+
+    @property
+    def lone_tensor(self) -> torch.Tensor | None:
+        """The value, if it is one tensor."""
+        leaf = self._leaf(0) if self._tree == ["buffer", 0] else None
+        return leaf if isinstance(leaf, torch.Tensor) else None
 
     def differentiable(self) -> list[torch.Tensor]:
         return [buffer for _, buffer in self._buffers if tensors.is_differentiable(buffer)]
@@ -61,7 +67,7 @@ class Arrival:
             self.body.host.append(arrays.raw(array))
             return kind, array
         tensor = torch.empty(shape, dtype=dtype, device=devices.home(kind, self._accelerator))
-        (self.body.host if kind == "cpu" else self.body.device).append(tensors.raw(tensors.flat(tensor)))
+        (self.body.host if kind == "cpu" else self.body.device).append(tensor)
         return kind, tensor
 
     def _leaf(self, index: int) -> Any:
@@ -76,21 +82,21 @@ class Arrival:
         return bytes(self._buffers[index][1].tobytes())
 
     def _build(self, node: Any, depth: int) -> Any:
+        if type(node) is not list:
+            if type(node) is dict:
+                raise MalformedError("a received header is malformed: it has an unknown kind of node")
+            return node
         match node:
-            case None | bool() | int() | float() | str():
-                return node
-            case ["buffer", int(index)]:
+            case ["buffer", index] if type(index) is int:
                 return self._leaf(index)
             case ["list" | "tuple" | "dict" | "OrderedDict" as tag, *children]:
                 if depth >= MAX_DEPTH:
                     raise MalformedError(f"a received header is nested more than {MAX_DEPTH} deep")
                 items = [self._build(child, depth + 1) for child in children]
-                with _refusing_nonsense():
-                    return _container(tag, items)
+                return _sensibly(_container, tag, items)
             case ["pickle", int(index)]:
                 return self._unpickle(self._bytes(index))
-        with _refusing_nonsense():
-            return self._build_atom(node)
+        return _sensibly(self._build_atom, node)
 
     def _build_atom(self, node: Any) -> Any:
         match node:
@@ -128,11 +134,21 @@ class _Unpickler(pickle.Unpickler):
         return self._resolve(pid)
 
 
-@contextlib.contextmanager
-def _refusing_nonsense() -> Iterator[None]:
+def _read(head: bytes) -> tuple[Any, ...]:
+    tree, specs, tracked = read_json(head, _Header, "a received header")
+    typed = [(kind, _sensibly(_read_dtype, kind, dtype), shape) for kind, dtype, shape in specs]
+    if any(size < 0 for _, _, shape in typed for size in shape):
+        raise MalformedError("a received header is malformed: a size is negative")
+    return tree, specs, typed, sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in typed), tracked
+
+
+_read_again = functools.lru_cache(32)(_read)
+
+
+def _sensibly(build: Callable[..., Any], *arguments: Any) -> Any:
     """NumPy, torch and Python each have their own ways to reject what a header asks for."""
     try:
-        yield
+        return build(*arguments)
     except (MalformedError, torch.OutOfMemoryError):
         raise
     except (ArithmeticError, LookupError, RuntimeError, SyntaxError, TypeError, ValueError) as error:

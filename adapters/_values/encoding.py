@@ -61,7 +61,7 @@ class _Encoder:
     def __init__(self, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
         self.specs: list[Sequence[Any]] = []
-        self.body = Body.of()
+        self.body = Body([], [])
         self.records: dict[str, type] = {}
         self.tracked: dict[int, torch.Tensor] = {}
         self._seen: dict[int, tuple[int, object]] = {}  # the object is held so that its id stays its own
@@ -99,8 +99,8 @@ class _Encoder:
         if id(leaf) in self._seen:
             return self._seen[id(leaf)][0]
         if isinstance(leaf, torch.Tensor):
-            tensor = tensors.plain(leaf)
-            index = self._add(tensors.spec(tensor), tensors.raw(tensors.flat(tensor)))
+            tensor = tensors.admitted(leaf)
+            index = self._add(tensors.spec(tensor), tensors.dense(tensor))
             if leaf.requires_grad:
                 self.tracked[index] = leaf
         elif arrays.is_numpy(leaf):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ Path = tuple[Any, ...]
 """The keys, indices and field names that lead to a leaf."""
 
 _LEAVES = (torch.Tensor, float, int, np.ndarray, np.generic, str, bytes, bytearray, type(None), type)
+_COMMON = frozenset([*_LEAVES, torch.nn.Parameter])  # found sooner than by isinstance
 
 
 class _Branch(NamedTuple):
@@ -34,7 +36,7 @@ class Nest:
     def __init__(self, value: Any, *, iterables: bool = False) -> None:
         self.leaves: list[Any] = []
         self._iterables = iterables
-        self._root = self._take_apart(value, 0)
+        (self._root,) = self._take_apart([value], 0)
 
     @property
     def is_leaf(self) -> bool:
@@ -53,36 +55,36 @@ class Nest:
 
     def each(self, convert: Callable[[Any], Any]) -> list[Any]:
         """Convert every leaf. A refusal is raised again with the leaf's place."""
-        converted = []
-        for index, leaf in enumerate(self.leaves):
-            try:
-                converted.append(convert(leaf))
-            except (TypeError, ValueError, OverflowError) as error:
-                if self._root is not None:
-                    error.args = (f"{error} (at {self.place(index)})",)
-                raise
+        converted: list[Any] = []
+        try:
+            converted.extend(map(convert, self.leaves))
+        except (TypeError, ValueError, OverflowError) as error:
+            if self._root is not None:
+                error.args = (f"{error} (at {self.place(len(converted))})",)
+            raise
         return converted
 
     def place(self, index: int) -> str:
         """Where a leaf is, as in `value['loss'][0]`."""
         return list(_places(self._root, "value"))[index]
 
-    def _take_apart(self, value: Any, depth: int) -> _Branch | None:
-        if depth > MAX_DEPTH:
+    def _take_apart(self, values: list[Any], depth: int) -> list[_Branch | None]:
+        """Replace each value by its branch."""
+        if depth > MAX_DEPTH and values:
             raise TypeError(f"the value holds itself, or is nested more than {MAX_DEPTH} deep; flatten it")
-        branch = None if isinstance(value, _LEAVES) else self._open(value)
-        if branch is None:
-            self.leaves.append(value)
-        else:
-            branch.children[:] = [self._take_apart(child, depth + 1) for child in branch.children]
-        return branch
+        for index, value in enumerate(values):
+            branch = values[index] = None if type(value) in _COMMON or isinstance(value, _LEAVES) else self._open(value)
+            if branch is None:
+                self.leaves.append(value)
+            else:
+                self._take_apart(branch.children, depth + 1)
+        return values
 
     def _open(self, value: Any) -> _Branch | None:
         """A branch whose children are still the container's own."""
         if isinstance(value, Mapping):
-            labelled = sorted(((f"{_key_text(key)}: ", key) for key in value), key=lambda pair: pair[0])
-            keys = [key for _, key in labelled]
-            return _Branch(value, keys, [value[key] for key in keys], "{", [label for label, _ in labelled], "}")
+            keys, labels = (_ordered_names if set(map(type, value)) == {str} else _ordered)(tuple(value))
+            return _Branch(value, keys, [value[key] for key in keys], "{", labels, "}")
         if dataclasses.is_dataclass(value):
             fields = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         elif isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -96,6 +98,15 @@ class Nest:
             return _Branch(value, range(len(value)), list(value), opener, [""] * len(value), closer)
         children = [getattr(value, name) for name in fields]
         return _Branch(value, fields, children, f"{type(value).__name__}(", [f"{name}=" for name in fields], ")")
+
+
+def _ordered(keys: tuple[Any, ...]) -> tuple[Sequence[Any], Sequence[str]]:
+    """The keys, and their labels."""
+    labelled = sorted(((f"{_key_text(key)}: ", key) for key in keys), key=lambda pair: pair[0])
+    return [key for _, key in labelled], [label for label, _ in labelled]
+
+
+_ordered_names = functools.lru_cache(256)(_ordered)
 
 
 def _key_text(key: Any) -> str:
@@ -116,7 +127,8 @@ def _key_text(key: Any) -> str:
 def _outline(branch: _Branch | None, descriptions: Iterator[str]) -> str:
     if branch is None:
         return next(descriptions)
-    items = [label + _outline(child, descriptions) for label, child in zip(branch.labels, branch.children, strict=True)]
+    labelled = zip(branch.labels, branch.children, strict=True)
+    items = [label + (_outline(child, descriptions) if child else next(descriptions)) for label, child in labelled]
     return branch.opener + ", ".join(items) + branch.closer
 
 
@@ -139,9 +151,11 @@ def _places(branch: _Branch | None, here: str) -> Iterator[str]:
 def _rebuild(branch: _Branch | None, leaves: Iterator[Any]) -> Any:
     if branch is None:
         return next(leaves)
-    original, items = branch.original, [_rebuild(child, leaves) for child in branch.children]
+    original, items = branch.original, [_rebuild(child, leaves) if child else next(leaves) for child in branch.children]
     if type(original) is list:
         return items
+    if type(original) is dict:
+        return original | dict(zip(branch.keys, items, strict=True))
     if isinstance(original, tuple):
         return getattr(original, "_make", type(original))(items)
     # A copy keeps whatever else the container has: its key order, a default factory, other attributes.

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._base import buffers
+
 
 class Body(NamedTuple):
-    """Flat byte tensors. Accelerator data is kept apart, since it may travel by another route."""
+    """Dense tensors, whose bytes travel. Accelerator data is kept apart, since it may travel by another route."""
 
     host: list[torch.Tensor]
     device: list[torch.Tensor]
@@ -24,7 +26,7 @@ class Body(NamedTuple):
 
     def copy_from(self, other: Body) -> None:
         for sink, source in zip((*self.host, *self.device), (*other.host, *other.device), strict=True):
-            sink.copy_(source)
+            buffers.pack([source], sink)
 
 
 class Parcel(NamedTuple):

@@ -1,40 +1,45 @@
-"""The tensors of an in-place call, as flat memory that is safe to overwrite piece by piece."""
+"""The tensors of an in-place call, as dense memory that is safe to overwrite piece by piece."""
 
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
+from itertools import count
 from typing import Any
 
 import torch
 
+from .._base.buffers import raw
 from . import tensors
 from .nest import Nest
 
+_AS_IT_IS = nullcontext()
+
 
 class Targets:
-    """A tensor stands for itself in `flat` where it can; the others get copies, which `write_back` returns."""
+    """A tensor stands for itself in `dense` where it can; the others get copies, which `write_back` returns."""
 
     def __init__(self, value: Any) -> None:
         nest = Nest(value, iterables=True)
         self.tensors: list[torch.Tensor] = []
-        self._numbers: dict[tuple[Any, ...], int] = {}
+        self._by_address: dict[int, list[int]] = {}
+        self._copied: set[int] = set()
+        self._has_frozen = False
         self.outline = nest.outline(nest.each(self._admit))
-        shared = _overlapping(self.tensors)
-        self._copied = [
-            index for index, each in enumerate(self.tensors) if index in shared or not tensors.is_dense(each)
-        ]
-        self.flat = [tensors.flat(each.clone() if index in shared else each) for index, each in enumerate(self.tensors)]
+        self.dense = self.tensors
+        if len(self.tensors) > 1:
+            self._copied |= _overlapping(self.tensors)
+        if self._copied:
+            self.dense = [_copy(each) if index in self._copied else each for index, each in enumerate(self.tensors)]
+            self._has_frozen |= torch.is_inference_mode_enabled()
 
     def writable(self) -> AbstractContextManager[object]:
         """Tensors made in inference mode can be written only in it, and this may be another thread."""
-        frozen = any(each.is_inference() for each in (*self.tensors, *self.flat))
-        return torch.inference_mode() if frozen else nullcontext()
+        return torch.inference_mode() if self._has_frozen else _AS_IT_IS
 
     def write_back(self) -> None:
-        if self._copied:
+        for index in self._copied:
             with self.writable():
-                for index in self._copied:
-                    _assign(self.tensors[index], self.flat[index])
+                _assign(self.tensors[index].data, self.dense[index])
 
     def _admit(self, leaf: Any) -> str:
         if leaf is None:
@@ -43,33 +48,39 @@ class Targets:
             raise TypeError(
                 f"a {type(leaf).__name__} cannot be changed in place, only tensors; use the form without the underscore"
             )
-        tensor = tensors.plain(leaf)
-        if tensor.numel():
-            memory = (
-                tensor.data_ptr(),
-                tensor.dtype,
-                tensor.shape,
-                tensor.stride(),
-                tensor.is_conj(),
-                tensor.is_neg(),
-            )
-            number = self._numbers.setdefault(memory, len(self.tensors))
-            if number < len(self.tensors):
-                return f"tied to tensor {number}"
+        tensor = tensors.admitted(leaf)
+        if tensor.nbytes:
+            neighbours = self._by_address.setdefault(tensor.data_ptr(), [])
+            for number in neighbours:
+                if _view(self.tensors[number]) == _view(tensor):
+                    return f"tied to tensor {number}"
+            neighbours.append(len(self.tensors))
+            if not tensors.is_dense(tensor):
+                self._copied.add(len(self.tensors))
+            self._has_frozen |= tensor.is_inference()
             self.tensors.append(tensor)
         return tensors.describe(tensor)
 
 
+def _view(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone() if tensors.is_dense(tensor) else tensors.dense(tensor)
+
+
 def _extent(tensor: torch.Tensor) -> int:
-    """How many elements lie from its first to its last."""
+    """How many bytes lie from its first to its last."""
     if tensor.is_contiguous():
-        return tensor.numel()
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.nbytes
+    steps = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (1 + steps) * tensor.itemsize
 
 
 def _overlapping(targets: list[torch.Tensor]) -> set[int]:
     """Those that may share memory with another, which would otherwise be reduced twice."""
-    spans = sorted((each.data_ptr(), _extent(each) * each.itemsize, index) for index, each in enumerate(targets))
+    spans = sorted(zip(map(torch.Tensor.data_ptr, targets), map(_extent, targets), count()))
     found: set[int] = set()
     reach, furthest = 0, -1
     for start, size, index in spans:
@@ -80,12 +91,11 @@ def _overlapping(targets: list[torch.Tensor]) -> set[int]:
     return found
 
 
-def _assign(target: torch.Tensor, flat: torch.Tensor) -> None:
-    source = flat.view(target.shape)
+def _assign(target: torch.Tensor, source: torch.Tensor) -> None:
     once = tuple(slice(1 if stride == 0 else None) for stride in target.stride())
     target[once].copy_(source[once])
-    repeats = 0 in target.stride() or _extent(target) < target.numel()
-    if repeats and not torch.equal(tensors.raw(tensors.flat(target)), tensors.raw(flat)):
+    repeats = 0 in target.stride() or _extent(target) < target.nbytes
+    if repeats and not torch.equal(raw(tensors.dense(target)), raw(source)):
         raise ValueError(
             f"the elements of this {tensors.describe(target)} share memory (it is expanded or unfolded), "
             "and the result differs between them; pass a .clone(), or use the form without the underscore"

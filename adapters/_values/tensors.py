@@ -1,6 +1,8 @@
-"""Which tensors we take, and how their elements are laid flat."""
+"""Which tensors we take, and how their elements are laid in order."""
 
 from __future__ import annotations
+
+import functools
 
 import torch
 
@@ -11,9 +13,20 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as an ordinary tensor outside autograd, or a `TypeError` that says what to do."""
+    tensor = admitted(tensor)
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def admitted(tensor: torch.Tensor) -> torch.Tensor:
+    """As `plain`, for a caller that will touch only its bytes: it may still be a parameter."""
+    ordinary = type(tensor) in _ORDINARY and tensor.layout is torch.strided
+    if ordinary and not (tensor.is_nested or tensor.is_quantized) and tensor.data_ptr():
+        return tensor
     if type(tensor) is not torch.Tensor:
         if hasattr(tensor, "to_local") and hasattr(tensor, "placements"):
             raise TypeError("a DTensor is already distributed; pass its .to_local() or .full_tensor()")
@@ -30,7 +43,9 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
         raise TypeError("a quantised tensor is not supported; pass its .dequantize() or .int_repr()")
     if tensor.is_meta:
         raise TypeError("a meta tensor has no data; materialise it first, as with module.to_empty(device=...)")
-    return tensor.detach() if tensor.requires_grad else tensor
+    if tensor.numel() and not tensor.data_ptr():
+        raise TypeError("this tensor's storage has been freed; pass one that has data")
+    return tensor
 
 
 def is_tracked(tensor: torch.Tensor) -> bool:
@@ -52,16 +67,9 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def flat(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements in one dimension: a view if the tensor `is_dense`, else a copy."""
-    if not is_dense(tensor):
-        tensor = tensor.resolve_conj().resolve_neg().contiguous()
-    # Not view(-1), which leaves a single element its old stride, and so unfit to be seen as bytes.
-    return tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
-
-
-def raw(flat_tensor: torch.Tensor) -> torch.Tensor:
-    return flat_tensor.view(torch.uint8)
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor if it `is_dense`, else a copy that is."""
+    return tensor if is_dense(tensor) else tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
 def spec(tensor: torch.Tensor) -> tuple[str, str, torch.Size]:
@@ -70,5 +78,9 @@ def spec(tensor: torch.Tensor) -> tuple[str, str, torch.Size]:
 
 def describe(tensor: torch.Tensor) -> str:
     """`float32[2, 3]`, or `cuda float32[2, 3]`."""
-    where = "" if tensor.is_cpu else f"{tensor.device.type} "
-    return f"{where}{DTYPE_NAMES[tensor.dtype]}{list(tensor.shape)}"
+    return _describe("" if tensor.is_cpu else f"{tensor.device.type} ", tensor.dtype, tensor.shape)
+
+
+@functools.lru_cache(4096)
+def _describe(where: str, dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{where}{DTYPE_NAMES[dtype]}{list(shape)}"

@@ -74,17 +74,17 @@ def is_dynamic() -> bool:
     return True
 
 
-def run(start: Callable[[], int], wait: Wait) -> Any:
-    """An operation with a deadline. `hvd.synchronize` alone spins for ever, and starves other ranks of the CPU."""
+def run(starts: Sequence[Callable[[], int]], wait: Wait) -> list[Any]:
+    """Operations with a deadline. `hvd.synchronize` alone spins for ever, and starves other ranks of the CPU."""
     global _last_turned
     if time.monotonic() - _last_turned > _TRUSTED:
         _await_unlocked(wait)
     # Horovod's thread resizes the outputs, which is forbidden for tensors made in inference mode.
     with torch.inference_mode(False):
-        handle = start()
-    wait(polled(lambda: hvd.poll(handle)))
+        handles = [start() for start in starts]
+    wait(polled(lambda: all(map(hvd.poll, handles))))
     _last_turned = time.monotonic()
-    return hvd.synchronize(handle)
+    return [hvd.synchronize(handle) for handle in handles]
 
 
 def all_to_all(
@@ -96,7 +96,7 @@ def all_to_all(
         splits = torch.tensor(sizes, dtype=torch.int32, device=CPU)
         return hvd.alltoall_async(outbox, splits, name=name, process_set=process_set)
 
-    joined, received = run(start, wait)
+    ((joined, received),) = run([start], wait)
     return joined, received.tolist()
 
 

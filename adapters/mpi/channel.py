@@ -25,6 +25,8 @@ _TRANSFER_SPIN = 0.5
 
 
 class MpiChannel(DirectChannel):
+    is_slow_to_reduce = True  # Iallreduce takes twice as long as Allreduce, which could not be given up
+
     def __init__(self, comm: MPI.Intracomm, native: MPI.Intracomm) -> None:
         self._comm = comm
         self._native = native

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from datetime import timedelta
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -51,22 +51,30 @@ class TorchChannel(DirectChannel):
         self._gloo = private.gloo(self._keys("gloo"), *self._identity, to_connect, beside=self._native_gloo)
         self._nccl: private.Engine = None
         self._carrier: torch.device | None = None
-        self._inbox = bytearray()
+        self._capacity = 0
+        self._all_to_all_options = _unlimited(dist.AllToAllOptions())
         self._registrations = 0
 
     def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
         # Gloo's all-to-all is direct sends, which may be shorter than their receives. Bare sends would
         # do too, but a wait on one cannot be left without closing the connections.
-        room = [0 if position == self._position else capacity for position in range(self._size)]
-        if len(self._inbox) != sum(room):
-            self._inbox = bytearray(sum(room))
-        outbox = buffers.from_bytes(bytearray().join(messages))
-        self._all_to_all(outbox, [len(each) for each in messages], buffers.from_bytes(self._inbox), room, wait)
-        inbox = memoryview(self._inbox)
-        return [inbox[end - size : end] for end, size in zip(accumulate(room), room, strict=True)]
+        room = [capacity] * self._size
+        room[self._position] = 0
+        if capacity != self._capacity:
+            inbox = memoryview(bytearray(sum(room)))
+            self._capacity, self._inbox = capacity, buffers.from_bytes(inbox)
+            self._slots = [inbox[end - size : end] for end, size in zip(accumulate(room), room, strict=True)]
+        outbox = messages[1 - self._position] if self._size == 2 else bytearray().join(messages)
+        self._all_to_all(buffers.from_bytes(outbox), [*map(len, messages)], self._inbox, room, wait)
+        return self._slots
 
     def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
         device = sends[0].device
+        if device == CPU and self._size > 2:  # from and to where they lie, and only between those that have any
+            receiving = (self._gloo.recv([each], peer, 0) for peer, each in enumerate(receives) if each.nbytes)
+            sending = (self._gloo.send([each], peer, 0) for peer, each in enumerate(sends) if each.nbytes)
+            wait(self._waiters.watch(chain(receiving, sending)))
+            return
         wanted = [each for each in receives if each.numel()]
         outbox = buffers.packed([each for each in sends if each.numel()], device)
         inbox = buffers.window(wanted, device)
@@ -126,7 +134,7 @@ class TorchChannel(DirectChannel):
     def _all_to_all(
         self, outbox: torch.Tensor, sent: list[int], inbox: torch.Tensor, received: list[int], wait: Wait
     ) -> None:
-        work = self._engine(inbox).alltoall_base(inbox, outbox, received, sent, _unlimited(dist.AllToAllOptions()))
+        work = self._engine(inbox).alltoall_base(inbox, outbox, received, sent, self._all_to_all_options)
         self._finish(work, inbox, wait)
 
     def _finish(self, work: dist.Work, buffer: torch.Tensor, wait: Wait) -> None:

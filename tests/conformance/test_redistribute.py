@@ -108,13 +108,25 @@ def test_a_state_dict_goes_to_ranks_that_know_no_key():
 
 
 def test_each_rank_receives_the_fewest_elements():
-    whole = numbered((7, 5))
+    whole = numbered((11, 5))  # a shape of its own, or the data would ride with the opening
     for src, dst in [MOVES[index] for index in (0, 1, 2, 3, 8)]:
         with mock.patch.object(Link, "all_to_all", autospec=True, side_effect=Link.all_to_all) as spy:
             check(src, dst, whole)
         received = sum(each.nbytes for call in spy.call_args_list for each in call.args[2]) // whole.itemsize
         wanted, had = (pieces(whole, each).get(rg.rank(), whole[:0]) for each in (dst, src))
         assert received == (~torch.isin(wanted.flatten(), had.flatten())).sum()
+
+
+def test_a_move_like_the_last_takes_one_round_and_one_that_only_seems_so_is_still_right():
+    def rounds(lengths):
+        whole = numbered((sum(lengths), 3))
+        with mock.patch.object(Link, "all_to_all", autospec=True, side_effect=Link.all_to_all) as spy:
+            result = rg.redistribute(whole.split(lengths)[rg.rank()] if rg.rank() < 2 else None, ROWS, dst)
+        assert_same(result, pieces(whole, dst).get(rg.rank(), whole.new_empty(0)))
+        return 1 + spy.call_count
+
+    dst = Layout([3, 2, 1], Shard(0))
+    assert [rounds(each) for each in ([9, 2], [9, 2], [9, 5], [9, 2], [9, 2])] == [2, 1, 2, 2, 1]
 
 
 def test_grad_partial_sums_in_backward_and_again_in_a_second_one():

@@ -87,7 +87,9 @@ def count_rounds(call):
     """How many times a call on the world uses the backend."""
     job = current.job()
     bond = job.lanes._lanes[job.world].bond
-    with mock.patch.object(bond, "channel", mock.Mock(wraps=bond.channel, reducible=bond.channel.reducible)) as spy:
+    with mock.patch.object(
+        bond, "channel", mock.Mock(wraps=bond.channel, reducible=bond.channel.reducible, is_slow_to_reduce=False)
+    ) as spy:
         call()
     return len(spy.method_calls)
 

@@ -36,5 +36,5 @@ class Exchange:
 def test_a_device_body_is_staged_through_the_host(root):
     job = current.job()
     with tiny_limits(chunk=2000):
-        job.lanes.run(job.world, job.call("exchange", job.world), Exchange(root))
+        job.lanes.run(job.world, job.call("exchange", job.world).describe({}, (), 0), Exchange(root))
     assert rg.all_reduce(1) == 4

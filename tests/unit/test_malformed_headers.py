@@ -45,7 +45,7 @@ specs = st.tuples(st.sampled_from(KINDS), st.sampled_from(DTYPES), st.lists(size
 
 def decode(head):
     arrival = Arrival(head, BUDGET)
-    assert sum(len(buffer) for part in arrival.body for buffer in part) <= BUDGET
+    assert sum(buffer.nbytes for part in arrival.body for buffer in part) <= BUDGET
     return arrival.value(allow_pickle=False, records={})
 
 
