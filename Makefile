@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test soak lint open-mpi horovod clean
+.PHONY: demo test soak bench lint open-mpi horovod clean
 
 demo: $(VENV)/.demo
 	OMP_NUM_THREADS=1 torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
@@ -17,6 +17,9 @@ test: lint horovod
 
 soak: horovod
 	pytest -m soak --capture=no -v $(ARGS)
+
+bench: horovod $(VENV)/.bench
+	python -m benchmarks $(ARGS)
 
 lint: $(VENV)/.test
 	ruff check .
@@ -36,6 +39,10 @@ $(VENV)/.demo: pyproject.toml Makefile
 
 $(VENV)/.test: $(VENV)/.demo
 	$(VENV)/bin/python -m pip install --quiet $(TORCH) --editable '.[test]'
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.test
+	$(VENV)/bin/python -m pip install --quiet $(TORCH) --editable '.[bench]'
 	touch $@
 
 clean:

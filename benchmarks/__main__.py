@@ -9,8 +9,11 @@ from pathlib import Path
 from tests.harness.processes import run
 from tests.harness.setups import NATURAL, Setup
 
+from . import growth, plot, start_up
 from .job import SUITES
 from .measuring import Row
+
+ALONE = {"import": start_up.report, "counts": growth.counts, "groups": growth.groups}  # these need no launcher
 
 Results = dict[str, list[Row]]
 
@@ -48,15 +51,23 @@ def table(by_setup: dict[Setup, Results], suites: list[str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join([*SUITES, *ALONE]))
     parser.add_argument("--setups", default=",".join(map(str, NATURAL)), help="default: %(default)s")
     parser.add_argument("--ranks", default="2,4", help="default: %(default)s")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw all_reduce_ on 2 ranks, time against size")
     options = parser.parse_args()
+    if unknown := set(options.suites) - {*SUITES, *ALONE}:
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    for name, report in ALONE.items():
+        if name in options.suites or not options.suites:
+            print(f"\n{report()}", flush=True)
     suites = [name for name in SUITES if name in options.suites or not options.suites]
     setups = [setup for setup in NATURAL if str(setup) in options.setups.split(",")]
-    for size in map(int, options.ranks.split(",")):
+    for size in map(int, options.ranks.split(",") if suites else ()):
         by_setup = {setup: measure(setup, size, suites) for setup in setups}
         print(f"\n{size} ranks: our time over the rival's, and our time\n\n{table(by_setup, suites)}", flush=True)
+        if options.plot and size == 2 and "all_reduce" in suites:
+            plot.draw({str(setup): results["all_reduce"][:-1] for setup, results in by_setup.items()}, options.plot)
 
 
 main()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import rankgroup as rg
 
-from . import collectives, costs, messages, redistribution, workloads
+from . import collectives, costs, growth, messages, redistribution, workloads
 
 SUITES = {
     "all_reduce": collectives.all_reduce,
@@ -16,6 +16,7 @@ SUITES = {
     "checks": costs.checks,
     "overlap": costs.overlap,
     "memory": costs.memory,
+    "leaves": growth.leaves,
     "crowding": messages.crowding,
     "messages": messages.rows,
     "idle": costs.idle,

@@ -54,6 +54,9 @@ class Channel(ABC):
     is_slow_to_reduce: ClassVar[bool] = False
     """Whether, among a few members, `all_reduce` takes longer than handing slices round."""
 
+    chunks_at_once: ClassVar[int] = 1
+    """How many `all_reduce` may be given together: more, if its own scratch memory does not grow with them."""
+
     @abstractmethod
     def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
         """Send each member its message, and return theirs, which stay valid until the next exchange.
@@ -96,16 +99,16 @@ class Channel(ABC):
 class DirectChannel(Channel):
     """Also carries messages from one member to another. Each tag and direction may have a thread of its own.
 
-    Messages are bytes on the CPU, and arrive in order. `expected`: the peer is known to be at its end already.
+    Messages are bytes on the CPU, and arrive in order.
     """
 
     @abstractmethod
-    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
+    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait) -> None:
         """Return once the peer has asked for every message, so that no program comes to rely on buffering."""
 
     @abstractmethod
     def receive(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
-        """Fill each buffer from the next message, which may be shorter."""
+        """Fill each buffer from the next message, which may be shorter. `expected`: they are on their way."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import sys
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
@@ -20,6 +21,21 @@ _MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 # Longer copies go through torch, which releases the GIL.
 _LONGEST_SLICE = 1 << 20
+
+_HUGE = 4 << 20
+_HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", None)
+_libc = ctypes.CDLL(None)
+
+
+def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty`, on huge pages if it is large, as NumPy's arrays are. Page faults can outlast a transfer."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.nbytes >= _HUGE and tensor.is_cpu and _HUGE_PAGES is not None:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _libc.madvise(
+            ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped), _HUGE_PAGES
+        )
+    return tensor
 
 
 def length(parts: Parts) -> int:
@@ -65,7 +81,7 @@ def window(parts: Parts, device: torch.device) -> torch.Tensor:
     """Bytes on `device` to stand for the sequence: its own if they can, else blank ones."""
     if len(parts) == 1 and parts[0].device == device:
         return raw(parts[0])
-    return torch.empty(length(parts), dtype=torch.uint8, device=device) if parts or device != CPU else NOTHING
+    return blank([length(parts)], torch.uint8, device) if parts or device != CPU else NOTHING
 
 
 def packed(parts: Parts, device: torch.device) -> torch.Tensor:

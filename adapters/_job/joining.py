@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import secrets
 from collections.abc import Sequence
@@ -104,14 +105,17 @@ def _join(name: str, launch: Launch, settings: Settings, patience: _Patience) ->
                 f"init: {launch.launcher} started {launch.size} processes, but the {name} backend finds "
                 f"{bootstrap.size}. Use the launcher of the MPI that mpi4py and Horovod were built with."
             )
-        hosts, arguments = zip(*share([host_identity(), settings.shared(bootstrap.size)]), strict=True)
+        # Digests, since everyone gets everyone's, and the arguments may themselves list every rank.
+        arguments = settings.shared(bootstrap.size)
+        hosts, digests = zip(*share([_digest(host_identity()), _digest(arguments)]), strict=True)
+        differing = share(arguments) if len(set(digests)) > 1 else [arguments]
         # A store of our own has no past, whichever backend and launcher this is, and however often they restart.
         one_host = len(set(hosts)) == 1
         server = store.serve(loopback=one_host) if bootstrap.rank == 0 else None
         address = store.LOOPBACK if one_host else own_address(launch, bootstrap.size)
         address, port, identity = share([address, server.port, secrets.token_hex(4)] if server else None)[0]
         bootstrap.close(patience.wait)
-        check_agreement(arguments)
+        check_agreement(differing)
         settings.check_against(bootstrap.size)
 
         local_rank = hosts[: bootstrap.rank].count(hosts[bootstrap.rank])
@@ -160,6 +164,10 @@ def _first_contact(name: str, launch: Launch, settings: Settings, patience: _Pat
 
     ensure_started()
     return MpiBootstrap(patience.wait)
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
 
 
 def _select_device(local_rank: int) -> None:

@@ -56,9 +56,9 @@ class Join:
                 problem = f"{place} needs one dtype, and shapes that differ only in dim {self.dim}"
                 raise mismatch(call, problem, [f"{piece.kind}{piece.shape}" if piece else "None" for piece in pieces])
 
-    def is_end_to_end(self, pieces: Sequence[torch.Tensor | None]) -> bool:
-        """Whether joining pieces that have passed `check` only puts their bytes one after another."""
-        return all(each is not None and each.ndim and each.numel() and self.dim % each.ndim == 0 for each in pieces)
+    def is_end_to_end(self, shape: Sequence[int]) -> bool:
+        """Whether such a piece, having passed `check`, is one stretch of the result's bytes."""
+        return bool(shape) and 0 not in shape and self.dim % len(shape) == 0
 
     def apply(self, values: Sequence[Any]) -> Any:
         nests = [Nest(value) for value in values if value is not None]

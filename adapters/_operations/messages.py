@@ -53,11 +53,9 @@ class Send(Operation):
         lengths = _Lengths(len(head), buffers.length(body.host), buffers.length(body.device))
         riders = buffers.memories(body.host if lengths.host_rides else ())
         envelope = bytearray().join([_PREFIX.pack(*lengths), head if lengths.head_rides else b"", *riders])
-        wire.send_envelope(buffers.from_bytes(envelope))
-        if not lengths.head_rides:
-            wire.send([buffers.from_bytes(bytearray(head))])
-        wire.send(() if lengths.host_rides else body.host)
-        wire.send(body.device)
+        late_head = [] if lengths.head_rides else [buffers.from_bytes(bytearray(head))]
+        late = [late_head, () if lengths.host_rides else body.host, body.device]
+        wire.send([[buffers.from_bytes(envelope)], *(run for parts in late for run in _runs(parts))])
 
 
 class Receive(Operation):
@@ -101,11 +99,6 @@ class _Wire:
         self._watch = watch
         self._route = (watch.bond.members.index(stream.peer), stream.tag, watch.wait)
 
-    def send_envelope(self, envelope: torch.Tensor) -> None:
-        with self._watch:
-            self._channel.send([envelope], *self._route, expected=False)
-        self._watch.call.met = time.monotonic()
-
     def receive_envelope(self, capacity: int) -> torch.Tensor:
         envelope = torch.empty(capacity, dtype=torch.uint8, device=CPU)
         with self._watch:
@@ -113,14 +106,15 @@ class _Wire:
         self._watch.call.met = time.monotonic()
         return envelope
 
-    def send(self, parts: Parts) -> None:
-        for batch in _batches(parts):
+    def send(self, runs: Sequence[Parts]) -> None:
+        for batch in _batches(runs):
             messages = [buffers.packed(run, CPU) for run in batch]
             with self._watch:
-                self._channel.send(messages, *self._route, expected=True)
+                self._channel.send(messages, *self._route)
+            self._watch.call.met = self._watch.call.met or time.monotonic()
 
     def receive(self, parts: Parts) -> None:
-        for batch in _batches(parts):
+        for batch in _batches(_runs(parts)):
             windows = [buffers.window(run, CPU) for run in batch]
             with self._watch:
                 self._channel.receive(windows, *self._route, expected=True)
@@ -128,13 +122,18 @@ class _Wire:
                 buffers.unpack(window, run)
 
 
-def _batches(parts: Parts) -> Iterator[list[Sequence[torch.Tensor]]]:
-    """Runs of parts, one for each message, in batches that need less than two chunks of scratch memory."""
+def _runs(parts: Parts) -> Sequence[Parts]:
+    """The parts of each message."""
     runs = list(buffers.cut([part for part in parts if part.nbytes < limits.PACKED], limits.CHUNK))
     for part in parts:
         if part.nbytes >= limits.PACKED:
             runs += buffers.cut([part], limits.CHUNK)
-    batch: list[Sequence[torch.Tensor]] = []
+    return runs
+
+
+def _batches(runs: Sequence[Parts]) -> Iterator[list[Parts]]:
+    """Messages that go together, and need less than two chunks of scratch memory."""
+    batch: list[Parts] = []
     scratch = 0
     for run in runs:
         batch.append(run)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any
 
 import torch
 
+from .._base import devices
+from .._base.buffers import blank
 from .._lanes.watch import Watch
-from .._values.decoding import Arrival
+from .._values.decoding import Arrival, lone_tensor
 from .._values.encoding import encode
 from .._values.nest import Nest
-from .._values.parcel import Body, Parcel
+from .._values.parcel import Parcel
 from .concatenation import Join
 from .link import Link
 from .opening import NO_PARCEL, Announcement, Opening
@@ -41,11 +43,12 @@ class Move(Operation):
     def communicate(self, watch: Watch) -> None:
         link = Link(watch)
         opening = self._open(link)
+        heads = zip(opening.heads, self._places(link, opening), strict=True)
         self._arrivals = [
-            Arrival(head, opening.most_bytes_from(member), link.accelerator) if head else None
-            for member, head in enumerate(opening.heads)
+            Arrival(head, opening.most_bytes_from(member), link.accelerator, place) if head else None
+            for member, (head, place) in enumerate(heads)
         ]
-        sinks = self._sinks()
+        sinks = [arrival.body if arrival else NO_PARCEL.body for arrival in self._arrivals]
         opening.deliver(sinks, self._only_sender, alike=self._alike)
         sinks[link.me].copy_from(self._parcels[link.me].body)
         self.outputs = [tensor for arrival in self._arrivals if arrival for tensor in arrival.tracked]
@@ -69,8 +72,8 @@ class Move(Operation):
         """The values that arrived, in group order."""
         return [each.value(allow_pickle=self._allow_pickle, records=self._records) for each in self._arrivals if each]
 
-    def _sinks(self) -> Sequence[Body]:
-        return [arrival.body if arrival else NO_PARCEL.body for arrival in self._arrivals]
+    def _places(self, link: Link, opening: Opening | Announcement) -> Sequence[torch.Tensor | None]:
+        return [None] * link.size
 
     def _open(self, link: Link) -> Opening | Announcement:
         if link.is_large and self._only_sender is not None:
@@ -127,15 +130,16 @@ class Gather(Move):
     def finish(self, result: Any) -> Any:
         return self._join.apply(result) if self._join else result
 
-    def _sinks(self) -> Sequence[Body]:
-        """Lone tensors that are joined end to end arrive in their places."""
-        pieces = [each.lone_tensor if each and not each.tracked else None for each in self._arrivals]
-        if not (self._join and self._join.is_end_to_end(pieces)):
-            return super()._sinks()
-        blanks = cast(list[torch.Tensor], pieces)
-        lengths = [each.shape[0] for each in blanks]
-        self._joined = blanks[0].new_empty(sum(lengths), *blanks[0].shape[1:])
-        return [Body.of([place]) for place in self._joined.split_with_sizes(lengths)]
+    def _places(self, link: Link, opening: Opening | Announcement) -> Sequence[torch.Tensor | None]:
+        """Lone tensors that are joined end to end arrive where they belong."""
+        if self._join and all(opening.heads):
+            found = [lone_tensor(head, opening.most_bytes_from(member)) for member, head in enumerate(opening.heads)]
+            shapes = [each[2] for each in found if each and self._join.is_end_to_end(each[2])]
+            if found[0] and len(shapes) == link.size:
+                (kind, dtype, _), lengths = found[0], [shape[0] for shape in shapes]
+                self._joined = blank([sum(lengths), *shapes[0][1:]], dtype, devices.home(kind, link.accelerator))
+                return self._joined.split_with_sizes(lengths)
+        return super()._places(link, opening)
 
     def _open(self, link: Link) -> Opening | Announcement:
         if self._join is None:

@@ -115,7 +115,10 @@ def reduce_in_chunks(link: Link, grouped: Sequence[Bucket], op: str, *, determin
         native = not deterministic and dtype is wide and (parts_of, native_op) in link.channel.reducible
         native &= link.is_large or not link.channel.is_slow_to_reduce
         by_tree = link.is_large and not deterministic and buffers.length(sources) <= limits.OPENING
-        count = max(limits.CHUNK // (1 if native else 2) // wide.itemsize, 1)  # slices stay in the cache
+        size = limits.CHUNK if native else limits.CHUNK // 2  # slices stay in the cache
+        if native and len(results) == 1 and results[0].device == carrier:  # which needs no scratch memory
+            size *= link.channel.chunks_at_once
+        count = max(size // wide.itemsize, 1)
         chunks, places = buffers.cut(sources, count * dtype.itemsize), buffers.cut(results, count * wide.itemsize)
         for chunk, place in zip(chunks, places, strict=True):
             window = buffers.window(place, carrier)
@@ -170,7 +173,9 @@ def _reduce_by_slices(link: Link, source: torch.Tensor, result: torch.Tensor, op
 def _fold_slices(link: Link, slices: Parts, out: torch.Tensor, op: str) -> None:
     """Send each member its slice, and fold those that arrive. `out` may be this member's own."""
     own = slices[link.me]
-    rows = [own if member == link.me else torch.empty_like(own) for member in range(link.size)]
+    rows = [
+        own if member == link.me else buffers.blank(own.shape, own.dtype, own.device) for member in range(link.size)
+    ]
     link.all_to_all([buffers.raw(each) for each in slices], [buffers.raw(row) for row in rows])
     if link.me > 1 and own.data_ptr() == out.data_ptr():
         rows[link.me] = own.clone()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._base.buffers import blank
 from .._base.integers import check_dim
 from .._base.schema import read_json
 from .._lanes.lane import LeafSpec
@@ -75,7 +76,7 @@ class _Reduction(Operation):
         return tensors.describe(tensor) if is_tensor else f"numpy {tensors.describe(tensor)}"
 
     def _allocate(self, like: Sequence[torch.Tensor]) -> None:
-        self._results = [each.new_empty(each.shape, dtype=result_dtype(each.dtype, self.op)) for each in like]
+        self._results = [blank(each.shape, result_dtype(each.dtype, self.op), each.device) for each in like]
 
     def _hear(self, notes: Sequence[bytes], count: int) -> None:
         self._count = count

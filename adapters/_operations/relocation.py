@@ -76,7 +76,7 @@ def relocate(
 
 def _allocate(link: Link, route: Route, me: int) -> torch.Tensor:
     shape = boxes.shape_of(route.target.held[me]) if me in route.target.held else (0,)
-    return torch.empty(shape, dtype=route.dtype, device=devices.home(route.kind, link.accelerator))
+    return buffers.blank(shape, route.dtype, devices.home(route.kind, link.accelerator))
 
 
 def _outgoing(link: Link, this: Round, pieces: Parts) -> Sequence[Parts]:
@@ -140,6 +140,6 @@ def _blank(like: Parts, carrier: torch.device) -> tuple[torch.Tensor, Parts]:
     if not like:
         return buffers.window((), carrier), ()
     sizes = [each.nbytes for each in like]
-    message = torch.empty(sum(sizes), dtype=torch.uint8, device=carrier)
+    message = buffers.blank([sum(sizes)], torch.uint8, carrier)
     parts = zip(message.split_with_sizes(sizes), like, strict=True)
     return message, [part.view(each.dtype).view(each.shape) for part, each in parts]

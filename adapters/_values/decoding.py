@@ -7,7 +7,7 @@ import io
 import math
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 
 from .._base import devices
 from .._base.backend import CPU
+from .._base.buffers import blank
 from .._base.errors import MalformedError, summarize
 from .._base.schema import read_json
 from . import arrays, tensors
@@ -31,26 +32,23 @@ class Arrival:
     """Fill `body`, then call `value`. Each leaf owns its memory, so none keeps another alive."""
 
     def __init__(
-        self, head: bytes, most_bytes: float = math.inf, accelerator: Callable[[], torch.device] = lambda: CPU
+        self,
+        head: bytes,
+        most_bytes: float = math.inf,
+        accelerator: Callable[[], torch.device] = lambda: CPU,
+        place: torch.Tensor | None = None,
     ) -> None:
-        """Raises `MalformedError`, and allocates nothing, if the buffers would exceed `most_bytes`."""
+        """Raises `MalformedError`, and allocates nothing, if the buffers would exceed `most_bytes`.
+
+        A `lone_tensor` may be given a `place`.
+        """
         self.body = Body([], [])
-        self._accelerator = accelerator
-        self._tree, self.specs, typed, size, tracked = (_read_again if len(head) <= _CACHED else _read)(head)
-        if size > most_bytes:
-            raise MalformedError(
-                "a received header is malformed: it describes more bytes than its sender has announced"
-            )
+        self._accelerator, self._place = accelerator, place
+        self._tree, self.specs, typed, tracked = _read(head, most_bytes)
         self._buffers: list[tuple[str, Any]] = _sensibly(list, starmap(self._allocate, typed))
         self.tracked: list[torch.Tensor] = [self._leaf(index) for index in tracked]  # whose originals require grad
         if not all(map(tensors.is_differentiable, self.tracked)):
             raise MalformedError("a received header is malformed: it asks for a gradient where there can be none")
-
-    @property
-    def lone_tensor(self) -> torch.Tensor | None:
-        """The value, if it is one tensor."""
-        leaf = self._leaf(0) if self._tree == ["buffer", 0] else None
-        return leaf if isinstance(leaf, torch.Tensor) else None
 
     def differentiable(self) -> list[torch.Tensor]:
         return [buffer for _, buffer in self._buffers if tensors.is_differentiable(buffer)]
@@ -66,7 +64,7 @@ class Arrival:
             array = np.empty(shape, dtype)
             self.body.host.append(arrays.raw(array))
             return kind, array
-        tensor = torch.empty(shape, dtype=dtype, device=devices.home(kind, self._accelerator))
+        tensor = self._place if self._place is not None else blank(shape, dtype, devices.home(kind, self._accelerator))
         (self.body.host if kind == "cpu" else self.body.device).append(tensor)
         return kind, tensor
 
@@ -134,15 +132,29 @@ class _Unpickler(pickle.Unpickler):
         return self._resolve(pid)
 
 
-def _read(head: bytes) -> tuple[Any, ...]:
+def lone_tensor(head: bytes, most_bytes: float) -> tuple[str, torch.dtype, list[int]] | None:
+    """The kind, dtype and shape of a value that is one tensor, which does not require grad."""
+    tree, _, typed, tracked = _read(head, most_bytes)
+    is_lone = tree == ["buffer", 0] and len(typed) == 1 and typed[0][0] not in _NUMPY_KINDS and not tracked
+    return typed[0] if is_lone else None
+
+
+def _read(head: bytes, most_bytes: float) -> Sequence[Any]:
+    *parsed, size = (_parse_again if len(head) <= _CACHED else _parse)(head)
+    if size > most_bytes:
+        raise MalformedError("a received header is malformed: it describes more bytes than its sender has announced")
+    return parsed
+
+
+def _parse(head: bytes) -> tuple[Any, ...]:
     tree, specs, tracked = read_json(head, _Header, "a received header")
     typed = [(kind, _sensibly(_read_dtype, kind, dtype), shape) for kind, dtype, shape in specs]
     if any(size < 0 for _, _, shape in typed for size in shape):
         raise MalformedError("a received header is malformed: a size is negative")
-    return tree, specs, typed, sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in typed), tracked
+    return tree, specs, typed, tracked, sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in typed)
 
 
-_read_again = functools.lru_cache(32)(_read)
+_parse_again = functools.lru_cache(32)(_parse)
 
 
 def _sensibly(build: Callable[..., Any], *arguments: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
@@ -78,9 +79,9 @@ def spec(tensor: torch.Tensor) -> tuple[str, str, torch.Size]:
 
 def describe(tensor: torch.Tensor) -> str:
     """`float32[2, 3]`, or `cuda float32[2, 3]`."""
-    return _describe("" if tensor.is_cpu else f"{tensor.device.type} ", tensor.dtype, tensor.shape)
+    return describe_spec("cpu" if tensor.is_cpu else tensor.device.type, tensor.dtype, tensor.shape)
 
 
 @functools.lru_cache(4096)
-def _describe(where: str, dtype: torch.dtype, shape: torch.Size) -> str:
-    return f"{where}{DTYPE_NAMES[dtype]}{list(shape)}"
+def describe_spec(kind: str, dtype: torch.dtype, shape: Sequence[int]) -> str:
+    return f"{kind} {DTYPE_NAMES[dtype]}{list(shape)}".removeprefix("cpu ")

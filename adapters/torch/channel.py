@@ -29,6 +29,8 @@ _UUID_LENGTH = 36
 class TorchChannel(DirectChannel):
     """Has contexts of its own, since our calls run on other threads than the program's calls on `native`."""
 
+    chunks_at_once = 16
+
     def __init__(
         self,
         store: dist.Store,
@@ -91,7 +93,7 @@ class TorchChannel(DirectChannel):
         options.reduceOp = _OPS[op]
         self._finish(self._engine(buffer).allreduce([buffer], options), buffer, wait)
 
-    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
+    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait) -> None:
         wait(self._waiters.watch(self._gloo.send([message], peer, tag) for message in messages))
 
     def receive(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:

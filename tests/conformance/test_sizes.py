@@ -57,6 +57,7 @@ def test_around_whole_chunks(beyond):
         for ranks in my_groups():
             check_reductions(ranks, 2 * 1200 + beyond, torch.uint8)
             check_reductions(ranks, 2 * 300 + beyond, torch.float32)
+            check_reductions(ranks, 16 * 300 + beyond, torch.float32)  # what Gloo takes at once
             check_moves(ranks, lambda rank: noise(rank, (1200 + beyond,), torch.uint8))
 
 
@@ -88,7 +89,9 @@ def count_rounds(call):
     job = current.job()
     bond = job.lanes._lanes[job.world].bond
     with mock.patch.object(
-        bond, "channel", mock.Mock(wraps=bond.channel, reducible=bond.channel.reducible, is_slow_to_reduce=False)
+        bond,
+        "channel",
+        mock.Mock(wraps=bond.channel, reducible=bond.channel.reducible, is_slow_to_reduce=False, chunks_at_once=1),
     ) as spy:
         call()
     return len(spy.method_calls)

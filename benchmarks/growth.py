@@ -1,0 +1,79 @@
+"""How costs grow with the number of leaves, of groups and of ranks."""
+
+import itertools
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+
+import torch
+
+import rankgroup as rg
+from tests import in_process
+
+from .measuring import Action, Row, race
+
+Count = Callable[[str], AbstractContextManager[None]]
+
+_UNITS = ["messages", "bytes", "store writes", "store reads"]
+
+
+def leaves() -> Iterator[Row]:
+    def reducing(count: int) -> Action:
+        nest = {f"leaf {n}": torch.zeros(8) for n in range(count)}
+        return lambda: rg.all_reduce(nest)
+
+    few, many = reducing(200), reducing(2000)
+    yield from race("`all_reduce`, 2,000 leaves", many, {"200 leaves, ten times": lambda: [few() for _ in range(10)]})
+    yield Row("memory: `all_reduce`, 2,000 leaves", "ten times that of 200", _traced(many), 10 * _traced(few))
+
+
+def groups() -> str:
+    """On 8 ranks that are threads, since 4 have too few subsets."""
+    subsets = [ranks for size in (4, 3, 5, 2) for ranks in itertools.combinations(range(8), size)]
+
+    def cost(count: int) -> tuple[float, int]:
+        marks = []
+
+        def program(section: Count) -> None:
+            for action in (lambda g: rg.barrier(group=g), lambda g: rg.Group(g).free(), lambda g: None):
+                with section("groups"):
+                    if rg.rank() == 0:
+                        marks.append((time.perf_counter(), tracemalloc.get_traced_memory()[0]))
+                    for ranks in subsets[:: len(subsets) // count][:count]:
+                        action(ranks)
+
+        tracemalloc.start()
+        in_process.run(8, program)
+        tracemalloc.stop()
+        return marks[2][0] - marks[0][0], marks[1][1] - marks[0][1]
+
+    few, many = cost(20), cost(200)
+    return f"200 groups beside 20: {many[0] / few[0]:.1f} times the time, {many[1] / few[1]:.1f} times the memory"
+
+
+def counts() -> str:
+    def program(count: Count) -> None:
+        half = range(0, rg.world_size(), 2)
+        with count("making a group of half the ranks"):
+            rg.barrier(group=half)
+        with count("`all_reduce`, one float32"):
+            rg.all_reduce(torch.ones(1))
+        with count("`all_reduce`, a bfloat16 and a number"):
+            rg.all_reduce([torch.ones(1, dtype=torch.bfloat16), 0.5])
+
+    lines = [["Call", "Ranks", *_UNITS], ["---"] * 6]
+    by_size = {size: in_process.run(size, program) for size in (8, 64, 512)}
+    for name, (size, by_rank) in itertools.product(by_size[8][0], by_size.items()):
+        columns = [[costs[name][unit] for costs in by_rank if costs[name]["messages"]] for unit in _UNITS]
+        lines.append([name, str(size), *(f"{statistics.median_low(each):,} ({max(each):,})" for each in columns)])
+    return "The median rank (and the busiest)\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _traced(action: Action) -> int:
+    tracemalloc.start()
+    action()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
