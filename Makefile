@@ -24,7 +24,7 @@ bench: horovod $(VENV)/.bench
 lint: $(VENV)/.test
 	ruff check .
 	ruff format --check .
-	mypy --strict adapters
+	mypy --strict adapters pytest_rankgroup.py
 
 horovod: open-mpi $(VENV)/.test
 	rankgroup install-horovod

@@ -1,6 +1,6 @@
 """Collectives that give the same answer on torch.distributed, Horovod and MPI.
 
-The names below are the whole public API. Every submodule is private.
+The names below are the public API. So is `integrations`; every other submodule is private.
 """
 
 from ._api.collectives import (
@@ -21,6 +21,8 @@ from ._api.layout import Layout
 from ._api.lifecycle import backend, device, dump_trace, init, is_initialized, local_rank, rank, shutdown, world_size
 from ._api.mesh import Mesh
 from ._api.point_to_point import recv, send, send_recv
+from ._api.process_group import as_process_group
+from ._api.publishing import publish
 from ._api.redistribute import redistribute
 from ._base.errors import (
     AlreadyInitializedError,
@@ -59,6 +61,7 @@ __all__ = [
     "all_reduce",
     "all_reduce_",
     "all_to_all",
+    "as_process_group",
     "backend",
     "barrier",
     "broadcast",
@@ -81,7 +84,5 @@ __all__ = [
     "world_size",
 ]
 
-# Pickles and tracebacks name the public place, so that the private modules are free to move.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
-del _name
+publish(__name__, [globals()[_name] for _name in __all__])
+del publish

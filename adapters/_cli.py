@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from ._doctor import examination
+from ._launching import launchers
 from ._trace import analysis, chrome, files
 from ._trace.report import report
 from .horovod.install import VERSION, InstallError, install
@@ -17,15 +19,29 @@ from .horovod.install import VERSION, InstallError, install
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        return arguments.run(arguments) or 0
     except (InstallError, OSError) as error:
         print(f"rankgroup {arguments.command}: {error}", file=sys.stderr)
         return 1
-    return 0
 
 
 def _install_horovod(arguments: argparse.Namespace) -> None:
     install(cache=arguments.cache_dir, jobs=arguments.jobs, rebuild=arguments.rebuild)
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    """Fails if a launcher that was named, or that is installed, does not work."""
+    versions, findings = examination.versions(), []
+    if not arguments.json:
+        print(", ".join(f"{name} {number or 'not found'}" for name, number in versions.items()), end="\n\n")
+    for launcher in arguments.launchers or launchers.ALL:
+        findings.append(finding := examination.examine(launcher))
+        if not arguments.json:
+            verdict = "works" if finding.works else f"{finding.problem}\n{'':26}Run: {finding.mend}"
+            print(f"{finding.launcher:17}{finding.backend:9}{verdict}", flush=True)
+    if arguments.json:
+        print(json.dumps({"versions": versions, "launchers": [each._asdict() for each in findings]}, indent=2))
+    return int(any(not each.works and (arguments.launchers or each.output is not None) for each in findings))
 
 
 def _trace(arguments: argparse.Namespace) -> None:
@@ -48,6 +64,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"rankgroup {version('rankgroup')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
+    summary = "run two ranks under each launcher; show which work, and the mend for those that do not"
+    doctor = commands.add_parser("doctor", help=summary, description=summary)
+    names = ", ".join(map(str, launchers.ALL))
+    doctor.add_argument(
+        "--launchers", type=_launchers, metavar="NAMES", help=f"only these, separated by commas: {names}"
+    )
+    doctor.add_argument("--json", action="store_true", help="print JSON, with the output of the jobs that failed")
+    doctor.set_defaults(run=_doctor)
+
     summary = f"build Horovod {VERSION} against the installed torch, and install it"
     horovod = commands.add_parser("install-horovod", help=summary, description=summary)
     horovod.add_argument(
@@ -63,6 +88,13 @@ def _parser() -> argparse.ArgumentParser:
     trace.add_argument("--chrome", type=Path, metavar="FILE", help="also write a timeline for Perfetto")
     trace.set_defaults(run=_trace)
     return parser
+
+
+def _launchers(text: str) -> list[launchers.Launcher]:
+    try:
+        return launchers.named(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _positive(text: str) -> int:

@@ -6,8 +6,9 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from tests.harness.processes import run
-from tests.harness.setups import NATURAL, Setup
+from rankgroup._launching.launchers import Launcher, named
+from tests.matrix import NATURAL
+from tests.whole_jobs import run
 
 from . import growth, plot, start_up
 from .job import SUITES
@@ -18,10 +19,12 @@ ALONE = {"import": start_up.report, "counts": growth.counts, "groups": growth.gr
 Results = dict[str, list[Row]]
 
 
-def measure(setup: Setup, size: int, suites: list[str]) -> Results:
+def measure(launcher: Launcher, size: int, suites: list[str]) -> Results:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "rows.json")
-        outcome = run(setup.command(size, "-m", "benchmarks.job", file, *suites), setup.environment(), timeout=900)
+        outcome = run(
+            launcher.command(size, "-m", "benchmarks.job", file, *suites), launcher.environment(), timeout=900
+        )
         if outcome.status:
             raise SystemExit(outcome.output)
         results = {name: [Row(*row) for row in rows] for name, rows in json.loads(file.read_text()).items()}
@@ -40,10 +43,10 @@ def cell(row: Row | None) -> str:
     return f"{row.ours / row.theirs:.2g} ({time})" if row.ours < row.theirs else f"{row.ours / row.theirs:.2f} ({time})"
 
 
-def table(by_setup: dict[Setup, Results], suites: list[str]) -> str:
-    lines = [["Work", "Beside", *map(str, by_setup)], ["---"] * (2 + len(by_setup))]
+def table(by_launcher: dict[Launcher, Results], suites: list[str]) -> str:
+    lines = [["Work", "Beside", *map(str, by_launcher)], ["---"] * (2 + len(by_launcher))]
     for suite in suites:
-        columns = [{row[:2]: row for row in results[suite]} for results in by_setup.values()]
+        columns = [{row[:2]: row for row in results[suite]} for results in by_launcher.values()]
         for key in dict.fromkeys(key for column in columns for key in column):
             lines.append([*key, *(cell(column.get(key)) for column in columns)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -52,7 +55,7 @@ def table(by_setup: dict[Setup, Results], suites: list[str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join([*SUITES, *ALONE]))
-    parser.add_argument("--setups", default=",".join(map(str, NATURAL)), help="default: %(default)s")
+    parser.add_argument("--launchers", default=",".join(NATURAL), help="default: %(default)s")
     parser.add_argument("--ranks", default="2,4", help="default: %(default)s")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw all_reduce_ on 2 ranks, time against size")
     options = parser.parse_args()
@@ -62,12 +65,14 @@ def main() -> None:
         if name in options.suites or not options.suites:
             print(f"\n{report()}", flush=True)
     suites = [name for name in SUITES if name in options.suites or not options.suites]
-    setups = [setup for setup in NATURAL if str(setup) in options.setups.split(",")]
+    launchers = named(options.launchers)
     for size in map(int, options.ranks.split(",") if suites else ()):
-        by_setup = {setup: measure(setup, size, suites) for setup in setups}
-        print(f"\n{size} ranks: our time over the rival's, and our time\n\n{table(by_setup, suites)}", flush=True)
+        by_launcher = {launcher: measure(launcher, size, suites) for launcher in launchers}
+        print(f"\n{size} ranks: our time over the rival's, and our time\n\n{table(by_launcher, suites)}", flush=True)
         if options.plot and size == 2 and "all_reduce" in suites:
-            plot.draw({str(setup): results["all_reduce"][:-1] for setup, results in by_setup.items()}, options.plot)
+            plot.draw(
+                {str(launcher): results["all_reduce"][:-1] for launcher, results in by_launcher.items()}, options.plot
+            )
 
 
 main()

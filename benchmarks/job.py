@@ -6,7 +6,7 @@ from pathlib import Path
 
 import rankgroup as rg
 
-from . import collectives, costs, growth, messages, redistribution, workloads
+from . import collectives, costs, growth, messages, redistribution, training, workloads
 
 SUITES = {
     "all_reduce": collectives.all_reduce,
@@ -21,6 +21,7 @@ SUITES = {
     "messages": messages.rows,
     "idle": costs.idle,
     "redistribution": redistribution.rows,
+    "ddp": training.rows,
     "subgroup": workloads.subgroup,
 }
 

@@ -7,15 +7,15 @@ from .collectives import SIZES
 from .measuring import Row, show_size
 
 
-def draw(by_setup: Mapping[str, Sequence[Row]], file: Path) -> None:
+def draw(by_launcher: Mapping[str, Sequence[Row]], file: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(3 * len(by_setup), 3.2), layout="constrained")
-    panels = figure.subplots(1, len(by_setup), sharey=True, squeeze=False)[0]
-    for panel, (setup, rows) in zip(panels, by_setup.items(), strict=True):
+    figure = Figure(figsize=(3 * len(by_launcher), 3.2), layout="constrained")
+    panels = figure.subplots(1, len(by_launcher), sharey=True, squeeze=False)[0]
+    for panel, (launcher, rows) in zip(panels, by_launcher.items(), strict=True):
         panel.loglog(SIZES, [row.theirs * 1e3 for row in rows], "s--", color="grey", label="the backend's own")
         panel.loglog(SIZES, [row.ours * 1e3 for row in rows], "o-", label="rankgroup")
-        panel.set_title(setup)
+        panel.set_title(launcher)
         panel.set_xticks(SIZES, map(show_size, SIZES), rotation=45, ha="right")
         panel.minorticks_off()
         panel.grid(alpha=0.3)

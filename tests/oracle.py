@@ -13,7 +13,7 @@ import rankgroup as rg
 from rankgroup._cli import main
 from rankgroup._operations import limits
 
-from .harness.setups import groups_for
+from .matrix import groups_for
 
 OPS = ["sum", "mean", "min", "max", "prod"]
 
@@ -110,12 +110,12 @@ def assert_same(actual, expected, where="value"):
     elif isinstance(expected, float | complex):
         assert repr(actual) == repr(expected), where
     else:
-        assert actual == expected, where
+        assert actual == expected, f"{where}: {actual!r} is not {expected!r}"
 
 
 def assert_usable(group=None):
     ranks = range(rg.world_size()) if group is None else group
-    assert rg.all_reduce(rg.rank() + 1, group=group) == sum(rank + 1 for rank in ranks)
+    assert_same(rg.all_reduce(rg.rank() + 1, group=group), sum(rank + 1 for rank in ranks))
 
 
 @contextlib.contextmanager

@@ -9,8 +9,7 @@ import psutil
 import rankgroup as rg
 from rankgroup._job import current
 from rankgroup._lanes.recorder import RING
-
-from .harness.rank import sync
+from rankgroup._testing.rank import sync
 
 
 class Held(NamedTuple):

@@ -91,6 +91,7 @@ class Group:
         members = job.admit(self._ranks)
         if job.rank in members and members != job.world and members not in (job.declared or ()):
             job.lanes.run(members, job.call("free", members).describe({}, (), 0), Free())
+            job.process_groups.drop(members)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._ranks)

@@ -99,16 +99,16 @@ class Channel(ABC):
 class DirectChannel(Channel):
     """Also carries messages from one member to another. Each tag and direction may have a thread of its own.
 
-    Messages are bytes on the CPU, and arrive in order.
+    Messages are bytes on the CPU, and arrive in order. `expected`: the peer is known to be at its end already.
     """
 
     @abstractmethod
-    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait) -> None:
+    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
         """Return once the peer has asked for every message, so that no program comes to rely on buffering."""
 
     @abstractmethod
     def receive(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
-        """Fill each buffer from the next message, which may be shorter. `expected`: they are on their way."""
+        """Fill each buffer from the next message, which may be shorter."""
 
 
 @dataclass(frozen=True)

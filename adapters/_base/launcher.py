@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from .errors import BackendUnavailableError
@@ -84,18 +82,3 @@ def descends_from_horovodrun() -> bool:
             if _HOROVODRUN_COMMAND.match(" ".join(parent.cmdline())):
                 return True
     return False
-
-
-def host_identity() -> str:
-    """Equal between processes that share a loopback interface. Host names alone repeat between containers."""
-    parts = [socket.gethostname()]
-    with contextlib.suppress(OSError):
-        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
-    return " ".join(parts)
-
-
-def own_address(launch: Launch, size: int) -> str:
-    """Where other hosts reach this one, if it has rank 0 of a world of that size."""
-    variable = {"torchrun": "MASTER_ADDR", "horovodrun": "HOROVOD_HOSTNAME"}.get(launch.launcher, "")
-    known = os.environ.get(variable) if (launch.rank, launch.size) == (0, size) else None
-    return known if known and known != "localhost" else socket.gethostname()

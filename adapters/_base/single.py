@@ -44,7 +44,7 @@ class Mailbox(SoloChannel, DirectChannel):
         self._messages: defaultdict[int, deque[torch.Tensor]] = defaultdict(deque)
         self._posted = threading.Condition()
 
-    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait) -> None:
+    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
         with self._posted:
             self._messages[tag].extend(message.clone() for message in messages)
             self._posted.notify_all()

@@ -24,21 +24,28 @@ from . import rules
 def run(job: Job, members: Members, call: Call, task: Operation, *, async_op: bool) -> Any:
     if not async_op:
         result = job.lanes.run(members, call, task)
-        return _Backward(job, members, call, task).tie(task, result) if task.outputs else result
+        return _Node(job, members, call, task).tie(task, result) if task.outputs else result
     work = job.lanes.start(members, call, task)
     if not task.is_differentiable:
         return work
-    backward = _Backward(job, members, call, task)  # even if nothing here requires grad: a peer's input may
-    return Sequel([work], lambda result: backward.tie(task, result) if task.outputs else result)
+    node = _Node(job, members, call, task)  # even if nothing here requires grad: a peer's input may
+    return Sequel([work], lambda result: node.tie(task, result) if task.outputs else result)
 
 
 class _Backward:
-    """The graph holds this, so it must not hold the call's tensors."""
+    """What the graph holds of a call, so it must hold neither the call's tensors nor the graph."""
 
-    def __init__(self, job: Job, members: Members, call: Call, task: Operation) -> None:
+    rule: rules.Rule
+    gradients: Sequence[torch.Tensor] = ()
+
+    def __init__(self, members: Members, call: Call) -> None:
         self.members = members
         self.call = call
-        self.gradients: Sequence[torch.Tensor] = ()
+
+
+class _Node:
+    def __init__(self, job: Job, members: Members, call: Call, task: Operation) -> None:
+        self._backward = _Backward(members, call)
         self._token: torch.Tensor | None = None
         if not torch.is_inference_mode_enabled():
             devices = (each.device for each in (*task.inputs, *task.outputs))
@@ -46,15 +53,14 @@ class _Backward:
             device = next(devices, job.device if torch.cuda.is_initialized() else CPU)  # type: ignore[no-untyped-call]
             anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
             with torch.enable_grad():
-                self._token = _Communicate.apply(self, rules.needs_inputs(task), anchor, *task.inputs)  # type: ignore[no-untyped-call]
+                self._token = _Communicate.apply(self._backward, rules.needs_inputs(task), anchor, *task.inputs)  # type: ignore[no-untyped-call]
 
     def tie(self, task: Operation, result: Any) -> Any:
-        token, self._token = self._token, None
-        if token is None:
+        if self._token is None:
             return task.finish(result)
-        self.rule = rules.rule_of(task)
+        self._backward.rule = rules.rule_of(task)
         with torch.inference_mode(False), torch.enable_grad():
-            _Collect.apply(self, list(task.outputs), token)  # type: ignore[no-untyped-call]
+            _Collect.apply(self._backward, list(task.outputs), self._token)  # type: ignore[no-untyped-call]
             return task.finish(result)
 
 
@@ -98,7 +104,8 @@ class _Communicate(torch.autograd.Function):
         backward = ctx.backward_pass
         gradients, backward.gradients = backward.gradients, ()
         peers = _Peers(backward.members, backward.call)
-        found = backward.rule(peers, gradients, ctx.saved_tensors)
+        with torch.autocast(gradients[0].device.type, enabled=False):
+            found = backward.rule(peers, gradients, ctx.saved_tensors)
         for_inputs = [spec and (found[i] if i in found else peers.zeros(*spec)) for i, spec in enumerate(ctx.specs)]
         return None, None, None, *for_inputs
 
@@ -113,5 +120,8 @@ class _Collect(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        ctx.backward_pass.gradients = [each.to_dense() for each in gradients]
+        # Some derivatives are sparse, and some are zeros without any memory.
+        ctx.backward_pass.gradients = [
+            each if each.data_ptr() else each.clone() for each in map(torch.Tensor.to_dense, gradients)
+        ]
         return None, None, torch.empty(0, dtype=torch.float32, device=ctx.device)

@@ -106,8 +106,8 @@ def _products_of_others(peers: Peers, inputs: Tensors) -> Tensors:
 
 
 def _broadcast(is_root: bool, peers: Peers, gradients: Tensors, inputs: Tensors) -> ByInput:
-    totals = _reduced(peers, gradients, "sum")
-    return dict(enumerate(totals)) if is_root else {}
+    totals = _reduced(peers, [*map(_summable, gradients)], "sum")
+    return {index: totals[index].to(each.dtype) for index, each in enumerate(gradients)} if is_root else {}
 
 
 def _return_to_senders(
@@ -144,5 +144,10 @@ def _gathered(peers: Peers, values: Tensors) -> Sequence[tuple[torch.Tensor, ...
 
 
 def _sum(parts: Tensors) -> torch.Tensor:
-    first, *rest = parts
-    return sum(rest, first.to(working_dtype(first.dtype))).to(first.dtype)
+    first, *rest = map(_summable, parts)
+    return sum(rest, first.to(working_dtype(first.dtype))).to(parts[0].dtype)
+
+
+def _summable(gradient: torch.Tensor) -> torch.Tensor:
+    """float8 moves, but has no arithmetic."""
+    return gradient.float() if gradient.itemsize == 1 else gradient

@@ -76,6 +76,8 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
                 )
             return
         stop()
+        if _process.alone:
+            _process.alone.process_groups.clear()
         if _process.owner is None:
             _install_hooks()
         _process.owner = os.getpid()

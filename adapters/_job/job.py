@@ -21,6 +21,7 @@ from .._lanes.lane import Call
 from .._lanes.lanes import Lanes
 from .._lanes.making import Make, Native
 from .._lanes.recorder import Recorder
+from ..torch.registry import Registry
 from .ranks import check_range
 from .settings import Settings
 
@@ -39,6 +40,7 @@ class Job:
         self.declared = settings.groups if backend.fixed_groups is None else tuple(backend.fixed_groups)
         recorder = Recorder(identity, backend.name, self.rank, settings.job_ranks or self.world)
         self.lanes = Lanes(backend, connect, settings.name, recorder, fresh=joined)
+        self.process_groups = Registry(self.rank, self.world, settings.name)
         self.hosted_store: object = None
         self._pid = os.getpid()
 
@@ -96,14 +98,15 @@ class Job:
         """The backend's own group, made now if need be."""
         return self.lanes.run(members, self.call("native", members, counts=False), Native())
 
-    def make(self, members: Members) -> None:
-        self.lanes.run(members, self.call("init", members, counts=False), Make())
+    def make(self, members: Members, name: str) -> None:
+        self.lanes.run(members, self.call(name, members, counts=False), Make())
 
     def close(self, failure: BaseException | None) -> None:
         if not self.is_forked:
             try:
                 self.lanes.close(failure, self.settings.timeout)
             finally:
+                self.process_groups.clear()
                 self.hosted_store = None
 
     def outlive_interpreter(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._base import devices
+from .._base import devices, network
 from .._base.backend import CPU, Backend, Bootstrap
 from .._base.errors import (
     BackendUnavailableError,
@@ -21,12 +21,12 @@ from .._base.errors import (
     name_ranks,
     summarize,
 )
-from .._base.launcher import Launch, detect, host_identity, own_address
+from .._base.launcher import Launch, detect
 from .._base.single import SingleBackend
 from .._base.waiting import Deadline, Ready
 from ..torch import bootstrap as torch_bootstrap
 from ..torch import store
-from ..torch.backend import TorchBackend
+from ..torch.backend import TorchBackend, steer_gloo
 from . import choice
 from .job import Job
 from .settings import Settings, check_agreement
@@ -57,7 +57,7 @@ def join(name: str | None, settings: Settings) -> Job:
             job.require_declared(members)  # a borrowed static Horovod may lack it
         for members in lasting:
             if job.rank in members and len(members) > 1:
-                job.make(members)
+                job.make(members, "init")
     except BaseException as error:
         job.close(error)
         raise
@@ -107,23 +107,29 @@ def _join(name: str, launch: Launch, settings: Settings, patience: _Patience) ->
             )
         # Digests, since everyone gets everyone's, and the arguments may themselves list every rank.
         arguments = settings.shared(bootstrap.size)
-        hosts, digests = zip(*share([_digest(host_identity()), _digest(arguments)]), strict=True)
+        hosts, digests = zip(*share([_digest(network.host_identity()), _digest(arguments)]), strict=True)
         differing = share(arguments) if len(set(digests)) > 1 else [arguments]
         # A store of our own has no past, whichever backend and launcher this is, and however often they restart.
         one_host = len(set(hosts)) == 1
         server = store.serve(loopback=one_host) if bootstrap.rank == 0 else None
-        address = store.LOOPBACK if one_host else own_address(launch, bootstrap.size)
-        address, port, identity = share([address, server.port, secrets.token_hex(4)] if server else None)[0]
+        names = network.own_addresses(launch, bootstrap.size) if server and not one_host else []
+        names, port, identity = share([names, server.port, secrets.token_hex(4)] if server else None)[0]
+        is_beside_store = hosts[bootstrap.rank] == hosts[0]
+        route = None if is_beside_store else network.find_route(names, port)
+        routes = [] if one_host else share(route)
         bootstrap.close(patience.wait)
         check_agreement(differing)
         settings.check_against(bootstrap.size)
+        if routes:
+            _check_routes(routes, hosts, names, port)
+            steer_gloo(route[1] if route else next(filter(None, routes))[0])
 
         local_rank = hosts[: bootstrap.rank].count(hosts[bootstrap.rank])
         if launch.local_rank is not None and launch.size > 1:
             local_rank = launch.local_rank
         if not borrowed:
             _select_device(local_rank)
-        connect = partial(store.connect, address, port, settings.timeout)
+        connect = partial(store.connect, route[0] if route else store.LOOPBACK, port, settings.timeout)
         on_torch = TorchBackend(bootstrap.rank, bootstrap.size, connect, settings.timeout)
         backend: Backend = on_torch
         if name == "torch":
@@ -164,6 +170,15 @@ def _first_contact(name: str, launch: Launch, settings: Settings, patience: _Pat
 
     ensure_started()
     return MpiBootstrap(patience.wait)
+
+
+def _check_routes(routes: Sequence[Any], hosts: Sequence[str], names: Sequence[str], port: int) -> None:
+    if cut_off := [rank for rank, route in enumerate(routes) if route is None and hosts[rank] != hosts[0]]:
+        raise PeerFailedError(
+            f"init: {name_ranks(cut_off)} cannot reach rank 0 on port {port} at {', '.join(names)}. "
+            "Let the job's hosts connect to each other on any port.",
+            ranks=cut_off,
+        )
 
 
 def _digest(value: object) -> str:

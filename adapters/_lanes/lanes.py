@@ -72,14 +72,15 @@ class Lanes:
             return self._perform(lane, call, task)
         finally:
             if self._advance(lane):
-                threads.start("lane", partial(self._work_off, lane))
+                self._hand_over(lane)
 
     def start(self, address: Address, call: Call, task: Task[T]) -> Work[T]:
         with self._lock:
             lane = self._enter(address, call)
             work = self._queue(lane, call, task)
-            if len(lane.calls) == 1:
-                threads.start("lane", partial(self._work_off, lane))
+            is_first = len(lane.calls) == 1
+        if is_first:
+            self._hand_over(lane)
         return work
 
     def dump_trace(self, folder: Path) -> Path:
@@ -163,6 +164,12 @@ class Lanes:
         self._queued[call] = perform
         lane.calls.append(call)
         return Work(future, call, stream, finished)
+
+    def _hand_over(self, lane: Lane) -> None:
+        try:
+            threads.start("lane", partial(self._work_off, lane))
+        except RuntimeError:  # Python 3.12 starts no thread during exit
+            self._work_off(lane)
 
     def _work_off(self, lane: Lane) -> None:
         while True:

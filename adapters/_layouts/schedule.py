@@ -46,7 +46,7 @@ class Schedule:
     """Every rank has the same broadcasts, sums and number of rounds."""
 
     copies: list[Step] = field(default_factory=list)  # within this rank
-    broadcasts: dict[tuple[int, bool], list[int]] = field(default_factory=dict)  # tensors, by root and on_device
+    broadcasts: list[Round] = field(default_factory=list)  # each from one sender
     sums: list[int] = field(default_factory=list)  # the tensors whose move is an all-reduce
     rounds: list[Round] = field(default_factory=list)
 
@@ -56,6 +56,7 @@ def schedule(routes: tuple[Route, ...], members: tuple[int, ...], me: int, chunk
     """In one round no rank sends, or receives, more than `chunk` bytes."""
     result = Schedule()
     direct: dict[bool, list[tuple[int, Transfer]]] = {False: [], True: []}
+    common: defaultdict[tuple[int, bool], list[tuple[int, Transfer]]] = defaultdict(list)
     for tensor, route in sorted(enumerate(routes), key=lambda pair: -pair[1].dtype.itemsize):
         planned, on_device = transfers(route.source, route.target), route.kind != "cpu"
         remote = [each for each in planned if each.senders != (each.receiver,)]
@@ -65,11 +66,14 @@ def schedule(routes: tuple[Route, ...], members: tuple[int, ...], me: int, chunk
         # Between two ranks, what a collective would do is a direct transfer.
         senders = _common_senders(route, remote) if len(members) > 2 else ()
         if len(senders) == 1 and len(remote) == len(members) - 1:
-            result.broadcasts.setdefault((senders[0], on_device), []).append(tensor)
+            stands_for_all = next(rank for rank in (me, *members) if rank not in senders)
+            common[senders[0], on_device].append((tensor, remote[0]._replace(receiver=stands_for_all)))
         elif len(senders) == len(remote) == len(members):
             result.sums.append(tensor)
         else:
             direct[on_device] += [(tensor, each) for each in remote]
+    for (_, on_device), pending in common.items():
+        result.broadcasts += [Round(on_device, steps) for steps in _rounds(routes, pending, me, chunk)]
     for on_device, pending in direct.items():
         result.rounds += [Round(on_device, steps) for steps in _rounds(routes, pending, me, chunk)]
     return result

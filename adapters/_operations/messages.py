@@ -53,9 +53,13 @@ class Send(Operation):
         lengths = _Lengths(len(head), buffers.length(body.host), buffers.length(body.device))
         riders = buffers.memories(body.host if lengths.host_rides else ())
         envelope = bytearray().join([_PREFIX.pack(*lengths), head if lengths.head_rides else b"", *riders])
-        late_head = [] if lengths.head_rides else [buffers.from_bytes(bytearray(head))]
-        late = [late_head, () if lengths.host_rides else body.host, body.device]
-        wire.send([[buffers.from_bytes(envelope)], *(run for parts in late for run in _runs(parts))])
+        # Alone, since it is a copy: if this call gives up, a late receiver must not get the program's own memory.
+        wire.send([buffers.from_bytes(envelope)], expected=False)
+        watch.call.met = time.monotonic()
+        if not lengths.head_rides:
+            wire.send([buffers.from_bytes(bytearray(head))])
+        wire.send(() if lengths.host_rides else body.host)
+        wire.send(body.device)
 
 
 class Receive(Operation):
@@ -65,7 +69,9 @@ class Receive(Operation):
 
     def communicate(self, watch: Watch) -> None:
         wire, call = _Wire(watch, self._stream), watch.call
-        envelope = wire.receive_envelope(_PREFIX.size + limits.room(2))
+        envelope = buffers.blank([_PREFIX.size + limits.room(2)], torch.uint8, CPU)
+        wire.receive([envelope], expected=False)
+        call.met = time.monotonic()
         (content,) = buffers.memories([envelope])
         lengths = _Lengths(*_PREFIX.unpack_from(content))
         end_of_head = _PREFIX.size + lengths.head
@@ -90,7 +96,10 @@ class Receive(Operation):
 
 
 class _Wire:
-    """A call's view of its stream. Accelerator data is staged through the host, a batch at a time."""
+    """A call's view of its stream. Accelerator data is staged through the host, a batch at a time.
+
+    Only an envelope is not `expected`, and it is one message whatever its length.
+    """
 
     def __init__(self, watch: Watch, stream: Stream) -> None:
         channel = making.connect(watch)
@@ -99,40 +108,27 @@ class _Wire:
         self._watch = watch
         self._route = (watch.bond.members.index(stream.peer), stream.tag, watch.wait)
 
-    def receive_envelope(self, capacity: int) -> torch.Tensor:
-        envelope = torch.empty(capacity, dtype=torch.uint8, device=CPU)
-        with self._watch:
-            self._channel.receive([envelope], *self._route, expected=False)
-        self._watch.call.met = time.monotonic()
-        return envelope
-
-    def send(self, runs: Sequence[Parts]) -> None:
-        for batch in _batches(runs):
+    def send(self, parts: Parts, *, expected: bool = True) -> None:
+        for batch in _batches(parts) if expected else [[parts]]:
             messages = [buffers.packed(run, CPU) for run in batch]
             with self._watch:
-                self._channel.send(messages, *self._route)
-            self._watch.call.met = self._watch.call.met or time.monotonic()
+                self._channel.send(messages, *self._route, expected=expected)
 
-    def receive(self, parts: Parts) -> None:
-        for batch in _batches(_runs(parts)):
+    def receive(self, parts: Parts, *, expected: bool = True) -> None:
+        for batch in _batches(parts) if expected else [[parts]]:
             windows = [buffers.window(run, CPU) for run in batch]
             with self._watch:
-                self._channel.receive(windows, *self._route, expected=True)
+                self._channel.receive(windows, *self._route, expected=expected)
             for window, run in zip(windows, batch, strict=True):
                 buffers.unpack(window, run)
 
 
-def _runs(parts: Parts) -> Sequence[Parts]:
-    """The parts of each message."""
+def _batches(parts: Parts) -> Iterator[Sequence[Parts]]:
+    """Runs of parts, one for each message, in batches that need less than two chunks of scratch memory."""
     runs = list(buffers.cut([part for part in parts if part.nbytes < limits.PACKED], limits.CHUNK))
     for part in parts:
         if part.nbytes >= limits.PACKED:
             runs += buffers.cut([part], limits.CHUNK)
-    return runs
-
-
-def _batches(runs: Sequence[Parts]) -> Iterator[list[Parts]]:
-    """Messages that go together, and need less than two chunks of scratch memory."""
     batch: list[Parts] = []
     scratch = 0
     for run in runs:

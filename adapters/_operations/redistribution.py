@@ -56,6 +56,7 @@ class Side(NamedTuple):
 
 class Redistribution(Operation):
     is_differentiable = True
+    _unreadable: Exception | None = None
 
     def __init__(self, value: Any, src: Side, dst: Side, grad: Side | None, me: int, *, allow_pickle: bool) -> None:
         self._src, self._dst, self._grad, self._me = src, dst, grad, me
@@ -101,6 +102,8 @@ class Redistribution(Operation):
         self.outputs = [self._results[index] for index in found.tracked]
 
     def result(self) -> Any:
+        if self._unreadable:
+            raise self._unreadable
         leaves = list(self._frame.leaves)
         for source, result in zip(self._sources, self._results, strict=True):
             leaves[source.leaf] = result
@@ -127,7 +130,10 @@ class Redistribution(Operation):
         opening.deliver([arrival.body if each == first else NO_PARCEL.body for each in range(link.size)], first)
         if link.me == first:
             arrival.body.copy_from(self._skeleton.body)
-        self._frame = Nest(arrival.value(allow_pickle=self._allow_pickle, records=self._skeleton.records))
+        try:
+            self._frame = Nest(arrival.value(allow_pickle=self._allow_pickle, records=self._skeleton.records))
+        except Exception as error:  # this rank's own affair, once it has done its part
+            self._frame, self._unreadable = Nest(None), error
 
     def _wishes(self, link: Link, found: survey.Survey) -> tuple[survey.Wish, ...]:
         wanted, gradient = self._dst.placements, (self._grad or self._dst).placements
@@ -138,6 +144,8 @@ class Redistribution(Operation):
         return survey.agreed_wishes(found, {rank: note for rank, note in notes if note})
 
     def _own_wishes(self, found: survey.Survey) -> Sequence[survey.Wish] | str:
+        if self._unreadable:
+            return summarize(self._unreadable)
         paths, wishes = self._frame.paths(), []
         try:
             for source in found.sources:

@@ -116,7 +116,7 @@ def reduce_in_chunks(link: Link, grouped: Sequence[Bucket], op: str, *, determin
         native &= link.is_large or not link.channel.is_slow_to_reduce
         by_tree = link.is_large and not deterministic and buffers.length(sources) <= limits.OPENING
         size = limits.CHUNK if native else limits.CHUNK // 2  # slices stay in the cache
-        if native and len(results) == 1 and results[0].device == carrier:  # which needs no scratch memory
+        if native and len(results) == 1 and not on_device:  # which needs no scratch memory
             size *= link.channel.chunks_at_once
         count = max(size // wide.itemsize, 1)
         chunks, places = buffers.cut(sources, count * dtype.itemsize), buffers.cut(results, count * wide.itemsize)

@@ -63,9 +63,10 @@ def relocate(
     results = [_allocate(link, route, me) for route in routes]
     for step in plan.copies:
         results[step.tensor][step.in_target].copy_(pieces[step.tensor][step.in_source])
-    for (root, on_device), chosen in plan.broadcasts.items():
-        parts = [tensors.dense((pieces if me == root else results)[tensor]) for tensor in chosen]
-        link.stream_broadcast(parts, members.index(root), on_device=on_device)
+    for on_device, steps in plan.broadcasts:
+        (root,) = steps[0].senders
+        parts = [pieces[s.tensor][s.in_source] if me == root else results[s.tensor][s.in_target] for s in steps]
+        link.stream_broadcast([*map(tensors.dense, parts)], members.index(root), on_device=on_device)
     if plan.sums:
         sources, sums = ([tensors.dense(each[tensor]) for tensor in plan.sums] for each in (pieces, results))
         reducing.reduce_in_chunks(link, reducing.buckets(sources, sums), "sum", deterministic=False)

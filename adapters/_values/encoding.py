@@ -7,6 +7,7 @@ stand for themselves, and all else is a list that starts with a tag. `tracked` n
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import io
 import json
@@ -22,7 +23,7 @@ import torch
 from .._base.buffers import from_bytes
 from .._base.errors import summarize
 from . import arrays, tensors
-from .nest import MAX_DEPTH
+from .nest import MAX_DEPTH, Nest
 from .parcel import Body, Parcel
 
 _LONGEST_INLINE_STRING = 4096
@@ -64,6 +65,7 @@ class _Encoder:
         self.body = Body([], [])
         self.records: dict[str, type] = {}
         self.tracked: dict[int, torch.Tensor] = {}
+        self.leaves: set[int] = set()  # the ids of those in containers that are pickled
         self._seen: dict[int, tuple[int, object]] = {}  # the object is held so that its id stays its own
 
     def node(self, value: Any, depth: int) -> Any:
@@ -117,6 +119,8 @@ class _Encoder:
                 f"{what} can be sent only as a pickle, and allow_pickle is False; "
                 "use tensors, arrays, numbers, strings, bytes, None, dicts, lists and tuples"
             )
+        with contextlib.suppress(TypeError):  # too deep a nest
+            self.leaves |= set(map(id, Nest(value).leaves))
         file = io.BytesIO()
         try:
             _Pickler(file, self).dump(value)
@@ -142,7 +146,7 @@ class _Pickler(pickle.Pickler):
         self._encoder = encoder
 
     def persistent_id(self, obj: Any) -> int | str | None:
-        if isinstance(obj, torch.nn.Parameter):
+        if isinstance(obj, torch.nn.Parameter) and id(obj) not in self._encoder.leaves:
             return None  # it pickles itself around a plain tensor, and so a module stays a module
         if name := _local_record_name(obj):
             self._encoder.records[name] = obj

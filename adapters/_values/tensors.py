@@ -26,7 +26,8 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 def admitted(tensor: torch.Tensor) -> torch.Tensor:
     """As `plain`, for a caller that will touch only its bytes: it may still be a parameter."""
     ordinary = type(tensor) in _ORDINARY and tensor.layout is torch.strided
-    if ordinary and not (tensor.is_nested or tensor.is_quantized) and tensor.data_ptr():
+    # A view of no memory has its offset for an address, and no element is wider than 16 bytes.
+    if ordinary and not (tensor.is_nested or tensor.is_quantized) and tensor.data_ptr() > 16 * tensor.storage_offset():
         return tensor
     if type(tensor) is not torch.Tensor:
         if hasattr(tensor, "to_local") and hasattr(tensor, "placements"):
@@ -44,7 +45,7 @@ def admitted(tensor: torch.Tensor) -> torch.Tensor:
         raise TypeError("a quantised tensor is not supported; pass its .dequantize() or .int_repr()")
     if tensor.is_meta:
         raise TypeError("a meta tensor has no data; materialise it first, as with module.to_empty(device=...)")
-    if tensor.numel() and not tensor.data_ptr():
+    if tensor.numel() and not tensor.untyped_storage().data_ptr():
         raise TypeError("this tensor's storage has been freed; pass one that has data")
     return tensor
 

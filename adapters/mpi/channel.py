@@ -54,10 +54,9 @@ class MpiChannel(DirectChannel):
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
         finish([self._comm.Iallreduce(MPI.IN_PLACE, _typed(buffer), _OPS[op])], buffer, wait, spin=_TRANSFER_SPIN)
 
-    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait) -> None:
+    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
         requests = [self._comm.Issend(_typed(message), peer, tag) for message in messages]
-        finish(requests[:1], (requests, messages), wait)  # the peer may be long in coming
-        finish(requests[1:], messages, wait, spin=_TRANSFER_SPIN)
+        finish(requests, messages, wait, spin=_TRANSFER_SPIN if expected else SPIN)
 
     def receive(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
         requests = [self._comm.Irecv(_typed(buffer), peer, tag) for buffer in buffers]

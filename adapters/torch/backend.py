@@ -11,18 +11,28 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from .._base import network
 from .._base.backend import Backend, Blueprint, Channel
 from .._base.waiting import to_timedelta
 from . import private
 from .channel import TorchChannel
+from .process_group import Adapter
 
 
 def running_world() -> dist.ProcessGroup | None:
-    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+    """torch's own, and not one that `as_process_group` has put in its place."""
+    world = dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+    return None if isinstance(world, Adapter) else world
 
 
 def connect_to_running_world() -> dist.Store:
     return dist.PrefixStore("rankgroup", private.connect_to_default_store())
+
+
+def steer_gloo(address: str) -> None:
+    """Gloo listens where this host's name leads. If other hosts cannot follow, have it listen at `address`."""
+    if not network.has_outward_name() and (interface := network.interface_of(address)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def world_identity() -> str:
@@ -43,6 +53,7 @@ class TorchBackend(Backend):
         self.size = size
 
     def make(self, blueprint: Blueprint, seconds: float) -> Channel:
+        private.require()
         # Connecting to the peers blocks the client, so makings on different threads cannot share one.
         # But a new client costs a DNS query, so one is kept.
         try:
@@ -64,6 +75,7 @@ class TorchBackend(Backend):
             dist.destroy_process_group()
 
     def start_world(self, name: str) -> None:
+        private.require()
         store = dist.PrefixStore("world", self._connect())
         store.set_timeout(self._timeout)
         hook = sys.excepthook

@@ -41,7 +41,7 @@ class TorchChannel(DirectChannel):
         native_timeout: timedelta,
     ) -> None:
         self._store = store
-        self._waiters = Waiters()
+        self._waiters = Waiters(native_timeout)
         self._identity = (blueprint.members, rank, blueprint.name)
         self._position = blueprint.members.index(rank)
         self._size = len(blueprint.members)
@@ -93,7 +93,7 @@ class TorchChannel(DirectChannel):
         options.reduceOp = _OPS[op]
         self._finish(self._engine(buffer).allreduce([buffer], options), buffer, wait)
 
-    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait) -> None:
+    def send(self, messages: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:
         wait(self._waiters.watch(self._gloo.send([message], peer, tag) for message in messages))
 
     def receive(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, wait: Wait, *, expected: bool) -> None:

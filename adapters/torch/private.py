@@ -6,6 +6,8 @@ So we assemble process groups ourselves, which also keeps NCCL from splitting th
 
 from __future__ import annotations
 
+import contextlib
+import operator
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, cast
@@ -14,13 +16,39 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from .._base.errors import BackendUnavailableError
+
+VERSIONS = "torch>=2.13,<2.15"
+
 _c10d: Any = distributed_c10d
 
 Engine = Any
 """A ProcessGroupGloo or ProcessGroupNCCL, whose methods torch leaves untyped."""
 
 
+_NEEDED: tuple[str, ...] = (
+    "_get_default_store",
+    "_register_pg_in_world",
+    "_register_process_group",
+    "_unregister_process_group",
+)
+_NEEDED += ("_update_default_pg", "_world.pg_group_ranks", "_world.tags_to_pg", "ProcessGroupGloo._Options")
+_NEEDED += ("ProcessGroup._register_backend", "ProcessGroup._set_default_backend", "ProcessGroup._set_group_name")
+
+
+def require() -> None:
+    for name in _NEEDED:
+        try:
+            operator.attrgetter(name)(_c10d)
+        except AttributeError:
+            raise BackendUnavailableError(
+                f"torch {torch.__version__} lacks torch.distributed's private {name}. "
+                f"This rankgroup works with torch 2.13 and 2.14. Run: pip install '{VERSIONS}'"
+            ) from None
+
+
 def connect_to_default_store() -> dist.Store:
+    require()
     store: dist.Store = _c10d._get_default_store().clone()
     return store
 
@@ -63,8 +91,7 @@ def register(
     store: dist.Store, ranks: Sequence[int], rank: int, name: str, timeout: timedelta, cpu: Engine
 ) -> dist.ProcessGroup:
     """Wrap a Gloo context, with NCCL beside it if there is a GPU, as a group that `dist.*` accepts."""
-    while name in _c10d._world.pg_names.values():  # taken by a group from before `init`
-        name += "+"
+    name = unused_name(name)
     kinds = _c10d.ProcessGroup.BackendType
     group = _c10d.ProcessGroup(store, ranks.index(rank), len(ranks))
     cpu._set_default_timeout(timeout)
@@ -75,18 +102,54 @@ def register(
     group._set_default_backend(kinds.NCCL if has_nccl() else kinds.GLOO)
     group._set_group_name(name)
     group._set_group_desc(name)
-    backend = _c10d.Backend(backend_string())
+    enrol(group, store, ranks, name, backend_string())
+    registered: dist.ProcessGroup = group
+    return registered
+
+
+def unused_name(name: str) -> str:
+    while name in _c10d._world.pg_names.values():  # taken by a group from before `init`
+        name += "+"
+    return name
+
+
+def enrol(group: dist.ProcessGroup, store: dist.Store, ranks: Sequence[int], name: str, backend: str) -> None:
+    is_torchs = backend == backend_string()
     _c10d._register_pg_in_world(
         group,
         backend_name=backend,
         store=store,
         group_name=name,
-        backend_config=str(_c10d.BackendConfig(backend)),
+        backend_config=str(_c10d.BackendConfig(backend)) if is_torchs else f"cpu:{backend},cuda:{backend}",
         rank_mapping={member: position for position, member in enumerate(ranks)},
         add_to_default_tag=True,
     )
-    registered: dist.ProcessGroup = group
-    return registered
+
+
+def set_default_group(group: dist.ProcessGroup | None) -> None:
+    _c10d._update_default_pg(group)
+
+
+def withdraw(group: dist.ProcessGroup) -> None:
+    """Undo `enrol` and `set_default_group`. Destroying a default group would take the program's groups along."""
+    if group is dist.group.WORLD:
+        set_default_group(None)
+    if is_registered(group):
+        world = _c10d._world
+        for tag in ("", world.pg_to_tag.pop(group)):
+            world.tags_to_pg[tag].remove(group)
+            if not world.tags_to_pg[tag]:
+                del world.tags_to_pg[tag]
+        _c10d._unregister_process_group(world.pg_names.pop(group))
+        del world.pg_map[group], world.pg_backend_config[group], world.pg_group_ranks[group]
+
+
+def keep_from_compiler(function: Any) -> None:
+    """As `torch.compiler.disable`, which would import Dynamo, and put a wrapper on every call."""
+    function._torchdynamo_disable = True  # a graph break instead of inlining
+    with contextlib.suppress(AttributeError):  # on another torch it only traces in vain
+        frames: Any = torch._C._dynamo.eval_frame
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
 
 
 def rename_default_group(name: str) -> None:

@@ -6,8 +6,10 @@ and the call waits for the thread. Closing the channel wakes a thread whose call
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Iterable
+from datetime import timedelta
 from queue import SimpleQueue
 
 import torch.distributed as dist
@@ -25,10 +27,10 @@ class _Errand:
         self._running = threading.Lock()  # cheaper than an Event
         self._running.acquire()
 
-    def wait_out(self) -> None:
+    def wait_out(self, limit: timedelta = FOREVER) -> None:
         try:
             for work in self.works:
-                work.wait(FOREVER)
+                work.wait(limit)
         except Exception as error:
             self._error = error
         self.works = []  # or an idle thread would keep the tensors alive
@@ -47,24 +49,24 @@ class _Errand:
 class Waiters:
     """As many threads as there have been waits at one time."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: timedelta) -> None:
+        """`limit` is for a wait that can get no thread."""
+        self._limit = limit
         self._errands: SimpleQueue[_Errand | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._idle: list[None] = []
 
     def watch(self, works: Iterable[dist.Work]) -> Ready:
         """`works` may start each as it is taken. Those started are waited for even if that raises."""
-        try:
-            self._idle.pop()
-        except IndexError:
-            thread = threading.Thread(target=self._serve, name="rankgroup-waiter", daemon=True)
-            thread.start()
-            self._threads.append(thread)
-        errand = _Errand()
+        errand, has_thread = _Errand(), self._engage()
         try:
             errand.works.extend(works)
         finally:
-            self._errands.put(errand)
+            if has_thread:
+                self._errands.put(errand)
+            else:
+                errand.wait_out(self._limit)
+                errand.end()
         return errand.ready
 
     def stop(self) -> None:
@@ -74,6 +76,18 @@ class Waiters:
             self._errands.put(None)
         for thread in threads:
             thread.join(_TO_STOP)
+
+    def _engage(self) -> bool:
+        with contextlib.suppress(IndexError):
+            self._idle.pop()
+            return True
+        thread = threading.Thread(target=self._serve, name="rankgroup-waiter", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # Python 3.12 starts no thread during exit
+            return False
+        self._threads.append(thread)
+        return True
 
     def _serve(self) -> None:
         while errand := self._errands.get():

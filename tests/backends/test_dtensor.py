@@ -6,12 +6,11 @@ import pytest
 
 import rankgroup as rg
 
-from ..harness.setups import TORCHRUN
 from ..layouts import pieces
 from ..oracle import assert_same, sample
 
 
-@pytest.mark.ranks(4, setups=[TORCHRUN], restart=True)
+@pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
 @pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
 def test_values_and_gradients_are_dtensors(shape):
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh

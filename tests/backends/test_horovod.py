@@ -10,13 +10,12 @@ import pytest
 import torch
 
 import rankgroup as rg
+from rankgroup._testing.rank import sync
 
-from ..harness.rank import sync
-from ..harness.setups import HOROVODRUN_GLOO, HOROVODRUN_MPI, MPIRUN
 from ..oracle import assert_usable
 
-CONTROLLERS = [HOROVODRUN_GLOO, HOROVODRUN_MPI]
-before_init = pytest.mark.ranks(4, setups=CONTROLLERS, init=None)
+CONTROLLERS = ["horovodrun-gloo", "horovodrun-mpi"]
+before_init = pytest.mark.ranks(4, launchers=CONTROLLERS, init=None)
 
 
 def horovod():
@@ -42,7 +41,7 @@ def registered():
 def test_the_modes_are_horovods_own(placement):
     hvd = horovod()
     rg.init(groups=[[2, 0], [1]])
-    assert hvd.gloo_enabled() == (placement.setup == HOROVODRUN_GLOO) != hvd.mpi_enabled()
+    assert hvd.gloo_enabled() == (placement.launcher == "horovodrun-gloo") != hvd.mpi_enabled()
     assert registered() == [[0, 1, 2, 3], [0, 2], [1]]
     with pytest.raises(ValueError, match="HOROVOD_DYNAMIC_PROCESS_SETS"):
         hvd.add_process_set([0, 1])
@@ -61,7 +60,7 @@ def test_the_modes_are_horovods_own(placement):
     assert "HOROVOD_DYNAMIC_PROCESS_SETS" not in os.environ
 
 
-@pytest.mark.ranks(4, setups=[*CONTROLLERS, MPIRUN], init=None)
+@pytest.mark.ranks(4, launchers=[*CONTROLLERS, "mpirun"], init=None)
 def test_a_running_dynamic_horovod_is_borrowed_and_left_as_found():
     hvd = horovod()
     with programs_horovod("dynamic"):
@@ -106,7 +105,7 @@ def test_a_running_static_horovod_means_static_mode():
         rg.shutdown()
 
 
-@pytest.mark.ranks(4, setups=[HOROVODRUN_MPI, MPIRUN], init=None)
+@pytest.mark.ranks(4, launchers=["horovodrun-mpi", "mpirun"], init=None)
 def test_ranks_on_several_hosts_agree_on_the_launcher(placement):
     from rankgroup._job import choice
 
@@ -116,10 +115,10 @@ def test_ranks_on_several_hosts_agree_on_the_launcher(placement):
         choice.descends_from_horovodrun = lambda: False
     rg.init()
     choice.descends_from_horovodrun, os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] = original, "4"
-    assert rg.backend() == placement.setup.backend
+    assert rg.backend() == placement.launcher.backend
 
 
-@pytest.mark.ranks(4, setups=[HOROVODRUN_GLOO], init=None)
+@pytest.mark.ranks(4, launchers=["horovodrun-gloo"], init=None)
 def test_addresses_left_in_the_rendezvous_are_cleared():
     from rankgroup.horovod import rendezvous
 
@@ -134,3 +133,20 @@ def test_addresses_left_in_the_rendezvous_are_cleared():
     rg.shutdown()
     rg.init()
     assert_usable()
+
+
+@pytest.mark.ranks(4, launchers=["horovodrun-gloo", "horovodrun-mpi"], restart=True)
+def test_horovods_optimizer_trains_on_native_beside_our_calls():
+    import horovod.torch as hvd
+
+    group = rg.Group([[0, 2], [3, 1]][rg.rank() % 2])
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    named = [(f"{group.name}.{name}", each) for name, each in model.named_parameters()]
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=1), named, process_set=group.native)
+    for step in range(1, 4):
+        optimizer.zero_grad()
+        model(torch.tensor([rg.rank() + 1.0])).backward()
+        assert rg.all_reduce(1, group=group) == 2  # while Horovod's own is in flight
+        optimizer.step()
+        assert rg.all_gather(model.weight.item()) == [-2 * step, -3 * step] * 2

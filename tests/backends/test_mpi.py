@@ -7,10 +7,8 @@ import pytest
 
 import rankgroup as rg
 
-from ..harness.setups import MPIRUN, MPIRUN_HOROVOD, MPIRUN_TORCH
 
-
-@pytest.mark.ranks(4, setups=[MPIRUN, MPIRUN_TORCH, MPIRUN_HOROVOD], restart=True)
+@pytest.mark.ranks(4, launchers=["mpirun", "mpirun-torch", "mpirun-horovod"], restart=True)
 def test_a_communicator_is_a_group_on_any_backend():
     from mpi4py import MPI  # only on the ranks: importing it starts MPI
 
@@ -31,7 +29,7 @@ def test_a_communicator_is_a_group_on_any_backend():
     assert reference() is None
 
 
-@pytest.mark.ranks(4, setups=[MPIRUN])
+@pytest.mark.ranks(4, launchers=["mpirun"])
 def test_an_intercommunicator_is_refused():
     from mpi4py import MPI
 
@@ -41,7 +39,7 @@ def test_an_intercommunicator_is_refused():
         rg.barrier(group=both)
 
 
-@pytest.mark.ranks(4, setups=[MPIRUN])
+@pytest.mark.ranks(4, launchers=["mpirun"])
 def test_the_programs_messages_and_ours_never_meet():
     from mpi4py import MPI
 

@@ -18,14 +18,13 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, dist
 from torch.nn.parallel import DistributedDataParallel
 
 import rankgroup as rg
+from rankgroup._testing import rank as harness
+from rankgroup._testing.rank import sync
 
-from ..harness import rank as harness
-from ..harness.rank import sync
-from ..harness.setups import MPIRUN, MPIRUN_TORCH, TORCHRUN
 from ..oracle import BULK, assert_same, assert_usable, rankgroup_trace
 
-afresh = pytest.mark.ranks(4, setups=[TORCHRUN], restart=True)
-before_init = pytest.mark.ranks(4, setups=[TORCHRUN], init=None)
+afresh = pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
+before_init = pytest.mark.ranks(4, launchers=["torchrun"], init=None)
 
 
 @contextlib.contextmanager
@@ -41,7 +40,7 @@ def free_port():
         return sync(listener.getsockname()[1])[0]
 
 
-@pytest.mark.ranks(4, setups=[TORCHRUN, MPIRUN_TORCH], restart=True)
+@pytest.mark.ranks(4, launchers=["torchrun", "mpirun-torch"], restart=True)
 @pytest.mark.parametrize("ranks", [None, [3, 1]], ids=str)
 def test_ddp_trains_on_the_world_and_on_native(ranks):
     if ranks is None or rg.rank() in ranks:
@@ -91,7 +90,7 @@ def test_a_world_that_we_started_stops_with_us():
     assert not dist.is_initialized()
 
 
-@pytest.mark.ranks(4, setups=[TORCHRUN, MPIRUN], init=None)
+@pytest.mark.ranks(4, launchers=["torchrun", "mpirun"], init=None)
 def test_a_running_world_is_borrowed_whatever_the_launcher(tmp_path):
     with programs_world(init_method=f"file://{tmp_path}/store"):
         world = dist.group.WORLD
@@ -103,7 +102,7 @@ def test_a_running_world_is_borrowed_whatever_the_launcher(tmp_path):
         dist.barrier()
 
 
-@pytest.mark.ranks(4, setups=[MPIRUN], init=None)
+@pytest.mark.ranks(4, launchers=["mpirun"], init=None)
 def test_a_communicator_of_another_world_is_refused(tmp_path):
     from mpi4py import MPI
 
@@ -172,7 +171,7 @@ def test_init_names_a_rank_that_does_not_come():
     assert_usable()
 
 
-@pytest.mark.ranks(4, setups=[MPIRUN_TORCH], init=None)
+@pytest.mark.ranks(4, launchers=["mpirun-torch"], init=None)
 def test_under_mpirun_torch_can_meet_at_master_addr():
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
     for _ in range(2):

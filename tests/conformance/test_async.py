@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import rankgroup as rg
+from rankgroup._testing.rank import sync
 
-from ..harness.rank import sync
+from ..matrix import STATIC
 from ..oracle import BULK, assert_same, assert_usable, my_groups, reduced, sample
 
-pytestmark = pytest.mark.ranks(1, 3, 4, static=True)
+pytestmark = pytest.mark.ranks(1, 3, 4, groups=STATIC)
 
 
 def test_every_collective_and_waiting_in_any_order():

@@ -11,9 +11,10 @@ import torch
 
 import rankgroup as rg
 from rankgroup._job import current
+from rankgroup._testing import rank as harness
+from rankgroup._testing.rank import sync
 
-from ..harness import rank as harness
-from ..harness.rank import sync
+from ..matrix import STATIC
 from ..oracle import BULK, assert_usable
 
 pytestmark = pytest.mark.ranks(4, restart=True)
@@ -75,7 +76,7 @@ def test_a_patient_member_hears_of_the_timeout_and_the_late_one_raises_next():
         assert_usable(TRIO)
 
 
-@pytest.mark.ranks(4, restart=True, static=True)
+@pytest.mark.ranks(4, restart=True, groups=STATIC)
 def test_a_queued_call_keeps_its_own_deadline():
     if rg.rank() == 0:
         first = rg.barrier(timeout=math.inf, async_op=True)

@@ -12,12 +12,12 @@ import psutil
 import pytest
 
 import rankgroup as rg
+from rankgroup._testing.rank import sync
 
-from ..harness.rank import sync
-from ..harness.setups import HOROVODRUN_GLOO, HOROVODRUN_MPI, NATURAL
+from ..matrix import NATURAL
 from ..oracle import assert_usable
 
-pytestmark = pytest.mark.ranks(4, restart=True, setups=NATURAL)
+pytestmark = pytest.mark.ranks(4, restart=True, launchers=NATURAL)
 
 SOON = 0.3
 
@@ -130,7 +130,7 @@ def test_a_stopped_process_does_not_hold_a_call_past_its_deadline(frozen):
     assert_usable()
 
 
-@pytest.mark.ranks(4, restart=True, setups=[HOROVODRUN_GLOO, HOROVODRUN_MPI])
+@pytest.mark.ranks(4, restart=True, launchers=["horovodrun-gloo", "horovodrun-mpi"])
 def test_on_horovod_a_non_member_that_holds_up_a_making_is_named():
     sync()
     if rg.rank() == 3:

@@ -10,10 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 import rankgroup as rg
 
-from ..harness.setups import NATURAL
+from ..matrix import NATURAL, STATIC
 from ..oracle import BULK, OPS, Record, assert_usable, my_groups, reduced, sample
 
-pytestmark = pytest.mark.ranks(1, 4, setups=NATURAL)
+pytestmark = pytest.mark.ranks(1, 4, launchers=NATURAL)
 
 
 def leaf(seed, shape, requires_grad=True, dtype=torch.float64):
@@ -49,7 +49,7 @@ def chunk(tensor, count, position, dim):
     return [*tensor.chunk(count, dim), *[tensor.narrow(dim, 0, 0)] * count][position]
 
 
-@pytest.mark.ranks(1, 4, static=True)
+@pytest.mark.ranks(1, 4, groups=STATIC)
 @pytest.mark.parametrize("op", OPS)
 def test_reductions(op):
     def make(rank):  # with ties, zeros and an empty leaf
@@ -93,7 +93,7 @@ def test_other_dtypes_and_sizes(dtype, count, op):
     check(ranks, lambda rank: leaf(rank, (count,), dtype=dtype), lambda x: rg.all_reduce(x, op), oracle, linear)
 
 
-@pytest.mark.ranks(1, 4, static=True)
+@pytest.mark.ranks(1, 4, groups=STATIC)
 def test_moves():
     def ragged(rank):
         return [leaf(rank, (rank, 3)), {"row": leaf(rank + 1, (1, 3)), "label": torch.tensor([[rank] * 3])}]
@@ -125,6 +125,18 @@ def test_what_only_the_root_had_to_pass_leads_backward_on(name):
     assert x.grad.tolist() == [size, size]
 
 
+def test_parameters_in_records_and_gradients_of_unusual_kinds():
+    size, weight = rg.world_size(), torch.nn.Parameter(torch.ones(2, 2))
+    sum(each.first.sum() for each in rg.all_gather(Record(weight, None))).backward()
+    rg.all_reduce(weight).sgn().sum().backward()  # zeros without memory
+    torch.nn.functional.embedding(torch.tensor([0, 1]), rg.all_reduce(weight), sparse=True).sum().backward()
+    rg.all_gather(weight.to(torch.float8_e4m3fn))[rg.rank()].float().sum().backward()
+    (rg.broadcast(weight.to(torch.float8_e4m3fn)).float().sum() * 0).backward()
+    with torch.autocast("cpu"):
+        rg.reduce_scatter(weight.half().repeat(size, 1)).sum().backward()
+    assert weight.grad.unique().tolist() == [3 * size + 1]
+
+
 def test_tied_tensors_and_those_inside_objects():
     x = leaf(rg.rank(), (3,))
     gathered = rg.all_gather(Record(x, [x, x[::2]]))
@@ -132,7 +144,7 @@ def test_tied_tensors_and_those_inside_objects():
     assert x.grad.tolist() == [count * rg.world_size() for count in (3, 2, 3)]
 
 
-@pytest.mark.ranks(4, setups=NATURAL)
+@pytest.mark.ranks(4, launchers=NATURAL)
 @pytest.mark.parametrize("async_op", [False, True])
 def test_members_may_differ_in_requires_grad(async_op):
     ranks = [0, 1, 2, 3]
@@ -164,7 +176,7 @@ def test_members_may_differ_in_requires_grad(async_op):
     call(rg.all_gather, piece, dim=0).sum().backward()
 
 
-@pytest.mark.ranks(4, init={"checks": False}, setups=NATURAL[:1])
+@pytest.mark.ranks(4, init={"checks": False}, launchers=["torchrun"])
 def test_also_without_checks():
     def make(rank):
         return leaf(rank, (BULK,), rank == 2)
@@ -201,7 +213,7 @@ def test_async_calls_may_be_waited_for_in_any_order():
     )
 
 
-@pytest.mark.ranks(4, setups=NATURAL)
+@pytest.mark.ranks(4, launchers=NATURAL)
 def test_unused_results_count_as_zero_and_results_may_be_changed_in_place():
     check(
         [0, 1, 2, 3],
@@ -239,7 +251,7 @@ def test_second_derivatives():
     torch.testing.assert_close(x.grad, inputs[rg.rank()].grad)
 
 
-@pytest.mark.ranks(4, setups=NATURAL)
+@pytest.mark.ranks(4, launchers=NATURAL)
 def test_backward_passes_that_reach_different_calls_are_a_mismatch():
     x = leaf(0, (2,))
     results = [rg.all_reduce(x), rg.all_reduce(x)]
@@ -258,7 +270,7 @@ def test_backward_through_a_rooted_call_names_the_remedy(name):
     assert_usable()
 
 
-def test_the_graph_keeps_no_tensor_of_a_sum_or_a_move_alive():
+def test_nothing_is_left_to_the_garbage_collector():
     gc.disable()
     try:
         x = leaf(0, (2,)) * 2
@@ -268,5 +280,11 @@ def test_the_graph_keeps_no_tensor_of_a_sum_or_a_move_alive():
         del x, total
         assert [each() for each in alive] == [None, None]
         loss.backward()
+        x = torch.ones(2)
+        alive = weakref.ref(x.untyped_storage())
+        rg.all_reduce(x, "max", async_op=True).wait()
+        rg.barrier()  # by now the lane's thread has let go
+        del x
+        assert alive() is None
     finally:
         gc.enable()

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import rankgroup as rg
+from rankgroup._testing.rank import sync
 
-from ..harness.rank import sync
+from ..matrix import STATIC
 from ..natives import members_of, native_sum
 from ..oracle import assert_same, assert_usable, my_groups
 
@@ -26,7 +27,7 @@ def test_every_form_of_a_rank_list():
     assert rg.all_gather(rg.rank(), group=forms[rg.rank()]) == ([2, 0] if rg.rank() in (0, 2) else None)
 
 
-@pytest.mark.ranks(1, 3, 4, static=True)
+@pytest.mark.ranks(1, 3, 4, groups=STATIC)
 def test_bad_groups_never_reach_the_backend():
     if rg.rank() == 0:  # alone, so nothing can have been sent
         for group in BAD_GROUPS:
@@ -43,7 +44,7 @@ def test_what_a_group_knows():
     assert rg.Group([2, 0]).name == "rg-da3e59883b89334c"
 
 
-@pytest.mark.ranks(3, 4, static=True)
+@pytest.mark.ranks(3, 4, groups=STATIC)
 def test_native_works_with_the_backends_own_calls():
     for ranks in my_groups():
         if len(ranks) > 1:
@@ -141,7 +142,7 @@ def test_mesh():
             partial["b"]
 
 
-static = pytest.mark.ranks(static=True)
+static = pytest.mark.ranks(groups=STATIC)
 
 
 @static

@@ -3,6 +3,7 @@ import torch
 
 import rankgroup as rg
 
+from ..matrix import STATIC
 from ..oracle import BULK, OPS, assert_same, assert_usable, my_groups, reduced, reducible, sample, tiny_limits
 
 pytestmark = pytest.mark.ranks(1, 4)
@@ -16,7 +17,7 @@ def model(seed):
     return layers
 
 
-@pytest.mark.ranks(1, 3, 4, static=True)
+@pytest.mark.ranks(1, 3, 4, groups=STATIC)
 @both_routes
 def test_in_place_on_groups(count):
     for ranks in my_groups():

@@ -8,11 +8,11 @@ import torch
 import rankgroup as rg
 from rankgroup._operations import limits
 
-from ..harness.setups import NATURAL
+from ..matrix import NATURAL
 from ..oracle import BULK, OPS, assert_same, assert_usable, my_groups, reduced, reducible, sample
 from ..steps import NAMES, Step, run_steps
 
-pytestmark = pytest.mark.ranks(4, setups=NATURAL)
+pytestmark = pytest.mark.ranks(4, launchers=NATURAL)
 as_if_large = mock.patch.multiple(limits, MOST_PEERS=2, BRANCHES=2)
 
 

@@ -13,13 +13,13 @@ import pytest
 import rankgroup as rg
 from rankgroup._control import control
 from rankgroup._job import current
+from rankgroup._testing import rank as harness
+from rankgroup._testing.rank import sync
 
-from ..harness import rank as harness
-from ..harness.rank import sync
-from ..harness.setups import NATURAL, TORCHRUN
+from ..matrix import NATURAL
 from ..oracle import assert_usable
 
-pytestmark = pytest.mark.ranks(4, restart=True, setups=NATURAL)
+pytestmark = pytest.mark.ranks(4, restart=True, launchers=NATURAL)
 
 
 def leave_in_finally():
@@ -92,7 +92,7 @@ def test_a_signal_handler_may_shut_down_in_the_middle_of_a_call():
             rg.barrier(timeout=math.inf)
 
 
-@pytest.mark.ranks(4, restart=True, setups=[TORCHRUN])
+@pytest.mark.ranks(4, restart=True, launchers=["torchrun"])
 @mock.patch.multiple(control, _BETWEEN_QUESTIONS=0.05, _LEAST_PATIENCE=0.2)
 @pytest.mark.parametrize("answers", [True, False])
 def test_a_finished_rank_waits_only_for_a_peer_that_answers(answers, tmp_path):

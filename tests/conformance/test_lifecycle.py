@@ -5,19 +5,20 @@ import pytest
 import torch
 
 import rankgroup as rg
+from rankgroup._testing import rank as harness
+from rankgroup._testing.rank import sync
 
-from ..harness import rank as harness
-from ..harness.rank import sync
+from ..matrix import STATIC
 from ..natives import native_sum
 from ..oracle import assert_usable
 
 before_init = pytest.mark.ranks(4, init=None)
 
 
-@pytest.mark.ranks(1, 3, 4, static=True)
+@pytest.mark.ranks(1, 3, 4, groups=STATIC)
 def test_queries(placement):
     assert rg.is_initialized()
-    assert (rg.backend(), rg.world_size()) == (placement.setup.backend, placement.size)
+    assert (rg.backend(), rg.world_size()) == (placement.launcher.backend, placement.size)
     assert sorted(sync(rg.rank())) == list(range(placement.size))
     assert rg.local_rank() == rg.rank()
     expected = torch.device("cuda", rg.rank() % torch.cuda.device_count()) if torch.cuda.is_available() else "cpu"
@@ -46,7 +47,7 @@ def test_init_again(placement):
     rg.init(timeout=50, groups=[[0]])
     if rg.rank() == 0:  # alone, so these do nothing
         rg.init()
-        rg.init(placement.setup.backend, timeout=50, groups=[(0,)])
+        rg.init(placement.launcher.backend, timeout=50, groups=[(0,)])
         for arguments in ({"timeout": 50}, {"checks": False}, {"backend": "mpi", "timeout": 51}):
             with pytest.raises(rg.AlreadyInitializedError, match="shutdown"):
                 rg.init(**arguments)

@@ -5,9 +5,9 @@ import torch
 
 import rankgroup as rg
 from rankgroup._job import current
+from rankgroup._testing.rank import sync
 
-from ..harness.rank import sync
-from ..harness.setups import NATURAL
+from ..matrix import NATURAL
 from ..natives import native_sum
 from ..oracle import assert_usable
 from ..resources import assert_flat, held
@@ -23,7 +23,7 @@ def cycle(times):
             group.free()
 
 
-@pytest.mark.ranks(3, setups=NATURAL, restart=True, timeout=600)
+@pytest.mark.ranks(3, launchers=NATURAL, restart=True, timeout=600)
 @pytest.mark.parametrize("cycles", [60, pytest.param(1000, marks=pytest.mark.soak)])
 def test_making_using_and_freeing_leaves_nothing(cycles):
     cycle(12)
@@ -36,7 +36,7 @@ def test_making_using_and_freeing_leaves_nothing(cycles):
     assert_flat(before, after, memory=3 << 20)
 
 
-@pytest.mark.ranks(3, setups=NATURAL, init=None)
+@pytest.mark.ranks(3, launchers=NATURAL, init=None)
 def test_init_and_shutdown_leave_nothing():
     counts = []
     for _ in range(4):
@@ -48,7 +48,7 @@ def test_init_and_shutdown_leave_nothing():
     assert counts[1] == counts[3]
 
 
-@pytest.mark.ranks(3, setups=NATURAL, restart=True)
+@pytest.mark.ranks(3, launchers=NATURAL, restart=True)
 def test_asking_ten_thousand_times_makes_one_native_group():
     backend, made = current.job().backend, []
     make = backend.make

@@ -7,13 +7,13 @@ import torch
 
 import rankgroup as rg
 from rankgroup._job import current
+from rankgroup._testing import rank as harness
+from rankgroup._testing.rank import sync
 
-from ..harness import rank as harness
-from ..harness.rank import sync
-from ..harness.setups import NATURAL
+from ..matrix import NATURAL
 from ..oracle import BULK, assert_same, assert_usable, sample
 
-pytestmark = pytest.mark.ranks(4, restart=True, setups=NATURAL)
+pytestmark = pytest.mark.ranks(4, restart=True, launchers=NATURAL)
 
 SOON = 0.3
 
@@ -37,6 +37,19 @@ def test_an_unanswered_recv_breaks_only_that_pair(made):
         rg.recv(other, timeout=math.inf)
     assert rg.send_recv(me, me ^ 2, me ^ 2) == me ^ 2
     assert_usable([me & 2, me | 1])
+
+
+def test_a_late_recv_never_reads_what_the_sender_has_taken_back():
+    other, value = rg.rank() ^ 1, torch.ones(BULK)
+    rg.send_recv(None, other, other)
+    if rg.rank() % 2:
+        with pytest.raises(rg.PeerTimeoutError):
+            rg.send(value, other, timeout=SOON)
+        value.zero_()
+    sync()
+    if rg.rank() % 2 == 0:
+        with pytest.raises(rg.GroupBrokenError):
+            rg.recv(other)
 
 
 def test_two_ranks_that_both_send_are_told_so():

@@ -13,10 +13,10 @@ import rankgroup as rg
 from rankgroup._job import current
 from rankgroup._lanes.lane import Stream
 from rankgroup._operations import limits
+from rankgroup._testing.rank import sync
 from rankgroup._values.encoding import encode
 
-from ..harness.rank import sync
-from ..harness.setups import NATURAL
+from ..matrix import STATIC
 from ..oracle import BULK, DTYPES, Pair, Record, assert_same, assert_usable, noise, rankgroup_trace, sample, tiny_limits
 
 pytestmark = pytest.mark.ranks(1, 4)
@@ -32,7 +32,7 @@ def check_ring(make):
     assert_same(rg.send_recv(make(rg.rank()), after, before), make(before))
 
 
-@pytest.mark.ranks(1, 3, 4, static=True)
+@pytest.mark.ranks(1, 3, 4, groups=STATIC)
 def test_any_value_arrives_whole():
     check_ring(lambda rank: [noise(rank, (rank, 3), dtype) for dtype in DTYPES])
     check_ring(lambda rank: {"b": Record(np.arange(rank + 1.0), Pair(None, b"\0" * rank)), "a": ("é", 2**70, {rank})})
@@ -80,7 +80,7 @@ def test_large_tensors_go_from_where_they_lie_and_small_ones_together():
     assert (packed.nbytes, direct.data_ptr()) == (1024 * 1000, large.data_ptr())
 
 
-@pytest.mark.ranks(1, 4, static=True)
+@pytest.mark.ranks(1, 4, groups=STATIC)
 def test_order_holds_within_a_tag_and_tags_are_received_in_any_order():
     after, before = neighbours()
     tags = [0, 32767, 5]
@@ -123,6 +123,14 @@ def test_messages_do_not_mix_with_collectives_and_outlive_a_free():
     assert_usable()
 
 
+@pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
+def test_where_no_thread_can_start_as_at_exit():
+    other, value = rg.rank() ^ 1, sample(0, (BULK,))
+    with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("can't create new thread")):
+        work = rg.send(value, other, async_op=True) if rg.rank() % 2 else rg.recv(other, async_op=True)
+    assert_same(work.wait(), None if rg.rank() % 2 else value)
+
+
 def test_send_recv_may_lack_either_half():
     rank, size = rg.rank(), rg.world_size()
     dst, src = rank + 1 if rank + 1 < size else None, rank - 1 if rank else None
@@ -151,7 +159,16 @@ def test_a_received_tensor_is_a_leaf_with_the_senders_flag():
     assert weight.grad is None
 
 
+def view_of_freed_storage():
+    whole = torch.ones(100)
+    view = whole[10:20]
+    whole.untyped_storage().resize_(0)
+    return view
+
+
 BAD_CALLS = [
+    (lambda peer: rg.send(view_of_freed_storage(), peer), TypeError, "storage has been freed"),
+    (lambda peer: rg.send(torch.empty(9, device="meta")[2:], peer), TypeError, "meta tensor"),
     (
         lambda peer: rg.send(1, rg.world_size()),
         rg.InvalidGroupError,
@@ -177,7 +194,7 @@ def test_bad_use_raises_before_anything_leaves():
     check_ring(lambda rank: rank)
 
 
-@pytest.mark.ranks(4, init={"allow_pickle": False}, setups=NATURAL[:1])
+@pytest.mark.ranks(4, init={"allow_pickle": False}, launchers=["torchrun"])
 def test_a_pickle_is_refused_at_either_end():
     with pytest.raises(TypeError, match="allow_pickle is False"):
         rg.send({1}, rg.rank() ^ 1)
@@ -203,7 +220,7 @@ def test_random_traffic_between_all_pairs_from_several_threads():
         assert all(pool.map(talk, range(3)))
 
 
-@pytest.mark.ranks(4, restart=True, setups=NATURAL[:1])
+@pytest.mark.ranks(4, restart=True, launchers=["torchrun"])
 def test_traces_match_sends_with_their_receives(tmp_path):
     rg.send_recv(torch.ones(2), *neighbours(), tag=7)
     rg.dump_trace(tmp_path)

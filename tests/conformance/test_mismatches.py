@@ -10,6 +10,7 @@ import torch
 
 import rankgroup as rg
 
+from ..matrix import STATIC
 from ..oracle import BULK, assert_usable
 
 pytestmark = pytest.mark.ranks(4)
@@ -64,7 +65,7 @@ def test_every_member_learns_what_each_passed(case):
     assert_usable()
 
 
-@pytest.mark.ranks(3, 4, static=True)
+@pytest.mark.ranks(3, 4, groups=STATIC)
 def test_a_mismatch_on_a_subgroup_names_world_ranks_and_lines():
     ranks = [3, 1, 2] if rg.world_size() == 4 else [2, 1]
     if rg.rank() in ranks:
@@ -123,7 +124,7 @@ def test_a_refusal_is_quoted_to_the_other_members(case):
     assert_usable()
 
 
-@pytest.mark.ranks(1, 3, 4, static=True)
+@pytest.mark.ranks(1, 3, 4, groups=STATIC)
 def test_bad_arguments_on_every_member():
     count = rg.world_size()
     calls = [

@@ -3,12 +3,12 @@ import pytest
 import torch
 
 import rankgroup as rg
+from rankgroup._testing.rank import sync
 
-from ..harness.rank import sync
-from ..harness.setups import groups_for
+from ..matrix import STATIC, groups_for
 from ..oracle import BULK, DTYPES, Pair, assert_same, my_groups, noise, sample
 
-pytestmark = pytest.mark.ranks(1, 3, 4, static=True)
+pytestmark = pytest.mark.ranks(1, 3, 4, groups=STATIC)
 both_routes = pytest.mark.parametrize("scale", [1, BULK], ids=["small", "bulk"])
 
 
@@ -89,7 +89,7 @@ def test_scalars_join_as_tensors_of_length_one():
     assert_same(rg.all_gather(mine, dim=0), expected)
 
 
-@pytest.mark.ranks(3, 4, static=True)
+@pytest.mark.ranks(3, 4, groups=STATIC)
 def test_barrier_waits_for_the_last_member():
     ranks = groups_for(rg.world_size())[2]
     early = rg.barrier(group=ranks, async_op=True) if rg.rank() in ranks[:-1] else None
@@ -99,7 +99,7 @@ def test_barrier_waits_for_the_last_member():
     assert (early.wait() if early else rg.barrier(group=ranks)) is None
 
 
-@pytest.mark.ranks(3, 4, static=True)
+@pytest.mark.ranks(3, 4, groups=STATIC)
 @pytest.mark.parametrize("async_op", [False, True])
 def test_a_non_member_may_call_and_does_not_communicate(async_op):
     ranks = groups_for(rg.world_size())[1]

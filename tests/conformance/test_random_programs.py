@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from ..harness.setups import ALL
+from ..matrix import ALL
 from ..oracle import reducible
 from ..steps import NAMES, Step, ops_for, run_steps
 
@@ -26,7 +26,7 @@ def programs(draw):
 @pytest.mark.ranks(4)
 def test_random_programs(job):
     # Shrinking would restart the job at every failing attempt.
-    @seed(ALL.index(job.setup))
+    @seed(ALL.index(job.launcher))
     @settings(max_examples=8, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=HealthCheck)
     @given(programs())
     def check(steps):

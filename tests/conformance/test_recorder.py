@@ -12,12 +12,12 @@ import torch
 import rankgroup as rg
 from rankgroup._job import current
 from rankgroup._lanes.recorder import RING
+from rankgroup._testing.rank import sync
 
-from ..harness.rank import sync
-from ..harness.setups import NATURAL
+from ..matrix import NATURAL
 from ..oracle import rankgroup_trace
 
-pytestmark = pytest.mark.ranks(4, init=None, setups=NATURAL)
+pytestmark = pytest.mark.ranks(4, init=None, launchers=NATURAL)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """redistribute, against one process that holds the whole tensor."""
 
+import contextlib
 import itertools
 import random
+from collections import namedtuple
 from unittest import mock
 
 import numpy as np
@@ -12,11 +14,11 @@ import rankgroup as rg
 from rankgroup import Layout, Partial, Replicate, Shard
 from rankgroup._operations.link import Link
 
-from ..harness.setups import NATURAL
 from ..layouts import numbered, pieces, without_partial
+from ..matrix import NATURAL, STATIC
 from ..oracle import BULK, DTYPES, Record, assert_same, assert_usable, noise, sample, tiny_limits
 
-pytestmark = pytest.mark.ranks(4, setups=NATURAL)
+pytestmark = pytest.mark.ranks(4, launchers=NATURAL)
 
 WORLD, MESH = [0, 1, 2, 3], [[0, 1], [2, 3]]
 ROWS, COLUMNS = Layout([0, 1], Shard(0)), Layout([1, 2, 3], Shard(1))
@@ -41,7 +43,7 @@ def check(src, dst, whole, rng=None, **options):
         assert_same(result, pieces(whole, dst).get(rg.rank(), whole.new_empty(0)), f"{src} to {dst}")
 
 
-@pytest.mark.ranks(4, static=True)
+@pytest.mark.ranks(4, groups=STATIC)
 def test_values_and_gradients_between_any_two_layouts():
     whole, gradient = sample(0, (7, 2)), sample(1, (7, 2))
     for seed, (src, dst) in enumerate(MOVES):
@@ -65,7 +67,7 @@ def test_alone():
 def test_in_many_rounds_and_at_a_size_that_needs_none():
     with tiny_limits(chunk=700):
         for src, dst in MOVES[:8]:
-            check(src, dst, sample(0, (7, 3, 20)))
+            check(src, dst, sample(0, (20, 3, 7)).transpose(0, 2))
     check(ROWS, COLUMNS, sample(0, (2, BULK)))
     check(ROWS, COLUMNS, torch.empty(0, 5))
 
@@ -83,7 +85,7 @@ def test_addends_of_half_precision_are_rounded_once():
         assert rg.redistribute(mine, Layout(WORLD, Partial()), Layout(WORLD, placement)).unique().tolist() == [260]
 
 
-@pytest.mark.ranks(4, static=True, setups=NATURAL)
+@pytest.mark.ranks(4, groups=STATIC, launchers=NATURAL)
 def test_a_state_dict_goes_to_ranks_that_know_no_key():
     def state(place):
         tensors = {"weight": numbered((4, 6)), "bias": numbered((5,)), "steps": torch.tensor(3)}
@@ -153,6 +155,13 @@ def test_every_rank_runs_the_same_backward_through_a_chain():
     y.pow(2).sum().backward()
     if rg.rank() == 0:
         assert_same(x.grad, 32 * x)
+
+
+def test_a_structure_that_a_receiver_cannot_build_is_its_own_affair():
+    local = namedtuple("local", "weight")
+    with pytest.raises(TypeError, match="at module level") if rg.rank() > 1 else contextlib.nullcontext():
+        rg.redistribute(local(ONES) if rg.rank() < 2 else None, ROWS, COLUMNS)
+    assert_usable()
 
 
 def failing(path, ndim):

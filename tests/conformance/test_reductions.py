@@ -8,8 +8,9 @@ import torch
 from torch.distributed import ReduceOp
 
 import rankgroup as rg
+from rankgroup._testing.rank import sync
 
-from ..harness.rank import sync
+from ..matrix import STATIC
 from ..oracle import (
     BULK,
     FLOATS,
@@ -25,7 +26,7 @@ from ..oracle import (
 )
 
 pytestmark = pytest.mark.ranks(1, 4)
-everywhere = pytest.mark.ranks(1, 3, 4, static=True)
+everywhere = pytest.mark.ranks(1, 3, 4, groups=STATIC)
 both_routes = pytest.mark.parametrize("padding", [0, BULK], ids=["small", "bulk"])
 
 

@@ -10,7 +10,7 @@ from rankgroup._job import current
 from rankgroup._operations import limits
 from rankgroup._values.encoding import encode
 
-from ..harness.setups import NATURAL
+from ..matrix import NATURAL
 from ..oracle import assert_same, my_groups, noise, reduced, sample, tiny_limits
 
 pytestmark = pytest.mark.ranks(4)
@@ -61,7 +61,7 @@ def test_around_whole_chunks(beyond):
             check_moves(ranks, lambda rank: noise(rank, (1200 + beyond,), torch.uint8))
 
 
-@pytest.mark.ranks(3, setups=NATURAL)
+@pytest.mark.ranks(3, launchers=NATURAL)
 def test_just_over_a_chunk_of_the_real_size():
     ranks = [2, 1]
     if rg.rank() not in ranks:

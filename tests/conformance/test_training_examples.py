@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import rankgroup as rg
-from examples import contrastive_loss, hand_over_weights, pipeline, tensor_parallel
+from examples import contrastive_loss, hand_over_weights, pipeline, tensor_parallel, train_ddp
 
-from ..harness.setups import NATURAL
+from ..matrix import NATURAL
 
-pytestmark = pytest.mark.ranks(1, 4, setups=NATURAL)
+pytestmark = pytest.mark.ranks(1, 4, launchers=NATURAL)
 
 
 def trained(model, steps, loss_at):
@@ -59,8 +59,17 @@ def test_contrastive_loss():
     torch.testing.assert_close(model.state_dict(), whole.state_dict())
 
 
-@pytest.mark.ranks(4, setups=NATURAL)
+@pytest.mark.ranks(4, launchers=NATURAL)
 def test_hand_over_weights():
     whole, steps, batch = hand_over_weights.whole_model(), hand_over_weights.STEPS, hand_over_weights.batch
     expected = [whole(batch(steps)) for _ in trained(whole, steps, reconstruction(whole, batch))]
     torch.testing.assert_close(hand_over_weights.main(), expected if rg.rank() >= 2 else [])
+
+
+@pytest.mark.ranks(1, 4, launchers=NATURAL, restart=True)
+def test_train_ddp():
+    whole = train_ddp.whole_model()
+    list(trained(whole, train_ddp.STEPS, reconstruction(whole, train_ddp.batch)))
+    models = train_ddp.main()
+    assert len(models) == (2 if rg.rank() % 2 or rg.world_size() == 1 else 1)
+    torch.testing.assert_close([each.state_dict() for each in models], [whole.state_dict()] * len(models))

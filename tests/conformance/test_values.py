@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import rankgroup as rg
+from rankgroup._testing import rank as harness
 
-from ..harness import rank as harness
 from ..oracle import BULK, DTYPES, Pair, Record, assert_same, assert_usable, noise, reduced, sample
 
 pytestmark = pytest.mark.ranks(1, 4)

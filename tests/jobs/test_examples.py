@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from ..harness.processes import run
-from ..harness.setups import MPIRUN, NATURAL, ROOT, SINGLE
+from ..matrix import LAUNCHERS, NATURAL, ROOT
 from ..oracle import rankgroup_trace
+from ..whole_jobs import run
 
 EXAMPLE = ROOT / "examples" / "group_all_reduce.py"
 
@@ -34,7 +34,7 @@ def pythons(tmp_path_factory):
     folder = tmp_path_factory.mktemp("installs")
     source = folder / "source"
     shutil.copytree(ROOT / "adapters", source / "adapters", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "pytest_rankgroup.py", ".gitignore"):
         shutil.copy(ROOT / name, source)
     identity = ("-c", "user.name=tests", "-c", "user.email=tests@example.invalid", "-c", "commit.gpgsign=false")
     for arguments in (("init", "-q"), ("add", "."), (*identity, "commit", "-qm", "Copy")):
@@ -57,22 +57,26 @@ def pythons(tmp_path_factory):
 
 def cases():
     """Every launcher, in alternate modes; `make soak` runs the other mode of each."""
-    for row, setup in enumerate(NATURAL):
+    for row, launcher in enumerate(NATURAL):
         for column, (way, flags) in enumerate([("wheel", []), ("git", ["--static"])]):
             marks = [pytest.mark.soak] * ((row + column + 1) % 2)
-            yield pytest.param(setup, way, flags, marks=marks, id=f"{setup}-{way}{''.join(flags)}")
+            yield pytest.param(launcher, way, flags, marks=marks, id=f"{launcher}-{way}{''.join(flags)}")
 
 
-@pytest.mark.parametrize(("setup", "way", "flags"), list(cases()))
-def test_the_same_results_under_every_launcher(setup, way, flags, pythons, tmp_path):
-    outcome = run(setup.command(4, EXAMPLE, *flags, python=pythons[way]), setup.environment(), cwd=tmp_path)
+@pytest.mark.parametrize(("launcher", "way", "flags"), list(cases()), indirect=["launcher"])
+def test_the_same_results_under_every_launcher(launcher, way, flags, pythons, tmp_path):
+    outcome = run(launcher.command(4, EXAMPLE, *flags, python=pythons[way]), launcher.environment(), cwd=tmp_path)
     assert outcome.status == 0, outcome.output
     untagged = re.sub(r"\[[\d,]+\]<stdout>:", "", outcome.output)
-    assert f"backend: {setup.backend}\n{EXPECTED}" in untagged
+    assert f"backend: {launcher.backend}\n{EXPECTED}" in untagged
 
 
 def test_under_plain_python(pythons, tmp_path):
-    outcome = run(SINGLE.command(1, EXAMPLE, python=pythons["wheel"]), SINGLE.environment(), cwd=tmp_path)
+    outcome = run(
+        LAUNCHERS["python"].command(1, EXAMPLE, python=pythons["wheel"]),
+        LAUNCHERS["python"].environment(),
+        cwd=tmp_path,
+    )
     assert outcome[:2] == (0, "backend: single\nrank 0 holds 1: world -> 1\n")
     assert call(pythons["wheel"].with_name("rankgroup"), "--version").startswith("rankgroup 0.")
 
@@ -81,13 +85,13 @@ def test_the_readme_shows_this_output():
     assert EXPECTED in (ROOT / "README.md").read_text()
 
 
-@pytest.mark.parametrize("setup", [MPIRUN], ids=str)
-def test_the_stuck_job_says_what_the_manual_shows(setup, tmp_path):
-    command = setup.command(3, ROOT / "examples" / "stuck_job.py")
-    outcome = run(command, setup.environment(RANKGROUP_TRACE_DIR=str(tmp_path)))
+@pytest.mark.parametrize("launcher", ["mpirun"], indirect=True)
+def test_the_stuck_job_says_what_the_manual_shows(launcher, tmp_path):
+    command = launcher.command(3, ROOT / "examples" / "stuck_job.py")
+    outcome = run(command, launcher.environment(RANKGROUP_TRACE_DIR=str(tmp_path)))
     assert outcome.status != 0
     manual = (ROOT / "docs" / "debugging.md").read_text()
-    assert re.search(r"```\n(rankgroup.PeerTimeoutError.*?)```", manual, re.S)[1] in re.sub(
-        r"\[rank\d\]: ", "", outcome.output
-    )
+    shown = re.findall(r"  rank . waits for .*", manual)  # the first line depends on which call times out first
+    assert len(shown) == 2
+    assert all(line in outcome.output for line in ["This is a deadlock:", *shown]), outcome.output
     assert "First divergence: call #4 on " in rankgroup_trace(tmp_path)

@@ -7,9 +7,11 @@ import time
 
 import pytest
 
-from ..harness.processes import Launch, run
-from ..harness.setups import NATURAL, TORCHRUN
+from rankgroup._launching.processes import Launch
+
+from ..matrix import NATURAL, ROOT
 from ..oracle import rankgroup_trace
+from ..whole_jobs import expect, run
 
 PROGRAM = "tests/programs/faults.py"
 SIZES = {"call": 2, "making": 3}
@@ -23,19 +25,22 @@ CAUSES = {
 
 
 def cases():
-    """Every fault under every launcher, in alternate phases; `make soak` runs the other phase of each."""
-    for row, setup in enumerate(NATURAL):
+    """Every fault under every launcher, in alternate phases; `make soak` runs the rest.
+
+    On its MPI controller horovodrun is mpirun.
+    """
+    for row, launcher in enumerate(NATURAL):
         for column, fault in enumerate(CAUSES):
             for depth, phase in enumerate(SIZES):
-                marks = [pytest.mark.soak] * ((row + column + depth) % 2)
-                yield pytest.param(setup, fault, phase, marks=marks, id=f"{setup}-{fault}-{phase}")
+                marks = [pytest.mark.soak] * ((row + column + depth) % 2 or launcher == "horovodrun-mpi")
+                yield pytest.param(launcher, fault, phase, marks=marks, id=f"{launcher}-{fault}-{phase}")
 
 
-@pytest.mark.parametrize(("setup", "fault", "phase"), list(cases()))
-def test_the_job_ends(setup, fault, phase, tmp_path):
-    command = setup.command(SIZES[phase], PROGRAM, fault, phase)
-    with Launch(command, setup.environment(RANKGROUP_TRACE_DIR=str(tmp_path))) as launch:
-        since = float(launch.expect(r"fault at ([\d.]+) ")[1])
+@pytest.mark.parametrize(("launcher", "fault", "phase"), list(cases()), indirect=["launcher"])
+def test_the_job_ends(launcher, fault, phase, tmp_path):
+    command = launcher.command(SIZES[phase], PROGRAM, fault, phase)
+    with Launch(command, launcher.environment(RANKGROUP_TRACE_DIR=str(tmp_path)), ROOT) as launch:
+        since = float(expect(launch, r"fault at ([\d.]+) ")[1])
         if fault == "interrupt":
             os.killpg(launch.process.pid, signal.SIGINT)  # as a terminal does
         assert not launch.survivors(grace=since + 15 - time.time()), launch.output()
@@ -46,9 +51,9 @@ def test_the_job_ends(setup, fault, phase, tmp_path):
         assert "No trace from" not in rankgroup_trace(tmp_path)
 
 
-@pytest.mark.parametrize("setup", [TORCHRUN], ids=str)
-def test_a_torchrun_restart_succeeds(setup):
-    torchrun, *arguments = setup.command(3, PROGRAM, "kill", "making")
-    outcome = run([torchrun, "--max-restarts", "1", *arguments], setup.environment())
+@pytest.mark.parametrize("launcher", ["torchrun"], indirect=True)
+def test_a_torchrun_restart_succeeds(launcher):
+    torchrun, *arguments = launcher.command(3, PROGRAM, "kill", "making")
+    outcome = run([torchrun, "--max-restarts", "1", *arguments], launcher.environment())
     assert outcome.status == 0, outcome.output
     assert outcome.output.count("restarted, and got 2") == 2

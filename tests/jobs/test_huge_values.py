@@ -5,9 +5,9 @@ import torch
 
 import rankgroup as rg
 
-from ..harness.setups import NATURAL
+from ..matrix import NATURAL
 
-pytestmark = [pytest.mark.soak, pytest.mark.ranks(2, setups=NATURAL, timeout=600, init={"timeout": 300})]
+pytestmark = [pytest.mark.soak, pytest.mark.ranks(2, launchers=NATURAL, timeout=600, init={"timeout": 300})]
 
 COUNT = (1 << 29) + 12345  # of int32
 STEP = 1 << 24

@@ -8,9 +8,9 @@ import pytest
 
 import rankgroup as rg
 
-from ..harness.setups import NATURAL
+from ..matrix import NATURAL
 from ..oracle import reducible
-from ..resources import Held, assert_flat, held
+from ..resources import assert_flat, held
 from ..steps import NAMES, Step, ops_for, run_steps
 
 STEPS_A_ROUND = 50
@@ -40,32 +40,18 @@ def rounds(seeds):
     return len(calls), sum(step.wrong is not None for step in calls), len(steps) - len(calls)
 
 
-def count_resources():
-    return tuple(held())
-
-
-def soak(job, count):
-    first = int(os.environ.get("SOAK_SEED", "0")) * 10**6 + job.size * 1000
-    started, totals = time.monotonic(), []
-    for batch in range(0, count, 10):
-        seeds = range(first + batch, first + min(batch + 10, count))
-        totals.append(job.call(rounds, {"seeds": seeds}, init={}, timeout=300)[0])
-        if batch == 0:
-            before = job.call(count_resources, init={})
-    operations, mismatches, frees = map(sum, zip(*totals, strict=True))
-    print(f" {operations} operations, {mismatches} mismatches, {frees} frees, {time.monotonic() - started:.0f} s ")
-    return operations, before
-
-
-@pytest.mark.ranks(4, setups=NATURAL)
-def test_a_slice_of_the_soak(job):
-    assert min(job.call(rounds, {"seeds": range(2)}, init={})[0]) > 0
+@pytest.mark.ranks(4, launchers=NATURAL)
+def test_a_slice_of_the_soak():
+    assert min(rounds(range(2))) > 0
 
 
 @pytest.mark.soak
-@pytest.mark.ranks(4, 5, 6, setups=NATURAL)
-def test_soak(job):
-    operations, before = soak(job, 140)
+@pytest.mark.ranks(4, 5, 6, launchers=NATURAL, timeout=1800)
+def test_soak():
+    first, started = int(os.environ.get("SOAK_SEED", "0")) * 10**6 + rg.world_size() * 1000, time.monotonic()
+    warm_up, before = rounds(range(first, first + 10)), held()
+    operations, mismatches, frees = map(sum, zip(warm_up, rounds(range(first + 10, first + 140)), strict=True))
+    if rg.rank() == 0:
+        print(f" {operations} operations, {mismatches} mismatches, {frees} frees, {time.monotonic() - started:.0f} s ")
     assert operations > 20_000 / 3
-    for earlier, later in zip(before, job.call(count_resources, init={}), strict=True):
-        assert_flat(Held(*earlier), Held(*later), memory=32 << 20)
+    assert_flat(before, held(), memory=32 << 20)

@@ -6,6 +6,9 @@ import pytest
 
 import rankgroup as rg
 from rankgroup._base.launcher import Launch, detect
+from rankgroup.torch import private
+
+from ..matrix import ROOT
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
 HOROVODRUN = {"HOROVOD_RANK": "1", "HOROVOD_SIZE": "2"}
@@ -73,3 +76,10 @@ def test_a_plain_process_acts_as_single_without_fixing_that(monkeypatch):
     finally:
         rg.shutdown()
     assert rg.backend() == "single"
+
+
+def test_a_torch_without_our_private_api_is_told_which_versions_work(monkeypatch):
+    monkeypatch.delattr("torch.distributed.distributed_c10d._register_pg_in_world")
+    with pytest.raises(rg.BackendUnavailableError, match=r"_register_pg_in_world.*torch 2\.13 and 2\.14"):
+        rg.as_process_group()
+    assert f'"{private.VERSIONS}"' in (ROOT / "pyproject.toml").read_text()

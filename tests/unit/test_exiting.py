@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ..harness.setups import ROOT
+from ..matrix import ROOT
 
 # The module alone, without the seconds that importing torch takes.
 PRELUDE = f"""

@@ -27,7 +27,7 @@ def test_every_missing_prerequisite_is_named_before_anything_is_done(tmp_path, m
 def test_a_download_with_another_hash_is_not_run(tmp_path, monkeypatch, capsys):
     script = f"open({str(tmp_path / 'ran')!r}, 'w')".encode()
     with tarfile.open(tmp_path / "horovod-0.28.1.tar.gz", "w:gz") as archive:
-        member = tarfile.TarInfo("horovod-0.28.1/setup.py")
+        member = tarfile.TarInfo("horovod-0.28.1/launcher.py")
         member.size = len(script)
         archive.addfile(member, io.BytesIO(script))
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)

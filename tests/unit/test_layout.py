@@ -9,20 +9,21 @@ import pytest
 
 import rankgroup as rg
 
-from ..harness.setups import ROOT
+from ..matrix import ROOT
 
 PACKAGE = ROOT / "adapters"
-HOMES = {"torch.distributed": "torch", "horovod": "horovod", "mpi4py": "mpi"}
+HOMES = {"torch.distributed": "torch", "horovod": "horovod", "mpi4py": "mpi", "ignite": "integrations"}
 
 # From the bottom up. A folder may import from those on earlier lines.
 LAYERS = [
     ["_base"],
-    ["torch", "horovod", "mpi", "_control", "_layouts", "_trace", "_values"],
+    ["torch", "horovod", "mpi", "_control", "_launching", "_layouts", "_trace", "_values"],
     ["_lanes"],
     ["_job"],
     ["_operations"],
     ["_gradients"],
     ["_api"],
+    ["_doctor", "_testing", "integrations"],
 ]
 HEIGHT = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
 
@@ -43,7 +44,11 @@ def test_only_a_backends_folder_imports_its_library(library):
 
 
 def test_imports_point_downwards():
-    edges = {(folder, name.partition(".")[0]) for folder, level, name in imports() if level == 2}
+    edges = {
+        (folder, name.partition(".")[0])
+        for folder, level, name in imports()
+        if level == 2 and not name.startswith("None.")
+    }
     assert [(source, target) for source, target in edges if HEIGHT[target] >= HEIGHT[source]] == []
 
 
@@ -53,8 +58,10 @@ def test_every_folder_is_packaged():
 
 
 def test_every_public_name_is_documented():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert [name for name in rg.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
+    reference = (ROOT / "docs" / "api.md").read_text()
+    examples = "".join(re.findall(r"```python\n(.*?)```", reference, re.S))
+    assert [name for name in rg.__all__ if f"`{name}" not in reference] == []
+    assert [name for name in rg.__all__ if f"rg.{name}" not in examples and not name.endswith("Error")] == []
     assert all(getattr(rg, name).__doc__ for name in rg.__all__)
 
 

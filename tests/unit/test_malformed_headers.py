@@ -14,7 +14,7 @@ from rankgroup._base.errors import MalformedError
 from rankgroup._values.decoding import Arrival
 from rankgroup._values.encoding import encode
 
-from ..harness.setups import ROOT
+from ..matrix import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error")
 seeded = settings(max_examples=600, derandomize=True, deadline=None, database=None)
@@ -93,4 +93,5 @@ def test_what_is_refused(head, reason):
 
 def test_only_the_value_codec_can_unpickle():
     users = {file.name for file in (ROOT / "adapters").rglob("*.py") if "import pickle" in file.read_text()}
+    users -= {file.name for file in (ROOT / "adapters" / "_testing").glob("*.py")}  # between pytest and its own ranks
     assert users == {"encoding.py", "decoding.py"}

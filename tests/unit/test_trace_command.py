@@ -7,7 +7,7 @@ import pytest
 
 from rankgroup._cli import main
 
-from ..harness.setups import ROOT
+from ..matrix import ROOT
 from ..oracle import rankgroup_trace
 
 STORED = ROOT / "tests" / "stored" / "trace-v1"

@@ -1,0 +1,73 @@
+"""Which ranks share a host, and by which address the others reach it."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+
+from .launcher import Launch
+
+_TO_CONNECT = 5.0
+
+
+def host_identity() -> str:
+    """Equal between processes that share a loopback interface. Host names alone repeat between containers."""
+    parts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
+    return " ".join(parts)
+
+
+def own_addresses(launch: Launch, size: int) -> list[str]:
+    """Where other hosts may reach this one, best first, if it has rank 0 of a world of that size."""
+    variable = {"torchrun": "MASTER_ADDR", "horovodrun": "HOROVOD_HOSTNAME"}.get(launch.launcher, "")
+    known = os.environ.get(variable) if (launch.rank, launch.size) == (0, size) else None
+    outward = [address for address in _interfaces() if not _is_loopback(address)]
+    return list(dict.fromkeys(filter(None, [known, socket.gethostname(), *outward])))
+
+
+def find_route(names: Iterable[str], port: int) -> tuple[str, str] | None:
+    """The first of another host's addresses that answers, and this host's own on the way to it."""
+    own = _interfaces()
+    for name in names:
+        # Bridges for containers have the same address on every host.
+        for address in (each for each in _resolve(name) if each not in own and not _is_loopback(each)):
+            with contextlib.suppress(OSError), socket.create_connection((address, port), _TO_CONNECT) as connection:
+                return address, connection.getsockname()[0]
+    return None
+
+
+def has_outward_name() -> bool:
+    """Debian maps a host's own name to loopback."""
+    return not all(map(_is_loopback, _resolve(socket.gethostname())[:1]))
+
+
+def interface_of(address: str) -> str | None:
+    return _interfaces().get(address)
+
+
+def _interfaces() -> dict[str, str]:
+    """Their names, by address. Link-local addresses mean nothing without one, and are left out."""
+    import psutil
+
+    return {
+        each.address: name
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if each.family in (socket.AF_INET, socket.AF_INET6) and "%" not in each.address
+    }
+
+
+def _resolve(name: str) -> list[str]:
+    try:
+        return [str(found[4][0]) for found in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
+    except OSError:
+        return []
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback

@@ -1,0 +1,1 @@
+"""`rankgroup doctor`: what works here, found by running it."""

@@ -1,0 +1,1 @@
+"""Starting jobs on this host, for the pytest plugin and `rankgroup doctor`."""

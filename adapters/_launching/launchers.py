@@ -1,0 +1,90 @@
+"""Each way of starting a job, and the backend that must result."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+_DEFAULTS = {
+    "OMP_NUM_THREADS": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_mpi_yield_when_idle": "1",  # horovodrun hides from Open MPI that ranks outnumber cores
+    # Everything stays on loopback.
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+}
+
+_MENDS = {
+    "torchrun": "pip install torch",
+    "mpirun": "apt-get install openmpi-bin libopenmpi-dev",
+    "mpi4py": "pip install mpi4py",
+    "horovodrun": "rankgroup install-horovod",
+    "horovod": "rankgroup install-horovod",
+}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: str
+    backend: str
+    prefix: str
+    programs: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()
+    is_natural: bool = True  # else RANKGROUP_BACKEND has to ask for the backend
+
+    def __str__(self) -> str:
+        return self.name
+
+    def command(self, size: int, *arguments: object, python: object = sys.executable) -> list[str]:
+        return [*self.prefix.format(size=size).split(), str(python), *map(str, arguments)]
+
+    def environment(self, **extra: str) -> dict[str, str]:
+        return {
+            **_DEFAULTS,
+            **os.environ,
+            "PATH": _path(),
+            "RANKGROUP_BACKEND": self.backend * (not self.is_natural),
+            **extra,
+        }
+
+    def lacks(self) -> dict[str, str]:
+        """What is not installed, each with the command that installs it."""
+        missing = [name for name in self.programs if shutil.which(name, path=_path()) is None]
+        missing += [name for name in self.packages if importlib.util.find_spec(name) is None]
+        return {name: _MENDS[name] for name in missing}
+
+
+_TORCHRUN = "torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 --nproc-per-node {size}"
+_MPIRUN = "mpirun -np {size}"
+
+PYTHON = Launcher("python", "single", "")
+TORCHRUN = Launcher("torchrun", "torch", f"{_TORCHRUN} --no-python", ("torchrun",))
+MPIRUN = Launcher("mpirun", "mpi", _MPIRUN, ("mpirun",), ("mpi4py",))
+MPIRUN_TORCH = Launcher("mpirun-torch", "torch", _MPIRUN, ("mpirun",), ("mpi4py",), is_natural=False)
+MPIRUN_HOROVOD = Launcher("mpirun-horovod", "horovod", _MPIRUN, ("mpirun",), ("horovod",), is_natural=False)
+HOROVODRUN_GLOO = Launcher("horovodrun-gloo", "horovod", "horovodrun --gloo -np {size}", ("horovodrun",))
+HOROVODRUN_MPI = Launcher("horovodrun-mpi", "horovod", "horovodrun --mpi -np {size}", ("horovodrun", "mpirun"))
+
+ALL = [PYTHON, TORCHRUN, MPIRUN_TORCH, MPIRUN, MPIRUN_HOROVOD, HOROVODRUN_GLOO, HOROVODRUN_MPI]
+
+
+def named(names: str | list[str] | tuple[str, ...]) -> list[Launcher]:
+    """From a list, or from names separated by commas. Raises `ValueError`."""
+    wanted = {str(name).strip() for name in (names.split(",") if isinstance(names, str) else names)}
+    groups = {"all": ALL, "horovodrun": [each for each in ALL if each.name.startswith("horovodrun")]}
+    known = {each.name: [each] for each in ALL} | groups
+    if unknown := wanted - known.keys():
+        raise ValueError(f"no launcher is called {', '.join(map(repr, sorted(unknown)))}; there are {', '.join(known)}")
+    return [each for each in ALL if any(each in known[name] for name in wanted)]
+
+
+def _path() -> str:
+    """This interpreter's own launchers come first, whether or not its environment is activated."""
+    return f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"

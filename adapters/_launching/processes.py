@@ -1,0 +1,75 @@
+"""Starting a launcher, and making sure that nothing of it is left."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import secrets
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+
+import psutil
+
+_MARK = "RANKGROUP_LAUNCH"
+_NOISE = re.compile(r"frame #\d+: |hostname of the client socket cannot be retrieved")
+
+
+class Launch:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], cwd: os.PathLike[str] | None = None
+    ) -> None:
+        # Launchers give their children new sessions and may orphan them, but all inherit the environment.
+        self._mark = secrets.token_hex(8)
+        self._log = tempfile.TemporaryFile("ab+")  # noqa: SIM115
+        self._seen = 0
+        self.process = subprocess.Popen(
+            command,
+            env={**environment, _MARK: self._mark},
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    def output(self, start: int = 0) -> str:
+        self._log.seek(start)
+        text = self._log.read().decode(errors="replace")
+        return "".join(line for line in text.splitlines(keepends=True) if not _NOISE.search(line))
+
+    def news(self) -> str:
+        """The output since the last such call."""
+        text, self._seen = self.output(self._seen), self._log.tell()
+        return text
+
+    def status(self, seconds: float) -> int | None:
+        """None if it is still running by then."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.process.wait(seconds)
+        return None
+
+    def survivors(self, grace: float = 0) -> list[psutil.Process]:
+        """This launch's processes that are still running after `grace` seconds."""
+        deadline = time.monotonic() + grace
+        while (found := self._running()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return found
+
+    def __enter__(self) -> Launch:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while found := self._running():
+            for process in found:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            time.sleep(0.05)
+        self.process.wait()
+        self._log.close()
+
+    def _running(self) -> list[psutil.Process]:
+        everyone = psutil.process_iter(["environ"])
+        return [process for process in everyone if (process.info["environ"] or {}).get(_MARK) == self._mark]

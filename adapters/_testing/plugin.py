@@ -1,0 +1,109 @@
+"""Runs the tests that are marked `ranks`. Those of one launcher and size are sorted together, and share a job."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import pytest
+
+from .._launching import launchers
+from .._launching.launchers import Launcher
+from .job import Job, RankFailure
+
+_PARAMETER = "_ranks"
+_OPTIONS = {"launchers", "groups", "init", "restart", "timeout"}
+_JOB = pytest.StashKey[Job]()
+
+
+class Placement(NamedTuple):
+    launcher: Launcher
+    size: int
+    is_static: bool
+    init: Mapping[str, Any] | None
+
+    def __str__(self) -> str:
+        return f"{self.launcher}-{self.size}{'-static' * self.is_static}"
+
+
+def chosen(config: pytest.Config) -> list[Launcher]:
+    """Those that `--launchers` names, which must be installed; else each one that is, with its own backend."""
+    if (names := config.getoption("launchers")) is None:
+        return [each for each in launchers.ALL if each.is_natural and not each.lacks()]
+    try:
+        found = launchers.named(names)
+    except ValueError as error:
+        pytest.exit(f"--launchers: {error}", pytest.ExitCode.USAGE_ERROR)
+    for each in found:
+        for name, mend in each.lacks().items():
+            pytest.exit(f"--launchers: {each} needs {name}, which is missing. Run: {mend}", pytest.ExitCode.USAGE_ERROR)
+    return found
+
+
+def parametrize(metafunc: pytest.Metafunc, marker: pytest.Mark) -> None:
+    sizes, options = marker.args, marker.kwargs
+    if not sizes or not all(type(size) is int and size > 0 for size in sizes) or options.keys() - _OPTIONS:
+        usage = f"ranks takes numbers of ranks, as in ranks(4), and the options {', '.join(sorted(_OPTIONS))}"
+        pytest.fail(f"{metafunc.definition.nodeid}: {usage}; got {sizes}, {dict(options)}", pytrace=False)
+    available, allowed = chosen(metafunc.config), launchers.named(options.get("launchers", "all"))
+    init = options.get("init", {})
+    modes = [(size, False, init) for size in sizes]
+    if "groups" in options:
+        modes.append((max(sizes), True, {**(init or {}), "groups": options["groups"]}))
+    placements: list[Any] = [
+        Placement(launcher, *mode)
+        for mode in modes
+        for launcher in available
+        if (launcher.backend == "single") == (mode[0] == 1) and (mode[0] == 1 or launcher in allowed)
+    ]
+    none = pytest.param(None, id="no launcher", marks=pytest.mark.skip(reason="none of its launchers is chosen"))
+    metafunc.fixturenames.append(_PARAMETER)
+    metafunc.parametrize(_PARAMETER, placements or [none], ids=str)
+
+
+def placement_of(item: pytest.Item | None) -> Placement | None:
+    placement: Placement | None = getattr(getattr(item, "callspec", None), "params", {}).get(_PARAMETER)
+    return placement
+
+
+def job_for(item: pytest.Item, placement: Placement) -> Job:
+    return item.config.stash.setdefault(_JOB, Job(placement.launcher, placement.size))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    def place_in_run(item: pytest.Item) -> tuple[Any, ...]:
+        where = placement_of(item)
+        return () if where is None else (launchers.ALL.index(where.launcher), where.size, repr(where.init))
+
+    items.sort(key=place_in_run)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    where, marker = placement_of(pyfuncitem), pyfuncitem.get_closest_marker("ranks")
+    if where is None or marker is None:
+        return None
+    wanted = inspect.signature(pyfuncitem.obj).parameters
+    arguments = {name: value for name, value in pyfuncitem.funcargs.items() if name in wanted}
+    options = {name: marker.kwargs[name] for name in ("restart", "timeout") if name in marker.kwargs}
+    try:
+        job_for(pyfuncitem, where).call(pyfuncitem.function, arguments, init=where.init, **options)
+    except RankFailure as failure:
+        raise pytest.fail.Exception(str(failure), pytrace=False) from None
+    return True
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> None:
+    """At most one job is alive."""
+    job, upcoming = item.config.stash.get(_JOB, None), placement_of(nextitem)
+    if job is not None and (upcoming is None or (job.launcher, job.size) != upcoming[:2]):
+        del item.config.stash[_JOB]
+        job.stop()
+
+
+def pytest_unconfigure(config: pytest.Config) -> None:
+    if job := config.stash.get(_JOB, None):
+        job.kill()

@@ -1,0 +1,50 @@
+"""The `Adapter`s of a job, which torch.distributed knows from when they are asked for until they are dropped."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from .._base.backend import Members
+from .._base.errors import BackendUnavailableError
+from . import private
+from .process_group import NAME, Adapter
+
+
+class Registry:
+    def __init__(self, rank: int, world: Members, name: Callable[[Members], str]) -> None:
+        self._rank, self._world, self._name = rank, world, name
+        self._adapters: dict[Members, Adapter] = {}
+        self._lock = threading.RLock()
+
+    def get(self, members: Members, api: Any) -> Adapter:
+        private.require()
+        with self._lock:
+            if not dist.is_initialized():  # without a default group, dist.get_rank(group) raises
+                private.set_default_group(self._adapter(self._world, api))
+            if (dist.get_rank(), dist.get_world_size()) != (self._rank, len(self._world)):
+                raise BackendUnavailableError(
+                    f"as_process_group: this process is rank {self._rank} of {len(self._world)}, but in "
+                    f"torch.distributed's world it is rank {dist.get_rank()} of {dist.get_world_size()}. "
+                    "Number both alike, or leave out init_process_group."
+                )
+            return self._adapter(members, api)
+
+    def drop(self, members: Members) -> None:
+        with self._lock:
+            if members in self._adapters:
+                private.withdraw(self._adapters.pop(members))
+
+    def clear(self) -> None:
+        for members in list(self._adapters):
+            self.drop(members)
+
+    def _adapter(self, members: Members, api: Any) -> Adapter:
+        if members not in self._adapters or not private.is_registered(self._adapters[members]):
+            name = private.unused_name(self._name(members))
+            self._adapters[members] = Adapter(members, self._rank, name, api)
+            private.enrol(self._adapters[members], dist.HashStore(), members, name, NAME)
+        return self._adapters[members]

@@ -1,0 +1,151 @@
+"""torch.distributed's own calls and tools, over any backend."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+import rankgroup as rg
+from rankgroup._testing.rank import sync
+
+from ..matrix import NATURAL
+from ..oracle import assert_same, sample
+
+pytestmark = pytest.mark.ranks(4, launchers=NATURAL, restart=True)
+without_torchs_own = pytest.mark.ranks(4, launchers=["mpirun", "horovodrun-mpi"], restart=True)
+
+TRIO = [1, 2, 3]
+
+
+def part(sender, receiver=0):
+    return sample(4 * sender + receiver, (2, 3))
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_every_call_gives_what_torchs_does(async_op):
+    def call(function, output, *arguments, **options):
+        work = function(*arguments, **options, group=group, async_op=async_op)
+        assert (work.wait() and work.is_completed()) if async_op else work is None
+        return output
+
+    def blanks():
+        return [torch.zeros(2, 3) for _ in TRIO]
+
+    me = rg.rank()
+    if me not in TRIO:
+        with pytest.raises(rg.InvalidGroupError, match="only members"):
+            rg.as_process_group(TRIO)
+        return
+    group = rg.as_process_group([3, 1, 2])
+    assert isinstance(group, dist.ProcessGroup)
+    assert group is rg.as_process_group(TRIO)
+    assert (dist.get_rank(group), dist.get_world_size(group), rg.Group(group).ranks) == (me - 1, 3, (1, 2, 3))
+    everyones, outgoing, incoming = [part(r) for r in TRIO], [part(me, r) for r in TRIO], [part(r, me) for r in TRIO]
+
+    assert_same(call(dist.all_reduce, x := part(me), x, dist.ReduceOp.MAX), torch.stack(everyones).amax(0))
+    assert_same(call(dist.broadcast, x := part(me), x, 3), part(3))
+    call(dist.reduce, x := part(me), x, 2)
+    assert torch.equal(x, sum(everyones)) or me != 2
+    assert_same(call(dist.all_gather, xs := blanks(), xs, part(me)), everyones)
+    assert_same(call(dist.all_gather_single, x := torch.zeros(6, 3), x, part(me)), torch.cat(everyones))
+    assert_same(call(dist.gather, xs := blanks() if me == 2 else None, part(me), xs, 2), everyones if me == 2 else None)
+    assert_same(call(dist.scatter, x := part(0), x, outgoing if me == 3 else None, 3), part(3, me))
+    assert_same(call(dist.all_to_all_single, x := torch.zeros(6, 3), x, torch.cat(outgoing)), torch.cat(incoming))
+    assert_same(call(dist.all_to_all, xs := blanks(), xs, outgoing), incoming)
+    if not async_op:  # Gloo's own have no is_completed
+        assert_same(call(dist.reduce_scatter, x := part(0), x, outgoing), sum(incoming))
+        assert_same(call(dist.reduce_scatter_single, x := part(0), x, torch.cat(outgoing)), sum(incoming))
+    call(dist.barrier, None)
+
+    dist.all_gather_object(objects := [None] * 3, {"rank": me}, group=group)
+    assert objects == [{"rank": rank} for rank in TRIO]
+    after, before, x = me % 3 + 1, (me - 2) % 3 + 1, torch.zeros(2, 3)
+    ring = [dist.P2POp(dist.isend, part(me), after, group), dist.P2POp(dist.irecv, x, before, group)]
+    for work in dist.batch_isend_irecv(ring):
+        work.wait()
+    assert_same(x, part(before))
+
+
+@pytest.mark.parametrize("hook", [None, fp16_compress_hook], ids=["plain", "hook"])
+def test_ddp_with_buffers_buckets_and_unused_parameters(hook):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x))
+
+    torch.manual_seed(rg.rank())
+    group, model = rg.as_process_group(), Model(nn.Linear(3, 2), nn.BatchNorm1d(2).eval(), nn.Linear(1, 1))
+    ddp = DistributedDataParallel(model, process_group=group, bucket_cap_mb=1e-5, find_unused_parameters=True)
+    if hook:
+        ddp.register_comm_hook(group, hook)
+    ddp(torch.full((1, 3), 4.0 * rg.rank())).sum().backward()
+    torch.testing.assert_close(model[0].weight.grad, torch.full((2, 3), 6.0), rtol=1e-3, atol=0)
+    assert model[2].weight.grad is None
+    assert len({each.item() for each in rg.all_gather(model[2].weight.detach())}) == 1
+
+
+def test_ddp_communicates_while_backward_goes_on():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    group, reduced = rg.as_process_group(), []
+    ddp = DistributedDataParallel(model, process_group=group, bucket_cap_mb=1e-6, find_unused_parameters=True)
+
+    def reduce_bucket(state, bucket):
+        reduced.append(dist.all_reduce(bucket.buffer(), group=group, async_op=True).get_future())
+        return reduced[-1].then(lambda future: future.value()[0])
+
+    def hold_back(gradient):
+        """Rank 0 has not begun, so a bucket that blocked would never let the others get here."""
+        if rg.rank() > 0:
+            assert not reduced[0].done()
+            sync()
+        reduced[0].wait()
+
+    ddp.register_comm_hook(None, reduce_bucket)
+    model[0].weight.register_hook(hold_back)
+    loss = ddp(torch.ones(1, 2)).sum()
+    if rg.rank() == 0:
+        sync()
+    loss.backward()
+    assert len(reduced) == 2
+
+
+def test_torchmetrics():
+    from torchmetrics import CatMetric, MeanSquaredError
+
+    if rg.rank() in TRIO:
+        error, seen = (each(process_group=rg.as_process_group(TRIO)) for each in (MeanSquaredError, CatMetric))
+        error.update(torch.zeros(rg.rank()), torch.full((rg.rank(),), float(rg.rank())))
+        seen.update(torch.full((rg.rank(),), float(rg.rank())))
+        assert (error.compute().item(), seen.compute().tolist()) == (6, [1, 2, 2, 3, 3, 3])
+
+
+@pytest.mark.ranks(1, 4, launchers=NATURAL, init=None)
+def test_it_lasts_until_free_or_shutdown():
+    rg.init()
+    alone = rg.Group([rg.rank()])
+    first = rg.as_process_group(alone)
+    assert dist.get_world_size() == rg.world_size()
+    alone.free()
+    if rg.world_size() > 1:
+        with pytest.raises(rg.InvalidGroupError, match="destroyed"):
+            rg.Group(first)
+        assert rg.as_process_group(alone) is not first
+    rg.shutdown()
+    assert not dist.is_initialized()
+
+
+@without_torchs_own
+def test_what_it_lacks_is_named_and_what_is_wrong_is_an_error():
+    group, x = rg.as_process_group(), torch.ones(2)
+    with pytest.raises(NotImplementedError, match="has no recv without a src"):
+        dist.recv(x, group=group)
+    with pytest.raises(ValueError, match="got 'BAND'"):
+        dist.all_reduce(x.long(), dist.ReduceOp.BAND, group=group)
+    with pytest.raises(ValueError, match=r"all_gather: the output is torch.float32\[3\], but the result is"):
+        dist.all_gather_single(torch.ones(3), x, group=group)
+    with pytest.raises(rg.MismatchError):
+        dist.all_reduce(torch.ones(1 + rg.rank()))
+    ddp = DistributedDataParallel(nn.Linear(2, 2))
+    with pytest.raises(RuntimeError, match="the members disagree on the collective"):
+        rg.barrier() if rg.rank() == 2 else ddp(x).sum().backward()

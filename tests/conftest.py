@@ -1,0 +1,66 @@
+"""Which part of the matrix `make test` runs, to stay within ten minutes. `make soak` runs the rest."""
+
+import contextlib
+import os
+
+import pytest
+
+from rankgroup._testing import plugin
+
+from .hosts.network import two_hosts
+from .matrix import LAUNCHERS
+
+os.environ["RES_OPTIONS"] = "attempts:0"  # torch asks DNS for a name at each connection to a store
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles the package
+
+ONE_FOR_EACH_BACKEND = {"python", "torchrun", "mpirun", "horovodrun-mpi"}
+
+# These test what is built on the operations and the waits, which the other modules test under every launcher.
+HIGHER_LAYERS = {
+    *("test_explanations", "test_gradients", "test_ignite", "test_large_groups", "test_leaving", "test_manual"),
+    *("test_process_group", "test_recorder", "test_redistribute", "test_training_examples"),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--two-hosts", action="store_true", help="run the tests for 4 ranks across two network namespaces")
+
+
+def pytest_configure(config):
+    if config.getoption("two_hosts"):
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        stack.enter_context(two_hosts())
+
+
+@pytest.fixture
+def launcher(request):
+    """For a test that launches its own job, and names launchers through an indirect parameter."""
+    return LAUNCHERS[request.param]
+
+
+def is_routine(item, where):
+    if item.path.stem in HIGHER_LAYERS and len(item.get_closest_marker("ranks").kwargs.get("launchers", "all")) > 2:
+        return where.launcher.name in ONE_FOR_EACH_BACKEND
+    return where.launcher.is_natural or (where.size == 4 and not where.is_static)
+
+
+def fits_hosts(item, where):
+    needs_two = item.path.parent.name == "hosts"
+    return needs_two or (where and where.size == 4) if item.config.getoption("two_hosts") else not needs_two
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    chosen, kept = {each.name for each in plugin.chosen(config)}, []
+    for item in items:
+        if where := plugin.placement_of(item):
+            item.add_marker(pytest.mark.filterwarnings("error"), append=False)
+            if not is_routine(item, where):
+                item.add_marker(pytest.mark.soak)
+        own = getattr(getattr(item, "callspec", None), "params", {}).get("launcher", "python")
+        is_chosen = where or (own in chosen and not item.get_closest_marker("ranks"))
+        if is_chosen and fits_hosts(item, where):
+            kept.append(item)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept

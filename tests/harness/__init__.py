@@ -1,1 +1,0 @@
-"""Runs tests on real ranks under real launchers. `plugin` says how to mark one."""

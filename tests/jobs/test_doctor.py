@@ -1,0 +1,36 @@
+"""`rankgroup doctor`."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from ..whole_jobs import run
+
+
+def doctor(*arguments, **environment):
+    return run([sys.executable, "-m", "rankgroup", "doctor", *arguments], {**os.environ, **environment}, timeout=300)
+
+
+@pytest.mark.parametrize("names", ["mpirun", pytest.param("all", marks=pytest.mark.soak)])
+def test_what_works(names):
+    status, output = doctor("--json", "--launchers", names)
+    report = json.loads(output)
+    assert status == 0
+    assert [each["works"] for each in report["launchers"]] == [True] * (7 if names == "all" else 1)
+    assert (report["versions"]["horovod"], report["versions"]["mpirun"][:8]) == ("0.28.1", "Open MPI")
+
+
+def test_what_is_missing_or_broken_gets_its_mend(tmp_path):
+    broken = tmp_path / "mpirun"
+    broken.write_text('#!/bin/sh\nshift 2\n"$@"\n')  # starts one process, with no MPI about it
+    broken.chmod(0o755)
+    status, output = doctor("--launchers", "mpirun", PATH=str(tmp_path))
+    assert status == 1
+    assert "mpirun           mpi      its ranks did not give the right answer\n" in output
+
+    broken.unlink()
+    status, output = doctor("--launchers", "mpirun", PATH=str(tmp_path))
+    assert status == 1
+    assert "mpirun not found\n                          Run: apt-get install openmpi-bin" in output
