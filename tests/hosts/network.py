@@ -12,16 +12,17 @@ from rankgroup._launching import launchers
 
 ADDRESSES = {"node-a": "10.77.0.1", "node-b": "10.77.0.2"}
 
+_ON_LOOPBACK = [name for name, value in launchers._DEFAULTS.items() if value == "lo"]
+
 _SCRIPTS = {
     "on": """
-host=$1; shift
+case $1 in node-a|10.77.0.1) host=node-a;; node-b|10.77.0.2) host=node-b;; *) exit 255;; esac; shift
 exec ip netns exec "{prefix}$host" unshare --uts --mount sh -c \\
     'echo "$0" > /proc/sys/kernel/hostname && mount --bind "{folder}/hosts-$0" /etc/hosts && exec "$@"' "$host" "$@"
 """,
     # What the launchers take for ssh.
     "ssh": """
-while case $1 in -o|-p|-i) shift 2;; -*) shift;; *) false;; esac; do :; done
-host=$1; shift
+while case $1 in -o|-p|-i) shift 2;; -*) shift;; *) [ -z "$host" ] && host=$1 && shift;; esac; do :; done
 exec on "$host" bash -c "$*"
 """,
     "torchrun-twice": """
@@ -32,12 +33,12 @@ agent node-a 0 "$@" && wait $second
 """,
 }
 
-_HOROVODRUN = "on node-a horovodrun -np 4 -H node-a:2,node-b:2 --network-interface eth0 --disable-cache"
+_HOROVODRUN = "on node-a horovodrun -np 4 --network-interface eth0 --disable-cache"
 _PREFIXES = {
     "torchrun": "torchrun-twice",
     "mpirun": "on node-a mpirun -np 4 -H node-a:2,node-b:2 --bind-to none",
-    "horovodrun-gloo": f"{_HOROVODRUN} --gloo",
-    "horovodrun-mpi": f"{_HOROVODRUN} --mpi",
+    "horovodrun-gloo": f"{_HOROVODRUN} --gloo -H 10.77.0.1:2,10.77.0.2:2",
+    "horovodrun-mpi": f"{_HOROVODRUN} --mpi -H node-a:2,node-b:2",
 }
 
 
@@ -69,7 +70,9 @@ def two_hosts():
         def spread(launcher):
             return dataclasses.replace(launcher, prefix=_PREFIXES.get(launcher.name, _PREFIXES["mpirun"]))
 
-        defaults = {name: value for name, value in launchers._DEFAULTS.items() if value != "lo"}
+        defaults = {name: value for name, value in launchers._DEFAULTS.items() if name not in _ON_LOOPBACK}
         stack.enter_context(mock.patch.multiple(launchers, _DEFAULTS=defaults, ALL=[*map(spread, launchers.ALL[1:])]))
         stack.enter_context(mock.patch.dict(os.environ, PATH=f"{folder}{os.pathsep}{os.environ['PATH']}"))
+        for name in _ON_LOOPBACK:
+            os.environ.pop(name, None)
         yield
