@@ -35,6 +35,12 @@ _PATCHES = (
         'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)',
         "set(Pytorch_CUDA FALSE)",
     ),
+    # Process sets would listen at the address of the host's name, which may be loopback.
+    (
+        "horovod/common/gloo/gloo_context.cc",
+        "assert(global_context.IsEnabled());",
+        "assert(global_context.IsEnabled()); gloo_iface_ = global_context.gloo_iface_;",
+    ),
     # Two threads wait for a rank that is being ended. When the other reaps it, this one reads a status of 0.
     (
         "horovod/runner/common/util/safe_shell_exec.py",

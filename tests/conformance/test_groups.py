@@ -7,7 +7,7 @@ import torch
 import rankgroup as rg
 from rankgroup._testing.rank import sync
 
-from ..matrix import STATIC
+from ..matrix import NATURAL, STATIC
 from ..natives import members_of, native_sum
 from ..oracle import assert_same, assert_usable, my_groups
 
@@ -142,7 +142,7 @@ def test_mesh():
             partial["b"]
 
 
-static = pytest.mark.ranks(groups=STATIC)
+static = pytest.mark.ranks(4, init={"groups": STATIC}, launchers=NATURAL)
 
 
 @static

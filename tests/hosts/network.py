@@ -16,7 +16,7 @@ _ON_LOOPBACK = [name for name, value in launchers._DEFAULTS.items() if value == 
 
 _SCRIPTS = {
     "on": """
-case $1 in node-a|10.77.0.1) host=node-a;; node-b|10.77.0.2) host=node-b;; *) exit 255;; esac; shift
+host=$1; shift
 exec ip netns exec "{prefix}$host" unshare --uts --mount sh -c \\
     'echo "$0" > /proc/sys/kernel/hostname && mount --bind "{folder}/hosts-$0" /etc/hosts && exec "$@"' "$host" "$@"
 """,
@@ -33,12 +33,12 @@ agent node-a 0 "$@" && wait $second
 """,
 }
 
-_HOROVODRUN = "on node-a horovodrun -np 4 --network-interface eth0 --disable-cache"
+_HOROVODRUN = "on node-a horovodrun -np 4 -H node-a:2,node-b:2 --network-interface eth0 --disable-cache"
 _PREFIXES = {
     "torchrun": "torchrun-twice",
     "mpirun": "on node-a mpirun -np 4 -H node-a:2,node-b:2 --bind-to none",
-    "horovodrun-gloo": f"{_HOROVODRUN} --gloo -H 10.77.0.1:2,10.77.0.2:2",
-    "horovodrun-mpi": f"{_HOROVODRUN} --mpi -H node-a:2,node-b:2",
+    "horovodrun-gloo": f"{_HOROVODRUN} --gloo",
+    "horovodrun-mpi": f"{_HOROVODRUN} --mpi",
 }
 
 
