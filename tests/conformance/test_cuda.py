@@ -8,6 +8,7 @@ import rankgroup as rg
 from ..oracle import BULK, OPS, assert_same, my_groups, reduced, sample
 
 pytestmark = [
+    pytest.mark.cuda,
     pytest.mark.ranks(1, 4),
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
 ]
@@ -36,3 +37,17 @@ def test_an_async_call_follows_its_input_and_precedes_its_use():
         torch.cuda._sleep(10**8)
         work = rg.all_reduce(torch.ones(BULK, device="cuda") * 2, async_op=True)
     assert work.wait().sum().item() == 2 * BULK * rg.world_size()
+
+
+@pytest.mark.parametrize("count", [5, BULK])
+def test_messages(count):
+    after, before = (rg.rank() + 1) % rg.world_size(), (rg.rank() - 1) % rg.world_size()
+    assert_same(rg.send_recv(value(rg.rank(), count), after, before), value(before, count))
+
+
+def test_gradients_and_redistribution():
+    size, x = rg.world_size(), torch.ones(2, 4, device="cuda", requires_grad=True)
+    columns = rg.redistribute(rg.all_reduce(x), rg.Layout(None, rg.Shard(0)), rg.Layout(None, rg.Shard(1)))
+    assert_same(columns.detach(), torch.full((2 * size, 4 // size), float(size), device="cuda"))
+    columns.sum().backward()
+    assert_same(x.grad, torch.full_like(x, size))
