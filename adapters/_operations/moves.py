@@ -15,9 +15,10 @@ from .._values.decoding import Arrival, lone_tensor
 from .._values.encoding import encode
 from .._values.nest import Nest
 from .._values.parcel import Parcel
+from .announcement import Announcement
 from .concatenation import Join
 from .link import Link
-from .opening import NO_PARCEL, Announcement, Opening
+from .opening import NO_PARCEL, Opening
 from .operation import Operation
 
 _TRACKS = b"tracks"

@@ -107,16 +107,16 @@ class Opening:
 
     def bodies(self, size: int) -> list[memoryview]:
         """Instead of `deliver`, where every member's is `size` bytes on the host. They may be overwritten."""
-        bodies = self._riders.copy()
-        if self._late_host:
-            late = [memoryview(bytearray(size)) for _ in bodies]
-            self.deliver([Body([buffers.from_bytes(body)] if size else [], []) for body in late])
-            bodies[:] = late
-            bodies[self._link.me] = None
         me = self._link.me
-        if not bodies[me]:
-            bodies[me] = memoryview(bytearray().join(buffers.memories(self._parcels[me].body.host)))
-        return bodies  # type: ignore[return-value]
+        bodies = [rider or memoryview(bytearray(size)) for rider in self._riders]
+        if self._late_host:
+            late = [
+                [buffers.from_bytes(body)] * (rider is None) for body, rider in zip(bodies, self._riders, strict=True)
+            ]
+            self.deliver([Body(parts, []) for parts in late])
+        if not self._riders[me]:
+            buffers.pack(self._parcels[me].body.host, buffers.from_bytes(bodies[me]))
+        return bodies
 
     def _exchange(self, fingerprint: bytes, note: bytes) -> bool:
         me, room, parcels = self._link.me, self._room, self._parcels
@@ -200,25 +200,3 @@ class Opening:
         self._read_texts(statement)
         statements = [read_json(note, Statement, "a member's call") for note in self.notes]
         raise disagreement(self._link.watch.call, statements)
-
-
-class Announcement:
-    """Stands in for the `Opening` of a large group in which only the root has a parcel, the same for all."""
-
-    notes: Sequence[bytes] = ()
-
-    def __init__(self, link: Link, parcel: Parcel, root: int) -> None:
-        self._link, self._body = link, parcel.body
-        size, self._most = confirm(link, len(parcel.head), buffers.length([*parcel.body.host, *parcel.body.device]))
-        head = bytearray(parcel.head or size)
-        link.stream_broadcast([buffers.from_bytes(head)], root)
-        self.heads = [bytes(head) if member == root else b"" for member in range(link.size)]
-
-    def most_bytes_from(self, member: int) -> float:
-        return self._most
-
-    def deliver(self, sinks: Sequence[Body], root: int | None, *, alike: bool) -> None:
-        assert root is not None
-        body = self._body if self._link.me == root else sinks[root]
-        self._link.stream_broadcast(body.host, root)
-        self._link.stream_broadcast(body.device, root, on_device=True)
