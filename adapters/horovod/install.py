@@ -41,6 +41,12 @@ _PATCHES = (
         "assert(global_context.IsEnabled());",
         "assert(global_context.IsEnabled()); gloo_iface_ = global_context.gloo_iface_;",
     ),
+    # Ranks that share a local rank in the world would look for each other under their local ranks in the set.
+    (
+        "horovod/common/gloo/gloo_context.cc",
+        "std::to_string(local_rank) + process_set_suffix",
+        "std::to_string(global_context.local_ctx->rank) + process_set_suffix",
+    ),
     # Two threads wait for a rank that is being ended. When the other reaps it, this one reads a status of 0.
     (
         "horovod/runner/common/util/safe_shell_exec.py",
