@@ -34,6 +34,11 @@ def pytest_configure(config):
 
 
 @pytest.fixture
+def placement(request):
+    return plugin.placement_of(request.node)
+
+
+@pytest.fixture
 def launcher(request):
     """For a test that launches its own job, and names launchers through an indirect parameter."""
     return LAUNCHERS[request.param]

@@ -67,10 +67,6 @@ def placement_of(item: pytest.Item | None) -> Placement | None:
     return placement
 
 
-def job_for(item: pytest.Item, placement: Placement) -> Job:
-    return item.config.stash.setdefault(_JOB, Job(placement.launcher, placement.size))
-
-
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     def place_in_run(item: pytest.Item) -> tuple[Any, ...]:
@@ -88,8 +84,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     wanted = inspect.signature(pyfuncitem.obj).parameters
     arguments = {name: value for name, value in pyfuncitem.funcargs.items() if name in wanted}
     options = {name: marker.kwargs[name] for name in ("restart", "timeout") if name in marker.kwargs}
+    job = pyfuncitem.config.stash.setdefault(_JOB, Job(where.launcher, where.size))
     try:
-        job_for(pyfuncitem, where).call(pyfuncitem.function, arguments, init=where.init, **options)
+        job.call(pyfuncitem.function, arguments, init=where.init, **options)
     except RankFailure as failure:
         raise pytest.fail.Exception(str(failure), pytrace=False) from None
     return True

@@ -74,6 +74,8 @@ class _Work(dist.Work):
 class Adapter(_ProcessGroup):  # type: ignore[misc]
     """`api` is the package, which lies above this folder. Ranks are positions in `members`, as torch's are."""
 
+    supports_coalescing = supports_splitting = False
+
     def __init__(self, members: Members, rank: int, name: str, api: Any) -> None:
         super().__init__(members.index(rank), len(members))
         self._members, self._name, self._api = members, name, api
@@ -87,6 +89,9 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
 
     def getGroupName(self) -> str:
         return self._name
+
+    def _get_backend(self, device: torch.device) -> Adapter:
+        return self
 
     def shutdown(self) -> None:
         pass

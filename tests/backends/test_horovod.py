@@ -41,7 +41,7 @@ def registered():
 def test_the_modes_are_horovods_own(placement):
     hvd = horovod()
     rg.init(groups=[[2, 0], [1]])
-    assert hvd.gloo_enabled() == (placement.launcher == "horovodrun-gloo") != hvd.mpi_enabled()
+    assert hvd.gloo_enabled() == (placement.launcher.name == "horovodrun-gloo") != hvd.mpi_enabled()
     assert registered() == [[0, 1, 2, 3], [0, 2], [1]]
     with pytest.raises(ValueError, match="HOROVOD_DYNAMIC_PROCESS_SETS"):
         hvd.add_process_set([0, 1])

@@ -4,7 +4,9 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from ..matrix import ALL
+import rankgroup as rg
+from rankgroup._testing.rank import sync
+
 from ..oracle import reducible
 from ..steps import NAMES, Step, ops_for, run_steps
 
@@ -24,12 +26,15 @@ def programs(draw):
 
 
 @pytest.mark.ranks(4)
-def test_random_programs(job):
-    # Shrinking would restart the job at every failing attempt.
-    @seed(ALL.index(job.launcher))
+def test_random_programs(placement):
+    # Rank 0 draws them. After a failure the ranks are out of step, so there is no shrinking.
+    @seed(placement.launcher.name)
     @settings(max_examples=8, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=HealthCheck)
     @given(programs())
     def check(steps):
-        job.call(run_steps, {"steps": [tuple(step) for step in steps]}, init={})
+        run_steps(sync(steps)[0])
 
-    check()
+    if rg.rank() == 0:
+        check()
+    while steps := sync()[0]:
+        run_steps(steps)
