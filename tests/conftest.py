@@ -13,12 +13,12 @@ from .matrix import LAUNCHERS
 os.environ["RES_OPTIONS"] = "attempts:0"  # torch asks DNS for a name at each connection to a store
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles the package
 
-ONE_FOR_EACH_BACKEND = {"python", "torchrun", "mpirun", "horovodrun-mpi"}
-
-# These test what is built on the operations and the waits, which the other modules test under every launcher.
-HIGHER_LAYERS = {
-    *("test_explanations", "test_gradients", "test_ignite", "test_large_groups", "test_leaving", "test_manual"),
-    *("test_process_group", "test_recorder", "test_redistribute", "test_training_examples"),
+# One launcher for each backend runs everything. The others run these conformance modules, on 4 ranks.
+_BASICS = {"test_groups", "test_lifecycle", "test_messages", "test_moves", "test_reductions"}
+ROUTINE = {
+    "mpirun-torch": _BASICS,
+    "mpirun-horovod": _BASICS,
+    "horovodrun-gloo": _BASICS | {"test_async", "test_deadlines", "test_in_place", "test_mismatches", "test_values"},
 }
 
 
@@ -45,9 +45,14 @@ def launcher(request):
 
 
 def is_routine(item, where):
-    if item.path.stem in HIGHER_LAYERS and len(item.get_closest_marker("ranks").kwargs.get("launchers", "all")) > 2:
-        return where.launcher.name in ONE_FOR_EACH_BACKEND
-    return where.launcher.is_natural or (where.size == 4 and not where.is_static)
+    if (
+        where.launcher.name not in ROUTINE
+        or item.path.parent.name != "conformance"
+        or item.config.getoption("two_hosts")
+    ):
+        return True
+    fits = where.size == 4 and (where.launcher.is_natural or not where.is_static)
+    return fits and item.path.stem in ROUTINE[where.launcher.name]
 
 
 def fits_hosts(item, where):

@@ -5,7 +5,10 @@ import torch
 
 import rankgroup as rg
 
+from ..matrix import NATURAL
 from ..oracle import assert_same, sample
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")  # Dynamo's own
 
 
 def step(x):
@@ -20,9 +23,18 @@ def step(x):
     return (total["x"] * mine + before).sum() * total["count"] + (pending.wait() * moved).sum()
 
 
-@pytest.mark.ranks(1, 4, launchers=["mpirun"])
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")  # from within Dynamo
-def test_a_compiled_step():
+@pytest.mark.ranks(1)
+def test_alone():
+    check_a_compiled_step()
+
+
+@pytest.mark.soak
+@pytest.mark.ranks(4, launchers=NATURAL)
+def test_on_every_backend():
+    check_a_compiled_step()
+
+
+def check_a_compiled_step():
     compiled = torch.compile(step, backend="aot_eager")
     for seed in range(2):
         inputs = [sample(seed + rg.rank(), (3,)).requires_grad_() for _ in range(2)]

@@ -56,10 +56,10 @@ def pythons(tmp_path_factory):
 
 
 def cases():
-    """Every launcher, in alternate modes; `make soak` runs the other mode of each."""
+    """Every launcher, in alternate modes; `make soak` runs the rest."""
     for row, launcher in enumerate(NATURAL):
         for column, (way, flags) in enumerate([("wheel", []), ("git", ["--static"])]):
-            marks = [pytest.mark.soak] * ((row + column + 1) % 2)
+            marks = [pytest.mark.soak] * ((row + column + 1) % 2 or launcher == "horovodrun-mpi")
             yield pytest.param(launcher, way, flags, marks=marks, id=f"{launcher}-{way}{''.join(flags)}")
 
 

@@ -51,6 +51,7 @@ def test_the_job_ends(launcher, fault, phase, tmp_path):
         assert "No trace from" not in rankgroup_trace(tmp_path)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("launcher", ["torchrun"], indirect=True)
 def test_a_torchrun_restart_succeeds(launcher):
     torchrun, *arguments = launcher.command(3, PROGRAM, "kill", "making")
