@@ -84,6 +84,23 @@ def window(parts: Parts, device: torch.device) -> torch.Tensor:
     return blank([length(parts)], torch.uint8, device) if parts or device != CPU else NOTHING
 
 
+class Scratch:
+    """Blank bytes that serve one chunk after another. Allocating each anew lets the heap grow by several."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._bytes = NOTHING
+
+    def take(self, size: int) -> torch.Tensor:
+        if self._bytes is NOTHING or len(self._bytes) < size:
+            self._bytes = blank([size], torch.uint8, self._device)
+        return self._bytes[:size]
+
+    def window(self, parts: Parts) -> torch.Tensor:
+        """As the function of that name."""
+        return raw(parts[0]) if len(parts) == 1 and parts[0].device == self._device else self.take(length(parts))
+
+
 def packed(parts: Parts, device: torch.device) -> torch.Tensor:
     """A `window` that holds the sequence's bytes."""
     whole = window(parts, device)

@@ -17,6 +17,8 @@ _INTEGERS = {torch.uint8, torch.int8, *_SIGNED, *_SIGNED.values()}
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 _INEXACT = {torch.float32, torch.float64, torch.complex64, torch.complex128, *_WIDER}
 
+_BLOCK = 1 << 16  # elements whose wider copies stay in the cache
+
 _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
     "mean": torch.add,
@@ -54,6 +56,10 @@ def fold(rows: Sequence[torch.Tensor], op: str, out: torch.Tensor) -> None:
         out.view(signed).bitwise_xor_(flip)
         return
     working = _WIDER.get(dtype, dtype)
+    if working is not dtype and out.is_cpu and out.ndim == 1 and len(out) > _BLOCK:
+        for start in range(0, len(out), _BLOCK):
+            fold([row[start : start + _BLOCK] for row in rows], op, out[start : start + _BLOCK])
+        return
     combine = _COMBINE[op]
     if dtype.is_complex:
         combine, rows = _multiply_complex if op == "prod" else _add_complex, [row.resolve_conj() for row in rows]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from .._base import buffers
-from .._base.buffers import Parts
+from .._base.buffers import Parts, Scratch
 from .._lanes.lane import Terms
 from .._values.parcel import Body, Parcel
 from . import limits, tree
@@ -92,12 +92,12 @@ def reduce_scatter(link: Link, grouped: Sequence[Sequence[Bucket]], op: str, not
         carrier, dtype = link.carrier(on_device=own.on_device), result_dtype(own.dtype, op)
         count = max(limits.CHUNK // link.size // dtype.itemsize, 1)
         chunks = [buffers.cut(share.sources, count * own.dtype.itemsize) for share in shares]
-        places = buffers.cut(own.results, count * dtype.itemsize)
+        places, for_rows = buffers.cut(own.results, count * dtype.itemsize), Scratch(carrier)
         for _ in range(0, max(buffers.length(share.sources) for share in shares), count * own.dtype.itemsize):
             place = next(places, [])
             window = buffers.window(place, carrier)
             slices = [buffers.packed(next(each, []), carrier).view(own.dtype) for each in chunks]
-            _fold_slices(link, slices, window.view(dtype), op)
+            _fold_slices(link, slices, window.view(dtype), op, for_rows)
             buffers.unpack(window, place)
     return notes
 
@@ -120,16 +120,19 @@ def reduce_in_chunks(link: Link, grouped: Sequence[Bucket], op: str, *, determin
             size *= link.channel.chunks_at_once
         count = max(size // wide.itemsize, 1)
         chunks, places = buffers.cut(sources, count * dtype.itemsize), buffers.cut(results, count * wide.itemsize)
+        for_results, for_sources, for_rows = Scratch(carrier), Scratch(carrier), Scratch(carrier)
         for chunk, place in zip(chunks, places, strict=True):
-            window = buffers.window(place, carrier)
+            window = for_results.window(place)
+            source = window if native or sources is results else for_sources.window(chunk)
+            buffers.pack(chunk, source)
             if native:
-                buffers.pack(chunk, window)
                 link.all_reduce(window.view(parts_of), native_op)
                 if op == "mean":
                     divide(window.view(wide), link.size)
+            elif by_tree:
+                _reduce_by_tree(link, source.view(dtype), window.view(wide), op)
             else:
-                reduce = _reduce_by_tree if by_tree else _reduce_by_slices
-                reduce(link, buffers.packed(chunk, carrier).view(dtype), window.view(wide), op)
+                _reduce_by_slices(link, source.view(dtype), window.view(wide), op, for_rows)
             buffers.unpack(window, place)
 
 
@@ -163,22 +166,20 @@ def _fold_bodies(opened: Opening, grouped: Sequence[Bucket], op: str) -> None:
             offset += size
 
 
-def _reduce_by_slices(link: Link, source: torch.Tensor, result: torch.Tensor, op: str) -> None:
+def _reduce_by_slices(link: Link, source: torch.Tensor, result: torch.Tensor, op: str, scratch: Scratch) -> None:
     """Each member folds one slice and hands it round, which moves no more bytes than a ring does."""
     places = result.tensor_split(link.size)
-    _fold_slices(link, source.tensor_split(link.size), places[link.me], op)
+    _fold_slices(link, source.tensor_split(link.size), places[link.me], op, scratch)
     link.all_gather([buffers.raw(place) for place in places])
 
 
-def _fold_slices(link: Link, slices: Parts, out: torch.Tensor, op: str) -> None:
+def _fold_slices(link: Link, slices: Parts, out: torch.Tensor, op: str, scratch: Scratch) -> None:
     """Send each member its slice, and fold those that arrive. `out` may be this member's own."""
     own = slices[link.me]
-    rows = [
-        own if member == link.me else buffers.blank(own.shape, own.dtype, own.device) for member in range(link.size)
-    ]
+    rows = list(scratch.take(link.size * own.nbytes).view(own.dtype).view(link.size, len(own)))
     link.all_to_all([buffers.raw(each) for each in slices], [buffers.raw(row) for row in rows])
-    if link.me > 1 and own.data_ptr() == out.data_ptr():
-        rows[link.me] = own.clone()
+    is_overwritten_early = link.me > 1 and own.data_ptr() == out.data_ptr()
+    rows[link.me] = rows[link.me].copy_(own) if is_overwritten_early else own
     fold(rows, op, out)
 
 
