@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
+import threading
 import weakref
 import zlib
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
@@ -46,7 +47,8 @@ class TorchBackend(Backend):
 
     def __init__(self, rank: int, size: int, connect: Callable[[], dist.Store], timeout: float) -> None:
         self._connect = connect
-        self._idle_clients: deque[dist.Store] = deque(maxlen=1)
+        self._kept: dist.Store | None = None
+        self._kept_is_free = threading.Lock()
         self._timeout = to_timedelta(timeout)
         self._started: Callable[[], object] | None = None
         self.rank = rank
@@ -54,23 +56,16 @@ class TorchBackend(Backend):
 
     def make(self, blueprint: Blueprint, seconds: float) -> Channel:
         private.require()
-        # Connecting to the peers blocks the client, so makings on different threads cannot share one.
-        # But a new client costs a DNS query, so one is kept.
-        try:
-            client = self._idle_clients.pop()
-        except IndexError:
-            client = self._connect()
-        store, is_world = dist.PrefixStore(blueprint.key, client), len(blueprint.members) == self.size
-        channel = TorchChannel(store, blueprint, self.rank, is_world, to_timedelta(seconds), self._timeout)
-        self._idle_clients.append(client)
-        return channel
+        with self._client() as client:
+            store, is_world = dist.PrefixStore(blueprint.key, client), len(blueprint.members) == self.size
+            return TorchChannel(store, blueprint, self.rank, is_world, to_timedelta(seconds), self._timeout)
 
     @property
     def owns_world(self) -> bool:
         return self._started is not None and self._started() is running_world() is not None
 
     def close(self) -> None:
-        self._idle_clients.clear()
+        self._kept = None
         if self.owns_world:
             dist.destroy_process_group()
 
@@ -85,3 +80,15 @@ class TorchBackend(Backend):
         sys.excepthook = hook  # torch's would add one more prefix to every line at each `init`
         private.rename_default_group(name)
         self._started = weakref.ref(dist.group.WORLD)
+
+    @contextlib.contextmanager
+    def _client(self) -> Iterator[dist.Store]:
+        """Connecting to peers blocks a client, so makings cannot share one. One is kept: each costs a DNS query."""
+        if not self._kept_is_free.acquire(blocking=False):
+            yield self._connect()
+            return
+        try:
+            self._kept = self._kept or self._connect()
+            yield self._kept
+        finally:
+            self._kept_is_free.release()

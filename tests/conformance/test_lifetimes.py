@@ -26,7 +26,7 @@ def cycle(times):
 @pytest.mark.ranks(3, launchers=NATURAL, restart=True, timeout=600)
 @pytest.mark.parametrize("cycles", [60, pytest.param(1000, marks=pytest.mark.soak)])
 def test_making_using_and_freeing_leaves_nothing(cycles):
-    cycle(12)
+    cycle(12 if cycles < 100 else 300)  # until the allocator has settled on its arenas
     for _ in range(2 * cycles):  # to fill PyTorch's own recorder, a ring of 2,000
         rg.barrier(async_op=True).wait()
     before = held()
