@@ -1,7 +1,7 @@
 """What a rank really holds, as the operating system and the store count it."""
 
+import ctypes
 import gc
-import threading
 from typing import NamedTuple
 
 import psutil
@@ -11,6 +11,19 @@ from rankgroup._job import current
 from rankgroup._lanes.recorder import RING
 from rankgroup._testing.rank import sync
 
+MOST_LANES_AT_ONCE = 8
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in "_ _ _ _ mapped _ _ in_use _ _".split()]  # noqa: SIM905
+
+
+def heap():
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    info = mallinfo2()
+    return info.in_use + info.mapped
+
 
 class Held(NamedTuple):
     descriptors: int
@@ -18,21 +31,22 @@ class Held(NamedTuple):
     store_keys: int
     objects: int
     memory: int
+    heap: int  # bytes that malloc has handed out, which shows leaks far too small for the resident size
 
 
 def held():
     """Every rank calls it. The recorder's ring is first filled with like entries, since it may grow that far."""
     for _ in range(RING):
         rg.barrier(group=[rg.rank()])
-    for thread in threading.enumerate():
-        if thread.name == "rankgroup-lane":
-            thread.join()
+    crew = current.job().lanes._crew
+    assert len(crew._threads) <= MOST_LANES_AT_ONCE
+    crew.stop()  # how many it has by now is a matter of chance
     rg.barrier()  # on Horovod, by now non-members too have done their part
     sync()
     gc.collect()
     process, store = psutil.Process(), current.job().hosted_store
     counts = process.num_fds(), process.num_threads(), store.num_keys() if store else 0
-    result = Held(*counts, len(gc.get_objects()), process.memory_info().rss)
+    result = Held(*counts, len(gc.get_objects()), process.memory_info().rss, heap())
     sync()
     return result
 

@@ -1,4 +1,4 @@
-"""The threads that talk to the store. They are daemons, so that they can still work during exit."""
+"""The threads that talk to the store."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from .._base.store import Connect, Store
+from .._base.threads import join, start
 from .._base.waiting import Ready, polled
 
 T = TypeVar("T")
 
-_TO_STOP = 2.0
 _SLOW = 0.5
 
 
@@ -116,15 +116,3 @@ class Listener:
                     store.check([""])  # raises again unless the read merely outlasted the store's timeout
         except (RuntimeError, OSError):
             return
-
-
-def start(role: str, target: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=target, name=f"rankgroup-{role}", daemon=True)
-    thread.start()
-    return thread
-
-
-def join(thread: threading.Thread) -> bool:
-    if thread is not threading.current_thread():
-        thread.join(_TO_STOP)
-    return not thread.is_alive()

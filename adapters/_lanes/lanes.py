@@ -18,7 +18,7 @@ from .._base.exiting import FailedExit
 from .._base.single import Mailbox
 from .._base.sites import main_thread_site
 from .._base.store import Connect
-from .._control import threads
+from .._base.threads import Crew
 from .._control.control import Control
 from .._control.notices import Departure, Report
 from .diagnosis import activities
@@ -43,7 +43,7 @@ class Task(Protocol[T_co]):
 
 
 class Lanes:
-    """A call runs on its caller's thread if it can; a lane has a thread only while calls are queued."""
+    """A call runs on its caller's thread if it can; a lane borrows a thread only while calls are queued."""
 
     def __init__(
         self, backend: Backend, connect: Connect, name: Callable[[Members], str], recorder: Recorder, *, fresh: bool
@@ -53,6 +53,7 @@ class Lanes:
         self._lanes: dict[Address, Lane] = {}
         self._pairs: dict[Members, Bond] = {}
         self._queued: dict[Call, Callable[[], None]] = {}
+        self._crew = Crew("lane")
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._closed = False
@@ -121,7 +122,9 @@ class Lanes:
                 self.fail(failure)
             # Ranks that all call sys.exit(2) get to print why, before the first to go takes the others along.
             linger = None if not self._failure.done() else _TO_EXIT if isinstance(failure, SystemExit) else 0.0
-            self._control.leave(timeout, idle=self._drain(_TO_ABANDON), linger=linger)
+            if idle := self._drain(_TO_ABANDON):
+                self._crew.stop()
+            self._control.leave(timeout, idle=idle, linger=linger)
 
     def _enter(self, address: Address, call: Call) -> Lane:
         if self._closed:
@@ -166,9 +169,7 @@ class Lanes:
         return Work(future, call, stream, finished)
 
     def _hand_over(self, lane: Lane) -> None:
-        try:
-            threads.start("lane", partial(self._work_off, lane))
-        except RuntimeError:  # Python 3.12 starts no thread during exit
+        if not self._crew.run(partial(self._work_off, lane)):
             self._work_off(lane)
 
     def _work_off(self, lane: Lane) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import horovod.torch as hvd
 import torch
 
-from .._base import exiting
+from .._base import exiting, threads
 from .._base.backend import CPU, Members
 from .._base.errors import BackendUnavailableError
 from .._base.launcher import Launch
@@ -108,11 +108,8 @@ def _await_unlocked(wait: Wait) -> None:
         hvd.mpi_ops._basics.MPI_LIB_CTYPES.horovod_number_of_process_sets()
         unlocked.set()
 
-    try:
-        threading.Thread(target=try_lock, name="rankgroup-probe", daemon=True).start()
-    except RuntimeError:  # Python 3.12 starts no thread during exit
-        return
-    wait(unlocked.wait)
+    if threads.try_start("probe", try_lock):
+        wait(unlocked.wait)
 
 
 def _start_mpi() -> None:

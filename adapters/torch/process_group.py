@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from .._base import threads
 from .._base.backend import Members
 
 Tensors = Sequence[torch.Tensor]
@@ -67,7 +68,7 @@ class _Work(dist.Work):
                 ended.set_result(self._outputs)
 
         # Not the lane's thread: a callback may make a call on this group, and wait for it.
-        threading.Thread(target=complete, name="rankgroup-future", daemon=True).start()
+        threads.start("future", complete)
         return future
 
 

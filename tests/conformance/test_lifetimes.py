@@ -1,5 +1,7 @@
 """Groups never leak."""
 
+import threading
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ from rankgroup._testing.rank import sync
 from ..matrix import NATURAL
 from ..natives import native_sum
 from ..oracle import assert_usable
-from ..resources import assert_flat, held
+from ..resources import MOST_LANES_AT_ONCE, assert_flat, held
 
 
 def cycle(times):
@@ -34,6 +36,31 @@ def test_making_using_and_freeing_leaves_nothing(cycles):
     after = held()
     print(f"rank {rg.rank()}: {before} -> {after}")
     assert_flat(before, after, memory=3 << 20)
+    if cycles >= 1000:  # and so PyTorch's ring is full
+        each = (after.heap - before.heap) / (cycles * 2 / 3)
+        assert each < (1024 if rg.backend() == "torch" else 256)  # torch keeps a record of every group it has seen
+
+
+@pytest.mark.ranks(3, launchers=NATURAL)
+def test_async_calls_start_no_thread_each():
+    """torch leaks a little for every thread that has called Gloo."""
+    seen = set()
+    for _ in range(100):
+        work = rg.barrier(async_op=True)
+        seen |= {thread for thread in threading.enumerate() if thread.name == "rankgroup-lane"}
+        work.wait()
+    assert 0 < len(seen) <= MOST_LANES_AT_ONCE
+
+
+@pytest.mark.soak
+@pytest.mark.ranks(3, launchers=NATURAL, timeout=600)
+def test_async_calls_leave_nothing_on_the_heap():
+    sizes = []
+    for _ in range(2):  # the first fills the recorders
+        for _ in range(2500):
+            rg.barrier(async_op=True).wait()
+        sizes.append(held().heap)
+    assert sizes[1] - sizes[0] < 2500 * 32
 
 
 @pytest.mark.ranks(3, launchers=NATURAL, init=None)
