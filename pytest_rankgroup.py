@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from types import ModuleType
 
 import pytest
 
@@ -18,11 +19,26 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "ranks(*sizes, **options): run on that many processes, under each launcher")
+    if config.getoption("launchers") is not None:
+        _plugin(config).chosen(config)  # which refuses a wrong name once, and not for each module
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if marker := metafunc.definition.get_closest_marker("ranks"):
-        plugin = importlib.import_module("rankgroup._testing.plugin")
-        if not metafunc.config.pluginmanager.is_registered(plugin):
-            metafunc.config.pluginmanager.register(plugin)
-        plugin.parametrize(metafunc, marker)
+        _plugin(metafunc.config).parametrize(metafunc, marker)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("ranks") and _plugin(item.config).placement_of(item) is None:
+        pytest.fail(
+            "this test would run in one process: `ranks` must mark a function, a class or a module, "
+            "and works neither on a unittest.TestCase, nor in pytest.param, nor through add_marker",
+            pytrace=False,
+        )
+
+
+def _plugin(config: pytest.Config) -> ModuleType:
+    plugin = importlib.import_module("rankgroup._testing.plugin")
+    if not config.pluginmanager.is_registered(plugin):
+        config.pluginmanager.register(plugin)
+    return plugin

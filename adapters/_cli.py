@@ -37,7 +37,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
     for launcher in arguments.launchers or launchers.ALL:
         findings.append(finding := examination.examine(launcher))
         if not arguments.json:
-            verdict = "works" if finding.works else f"{finding.problem}\n{'':26}Run: {finding.mend}"
+            verdict = finding.problem or ("works, but as root only after this" if finding.mend else "works")
+            verdict += f"\n{'':26}Run: {finding.mend}" if finding.mend else ""
             print(f"{finding.launcher:17}{finding.backend:9}{verdict}", flush=True)
     if arguments.json:
         print(json.dumps({"versions": versions, "launchers": [each._asdict() for each in findings]}, indent=2))

@@ -45,14 +45,19 @@ _KNOWN = (
     _Variables("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 )
 
+MARKERS = frozenset(names.marker for names in _KNOWN)
+
 # For Open MPI, and for MPICH and Intel MPI.
 _HOROVODRUN_COMMAND = re.compile(r"mpirun (--allow-run-as-root --tag-output -np \d+ -H|-l -np \d+ -ppn \d+ -hosts) ")
 
 
 def detect(environment: Mapping[str, str] = os.environ) -> Launch:
-    names = next((names for names in _KNOWN if environment.get(names.marker)), None)
-    if names is None:
+    present = [names for names in _KNOWN if environment.get(names.marker)]
+    if not present:
         return Launch("python")
+    # Batch scripts often export WORLD_SIZE alone, and leave the rank to srun.
+    alike = (each for each in present if environment.get(each.size) == environment.get(present[0].size))
+    names = next((each for each in alike if each.rank in environment), present[0])
 
     def number(name: str) -> int | None:
         text = environment.get(name, "").strip()

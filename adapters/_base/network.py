@@ -6,7 +6,7 @@ import contextlib
 import ipaddress
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from .launcher import Launch
@@ -30,14 +30,16 @@ def own_addresses(launch: Launch, size: int) -> list[str]:
     return list(dict.fromkeys(filter(None, [known, socket.gethostname(), *outward])))
 
 
-def find_route(names: Iterable[str], port: int) -> tuple[str, str] | None:
+def find_route(names: Sequence[str], port: int) -> tuple[str, str] | None:
     """The first of another host's addresses that answers, and this host's own on the way to it."""
     own = _interfaces()
-    for name in names:
-        # Bridges for containers have the same address on every host.
-        for address in (each for each in _resolve(name) if each not in own and not _is_loopback(each)):
-            with contextlib.suppress(OSError), socket.create_connection((address, port), _TO_CONNECT) as connection:
-                return address, connection.getsockname()[0]
+    # This host's own come last. Bridges for containers have the same address on every host,
+    # but containers with names of their own may also share one host's network.
+    for is_own in (False, True):
+        for address in (each for name in names for each in _resolve(name)):
+            if (address in own) == is_own and not _is_loopback(address):
+                with contextlib.suppress(OSError), socket.create_connection((address, port), _TO_CONNECT) as link:
+                    return address, link.getsockname()[0]
     return None
 
 

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import platform
 import re
 import subprocess
 from importlib import metadata
 from typing import NamedTuple
 
-from .._launching.launchers import Launcher
+from .._base.mends import GET_HOROVOD, GET_OPEN_MPI
+from .._launching.launchers import AS_ROOT, Launcher, find_program
 from .._launching.processes import Launch
 from . import probe
 
 _PATIENCE = 120
 
 _ERROR_LINE = re.compile(r"[\w.]*(?:Error|Exception): .*")
-_REBUILD = "rankgroup install-horovod --rebuild"
+_REBUILD = f"{GET_HOROVOD} --rebuild"
 _MENDS = {
-    "MPI support has not been built": f"apt-get install openmpi-bin libopenmpi-dev && {_REBUILD}",
+    "MPI support has not been built": f"{GET_OPEN_MPI} && {_REBUILD}",
     "undefined symbol": _REBUILD,
     "Framework pytorch installed with version": _REBUILD,
 }
-_USUAL_MENDS = {"horovod": _REBUILD, "mpi": "apt-get install openmpi-bin libopenmpi-dev && pip install -U mpi4py"}
+_USUAL_MENDS = {"horovod": _REBUILD, "mpi": f"{GET_OPEN_MPI} && pip install -U mpi4py"}
 
 
 class Finding(NamedTuple):
@@ -30,7 +32,7 @@ class Finding(NamedTuple):
     backend: str
     works: bool
     problem: str | None = None
-    mend: str | None = None
+    mend: str | None = None  # if it works, what the doctor did that the user must do too
     output: str | None = None  # the end of it
 
 
@@ -42,7 +44,8 @@ def versions() -> dict[str, str | None]:
             found[package] = metadata.version(package)
     found["mpirun"] = None
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        text = subprocess.run(["mpirun", "--version"], capture_output=True, text=True, timeout=30).stdout
+        command = [find_program("mpirun") or "mpirun", "--version"]
+        text = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
         found["mpirun"] = " ".join(re.findall(r"Open MPI|HYDRA|Intel|\d+\.\d[\d.]*", text)[:2]) or "unknown"
     return found
 
@@ -52,10 +55,13 @@ def examine(launcher: Launcher) -> Finding:
     if lacks := launcher.lacks():
         return Finding(*subject, False, f"{' and '.join(lacks)} not found", " && ".join(dict.fromkeys(lacks.values())))
     size = 1 if launcher.backend == "single" else 2
-    with Launch(launcher.command(size, "-m", probe.__name__), launcher.environment()) as launch:
-        status, output = launch.status(_PATIENCE), launch.output()
+    try:
+        with Launch(launcher.command(size, "-m", probe.__name__), launcher.environment()) as launch:
+            status, output = launch.status(_PATIENCE), launch.output()
+    except OSError as error:  # as from a script whose interpreter has moved
+        return Finding(*subject, False, f"it cannot be started ({error})", _mend(launcher, ""), "")
     if status == 0 and output.count(probe.SUCCESS.format(backend=launcher.backend, size=size)) == size:
-        return Finding(*subject, True)
+        return Finding(*subject, True, mend=_for_root(launcher))
     ending = f"it still ran after {_PATIENCE} s" if status is None else f"it ended with status {status}"
     problem = next(
         iter(_ERROR_LINE.findall(output)), ending if status != 0 else "its ranks did not give the right answer"
@@ -67,4 +73,13 @@ def _mend(launcher: Launcher, output: str) -> str:
     if advised := re.search(r"BackendUnavailableError: .*\b(?:[Rr]un|Try): (.*)", output):
         return advised[1]
     known = [mend for symptom, mend in _MENDS.items() if symptom in output]
-    return known[0] if known else _USUAL_MENDS.get(launcher.backend, "pip install --force-reinstall torch")
+    to_see_why = f"rankgroup doctor --json --launchers {launcher}"
+    return known[0] if known else _USUAL_MENDS.get(launcher.backend, to_see_why)
+
+
+def _for_root(launcher: Launcher) -> str | None:
+    """horovodrun allows root by itself."""
+    is_refused = launcher.prefix.startswith("mpirun") and os.geteuid() == 0 and AS_ROOT.keys() - os.environ.keys()
+    if is_refused and "Open MPI" in (versions()["mpirun"] or ""):
+        return f"export {' '.join(map('='.join, AS_ROOT.items()))}"
+    return None

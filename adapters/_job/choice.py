@@ -8,14 +8,12 @@ import sys
 
 from .._base.errors import BackendUnavailableError
 from .._base.launcher import Launch, descends_from_horovodrun
+from .._base.mends import GET_HOROVOD, GET_MPI4PY, GET_OPEN_MPI
 from .._base.waiting import Wait
 from ..torch.backend import running_world
 
 _NAMES = ("torch", "horovod", "mpi", "single")
 _MPI_LAUNCHERS = ("mpirun", "srun")
-
-_GET_MPI4PY = "pip install mpi4py"
-_GET_HOROVOD = "rankgroup install-horovod"
 
 
 def requested(argument: object) -> str | None:
@@ -67,20 +65,20 @@ def check_fit(name: str, launch: Launch) -> None:
         if name == "horovod" and launch.launcher == "torchrun":
             _refuse(name, launch, f"Start it with `horovodrun {command}`, or pass backend='torch'")
     if name == "mpi":
-        _require("mpi4py", name, _GET_MPI4PY)
+        _require("mpi4py", name, GET_MPI4PY)
     if name == "horovod":
-        _require("horovod", name, _GET_HOROVOD)
+        _require("horovod", name, GET_HOROVOD)
 
 
 def torch_meets_through_mpi(launch: Launch) -> bool:
     if launch.launcher not in _MPI_LAUNCHERS or launch.size == 1 or os.environ.get("MASTER_ADDR"):
         return False
-    _require("mpi4py", "torch", f"{_GET_MPI4PY} (or set MASTER_ADDR to rank 0's host)")
+    _require("mpi4py", "torch", f"{GET_MPI4PY} (or set MASTER_ADDR to rank 0's host)")
     return True
 
 
 def unloadable(name: str, error: Exception) -> BackendUnavailableError:
-    mend = _GET_HOROVOD if name == "horovod" else "apt-get install openmpi-bin libopenmpi-dev"
+    mend = GET_HOROVOD if name == "horovod" else GET_OPEN_MPI
     return BackendUnavailableError(f"init: the {name} backend cannot start ({error}). Try: {mend}")
 
 
@@ -94,7 +92,7 @@ def _started_by_horovodrun(launch: Launch, wait: Wait) -> bool:
     if not is_installed("mpi4py"):
         raise BackendUnavailableError(
             "init: across hosts, the ranks need mpi4py to agree on whether horovodrun started them. "
-            f"Set RANKGROUP_BACKEND to horovod or torch, or run: {_GET_MPI4PY}"
+            f"Set RANKGROUP_BACKEND to horovod or torch, or run: {GET_MPI4PY}"
         )
     from ..mpi.bootstrap import MpiBootstrap
 

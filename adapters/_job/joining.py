@@ -40,7 +40,7 @@ def alone(settings: Settings) -> Job:
 
 def join(name: str | None, settings: Settings) -> Job:
     launch = detect()
-    patience = _Patience(launch, settings.timeout)
+    patience = _Patience(settings.timeout)
     try:
         name = name or choice.choose(launch, patience.wait)
         choice.check_fit(name, launch)
@@ -67,26 +67,20 @@ def join(name: str | None, settings: Settings) -> Job:
 class _Patience:
     """The one deadline of the ranks' first contact."""
 
-    def __init__(self, launch: Launch, seconds: float) -> None:
-        self._launch = launch
+    def __init__(self, seconds: float) -> None:
         self._deadline = Deadline(seconds)
         self.bootstrap: Bootstrap | None = None
 
     def wait(self, ready: Ready) -> None:
         while not ready(min(self._deadline.remaining, 0.5)):
             if self._deadline.expired:
-                missing = self._missing()
+                missing = self.bootstrap.absent() if self.bootstrap else ()
                 raise PeerTimeoutError(
                     f"init timed out after {self._deadline.seconds:g} s, waiting for "
                     f"{name_ranks(missing) if missing else 'the other ranks'}. "
                     "Have every rank call init, or raise the timeout.",
                     missing=missing,
                 )
-
-    def _missing(self) -> Sequence[int]:
-        if self.bootstrap is not None:
-            return self.bootstrap.absent()
-        return [0] if self._launch.launcher == "torchrun" else []  # whose store was never reached
 
 
 def _join(name: str, launch: Launch, settings: Settings, patience: _Patience) -> Job:

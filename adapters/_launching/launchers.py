@@ -9,10 +9,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._base.launcher import MARKERS
+from .._base.mends import GET_HOROVOD, GET_MPI4PY, GET_OPEN_MPI
+
+AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+
 _DEFAULTS = {
+    **AS_ROOT,
     "OMP_NUM_THREADS": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_mpi_yield_when_idle": "1",  # horovodrun hides from Open MPI that ranks outnumber cores
     # Everything stays on loopback.
@@ -23,11 +27,14 @@ _DEFAULTS = {
 
 _MENDS = {
     "torchrun": "pip install torch",
-    "mpirun": "apt-get install openmpi-bin libopenmpi-dev",
-    "mpi4py": "pip install mpi4py",
-    "horovodrun": "rankgroup install-horovod",
-    "horovod": "rankgroup install-horovod",
+    "mpirun": GET_OPEN_MPI,
+    "mpi4py": GET_MPI4PY,
+    "horovodrun": GET_HOROVOD,
+    "horovod": GET_HOROVOD,
 }
+
+# As in a shell that srun has started. Our jobs are no part of that one.
+_OF_AN_OUTER_JOB = {*MARKERS, "MASTER_ADDR", "MASTER_PORT"}
 
 
 @dataclass(frozen=True)
@@ -48,15 +55,15 @@ class Launcher:
     def environment(self, **extra: str) -> dict[str, str]:
         return {
             **_DEFAULTS,
-            **os.environ,
+            **{name: value for name, value in os.environ.items() if name not in _OF_AN_OUTER_JOB},
             "PATH": _path(),
             "RANKGROUP_BACKEND": self.backend * (not self.is_natural),
             **extra,
         }
 
     def lacks(self) -> dict[str, str]:
-        """What is not installed, each with the command that installs it."""
-        missing = [name for name in self.programs if shutil.which(name, path=_path()) is None]
+        """What is not installed, each with the command that installs it, in the order in which to run them."""
+        missing = [name for name in self.programs if find_program(name) is None]
         missing += [name for name in self.packages if importlib.util.find_spec(name) is None]
         return {name: _MENDS[name] for name in missing}
 
@@ -69,8 +76,10 @@ TORCHRUN = Launcher("torchrun", "torch", f"{_TORCHRUN} --no-python", ("torchrun"
 MPIRUN = Launcher("mpirun", "mpi", _MPIRUN, ("mpirun",), ("mpi4py",))
 MPIRUN_TORCH = Launcher("mpirun-torch", "torch", _MPIRUN, ("mpirun",), ("mpi4py",), is_natural=False)
 MPIRUN_HOROVOD = Launcher("mpirun-horovod", "horovod", _MPIRUN, ("mpirun",), ("horovod",), is_natural=False)
-HOROVODRUN_GLOO = Launcher("horovodrun-gloo", "horovod", "horovodrun --gloo -np {size}", ("horovodrun",))
-HOROVODRUN_MPI = Launcher("horovodrun-mpi", "horovod", "horovodrun --mpi -np {size}", ("horovodrun", "mpirun"))
+HOROVODRUN_GLOO = Launcher("horovodrun-gloo", "horovod", "horovodrun --gloo -np {size}", ("horovodrun",), ("horovod",))
+HOROVODRUN_MPI = Launcher(
+    "horovodrun-mpi", "horovod", "horovodrun --mpi -np {size}", ("mpirun", "horovodrun"), ("horovod",)
+)
 
 ALL = [PYTHON, TORCHRUN, MPIRUN_TORCH, MPIRUN, MPIRUN_HOROVOD, HOROVODRUN_GLOO, HOROVODRUN_MPI]
 
@@ -83,6 +92,10 @@ def named(names: str | list[str] | tuple[str, ...]) -> list[Launcher]:
     if unknown := wanted - known.keys():
         raise ValueError(f"no launcher is called {', '.join(map(repr, sorted(unknown)))}; there are {', '.join(known)}")
     return [each for each in ALL if any(each in known[name] for name in wanted)]
+
+
+def find_program(name: str) -> str | None:
+    return shutil.which(name, path=_path())
 
 
 def _path() -> str:

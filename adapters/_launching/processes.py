@@ -62,10 +62,11 @@ class Launch:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self.process.poll() is None:  # a process that sets its title has overwritten the mark
+            launcher = psutil.Process(self.process.pid)
+            _kill([launcher, *launcher.children(recursive=True)])
         while found := self._running():
-            for process in found:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            _kill(found)
             time.sleep(0.05)
         self.process.wait()
         self._log.close()
@@ -73,3 +74,9 @@ class Launch:
     def _running(self) -> list[psutil.Process]:
         everyone = psutil.process_iter(["environ"])
         return [process for process in everyone if (process.info["environ"] or {}).get(_MARK) == self._mark]
+
+
+def _kill(processes: Sequence[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()

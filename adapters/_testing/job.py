@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
 import pickle
 import signal
@@ -11,34 +10,24 @@ import socket
 import sys
 import tempfile
 import time
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from multiprocessing.connection import Connection, wait
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
 from .._launching.launchers import Launcher
 from .._launching.processes import Launch
+from .request import Place, Request, Surroundings
 
 _TO_START = 120
 _TO_END = 30
 _AFTER_A_FAILURE = 2
+_LONGEST_WAIT = 2_000_000  # about the most that poll() takes
 
 
 class RankFailure(AssertionError):
     pass
-
-
-class Request(NamedTuple):
-    module: str
-    file: str
-    qualified_name: str
-    arguments: bytes
-    init: Mapping[str, Any] | None
-    restart: bool
-    search_path: list[str]
-    warning_filters: list[tuple[Any, ...]]
 
 
 class Job:
@@ -51,33 +40,37 @@ class Job:
 
     def call(
         self,
-        function: Callable[..., Any],
+        place: Place,
         arguments: Mapping[str, Any] | None = None,
         *,
         init: Mapping[str, Any] | None = None,
         restart: bool = False,
-        timeout: float = 60,
+        timeout: float | None = 60,
     ) -> list[Any]:
-        """Run `function(**arguments)` on every rank, and return the results by rank."""
-        place = (function.__module__, inspect.getfile(inspect.unwrap(function)), function.__qualname__)
-        request = Request(*place, _pickled(arguments or {}), init, restart, sys.path, _warning_filters())
+        """Call the function at `place` on every rank, and return the results by rank."""
+        pickled, is_in_step = _pickled(arguments or {}), False
         try:
             if self._resources is None:
                 self._start()
-            for connection in self._connections:
-                connection.send(request)
-            return self._collect(timeout)
-        except BaseException:
-            self.kill()
-            raise
+            surroundings = Surroundings.here(self.launcher.environment(), self._environment)
+            self._tell(request := Request(place, pickled, init, restart, surroundings))
+            replies = self._collect(min(timeout or _LONGEST_WAIT, _LONGEST_WAIT))
+            is_in_step = self.size in (len(replies["passed"]), len(replies["skipped"]) * (not request.shuts_down))
+        finally:
+            if not is_in_step:
+                self.kill()
+        for reason in replies["xfailed"].values():
+            pytest.xfail(reason)
+        for reason in replies["skipped"].values():
+            raise pytest.skip.Exception(reason, _use_item_location=True)
+        return [replies["passed"][rank] for rank in range(self.size)]
 
     def stop(self) -> None:
         """The ranks just return from their script, and the job must then end well."""
         if self._resources is None:
             return
         try:
-            for connection in self._connections:
-                connection.send(None)
+            self._tell(None)
             status = self._launch.status(_TO_END)
             if status != 0 or self._launch.survivors(grace=5):
                 raise RankFailure(f"the job did not end cleanly (status {status}):\n{self._launch.output()[-4000:]}")
@@ -94,7 +87,8 @@ class Job:
         address = os.path.join(resources.enter_context(tempfile.TemporaryDirectory()), "socket")  # the owner's alone
         listener = resources.enter_context(socket.create_server(address, family=socket.AF_UNIX))
         command = self.launcher.command(self.size, "-m", f"{__package__}.worker", address)
-        self._launch = resources.enter_context(Launch(command, self.launcher.environment()))
+        self._environment = self.launcher.environment()
+        self._launch = resources.enter_context(Launch(command, self._environment))
         deadline = time.monotonic() + _TO_START
         arrived: dict[int, tuple[Connection[Any, Any], int]] = {}
         while len(arrived) < self.size:
@@ -107,9 +101,15 @@ class Job:
                 arrived[rank] = (connection, pid)
         self._connections, self._pids = zip(*(arrived[rank] for rank in range(self.size)), strict=True)
 
-    def _collect(self, timeout: float) -> list[Any]:
+    def _tell(self, message: object) -> None:
+        for connection in self._connections:
+            with contextlib.suppress(OSError):  # whatever waits for that rank next reports its death
+                connection.send(message)
+
+    def _collect(self, timeout: float) -> dict[str, dict[int, Any]]:
+        """What each rank replied, by its kind. Raises if any has failed or hangs."""
         deadline, running = time.monotonic() + timeout, set(range(self.size))
-        replies: dict[str, dict[int, Any]] = {"sync": {}, "passed": {}, "skipped": {}, "failed": {}}
+        replies: dict[str, dict[int, Any]] = {"sync": {}, "passed": {}, "skipped": {}, "xfailed": {}, "failed": {}}
         while running and (ready := wait([self._connections[r] for r in running], deadline - time.monotonic())):
             for rank in map(self._connections.index, ready):
                 try:
@@ -118,17 +118,14 @@ class Job:
                     kind, replies["failed"][rank] = "failed", "its process has died"
                 if kind != "sync":
                     running.remove(rank)
-                if kind in ("failed", "skipped"):
+                if kind not in ("sync", "passed"):
                     deadline = min(deadline, time.monotonic() + _AFTER_A_FAILURE)
             if len(replies["sync"]) == self.size:
-                passed = [replies["sync"].pop(rank) for rank in range(self.size)]
-                for connection in self._connections:
-                    connection.send(passed)
-        if len(replies["passed"]) == self.size:
+                self._tell([replies["sync"].pop(rank) for rank in range(self.size)])
+        # Ranks may well be left waiting for one that has skipped.
+        if not replies["failed"] and (not running or replies["skipped"] or replies["xfailed"]):
             sys.stdout.write(self._launch.news())
-            return [replies["passed"][rank] for rank in range(self.size)]
-        if replies["skipped"] and not replies["failed"]:
-            pytest.skip(next(iter(replies["skipped"].values())))
+            return replies
         report = [f"---- rank {rank} ----\n{trace}" for rank, trace in replies["failed"].items()]
         if running:
             report.append(f"---- ranks {sorted(running)} did not finish; their stacks are below ----")
@@ -142,7 +139,11 @@ class Job:
             time.sleep(0.2)  # one at a time, or the dumps interleave
 
 
-def _pickled(arguments: Mapping[str, Any]) -> bytes:
+def _pickled(given: Mapping[str, Any]) -> bytes:
+    """Each rank gets a `monkeypatch` of its own, with nothing of pytest's to undo."""
+    arguments = {
+        name: pytest.MonkeyPatch() if isinstance(each, pytest.MonkeyPatch) else each for name, each in given.items()
+    }
     for name, argument in arguments.items():
         try:
             pickle.dumps(argument)
@@ -152,16 +153,3 @@ def _pickled(arguments: Mapping[str, Any]) -> bytes:
                 "and the ranks get copies; make this object inside the test."
             ) from None
     return pickle.dumps(arguments)
-
-
-def _warning_filters() -> list[tuple[Any, ...]]:
-    """Those in force, for Python's own categories."""
-
-    def text(pattern: Any) -> str:
-        return getattr(pattern, "pattern", pattern) or ""
-
-    return [
-        (action, text(message), category, text(module), line)
-        for action, message, category, module, line in warnings.filters
-        if getattr(category, "__module__", "") == "builtins"
-    ]

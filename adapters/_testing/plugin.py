@@ -11,6 +11,7 @@ import pytest
 from .._launching import launchers
 from .._launching.launchers import Launcher
 from .job import Job, RankFailure
+from .request import Place
 
 _PARAMETER = "_ranks"
 _OPTIONS = {"launchers", "groups", "init", "restart", "timeout"}
@@ -34,10 +35,10 @@ def chosen(config: pytest.Config) -> list[Launcher]:
     try:
         found = launchers.named(names)
     except ValueError as error:
-        pytest.exit(f"--launchers: {error}", pytest.ExitCode.USAGE_ERROR)
+        raise pytest.UsageError(f"--launchers: {error}") from None
     for each in found:
         for name, mend in each.lacks().items():
-            pytest.exit(f"--launchers: {each} needs {name}, which is missing. Run: {mend}", pytest.ExitCode.USAGE_ERROR)
+            raise pytest.UsageError(f"--launchers: {each} needs {name}, which is missing. Run: {mend}")
     return found
 
 
@@ -84,9 +85,13 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     wanted = inspect.signature(pyfuncitem.obj).parameters
     arguments = {name: value for name, value in pyfuncitem.funcargs.items() if name in wanted}
     options = {name: marker.kwargs[name] for name in ("restart", "timeout") if name in marker.kwargs}
+    # By the item's names, not the function's: it may be inherited, or made by another.
+    classes = [node.name for node in pyfuncitem.listchain() if isinstance(node, pytest.Class)]
+    place = Place(pyfuncitem.module.__name__, str(pyfuncitem.path), (*classes, pyfuncitem.originalname))
+    _stop_job(pyfuncitem.config, unless_for=where)  # a teardown that failed has not got that far
     job = pyfuncitem.config.stash.setdefault(_JOB, Job(where.launcher, where.size))
     try:
-        job.call(pyfuncitem.function, arguments, init=where.init, **options)
+        job.call(place, arguments, init=where.init, **options)
     except RankFailure as failure:
         raise pytest.fail.Exception(str(failure), pytrace=False) from None
     return True
@@ -94,13 +99,17 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> None:
-    """At most one job is alive."""
-    job, upcoming = item.config.stash.get(_JOB, None), placement_of(nextitem)
-    if job is not None and (upcoming is None or (job.launcher, job.size) != upcoming[:2]):
-        del item.config.stash[_JOB]
-        job.stop()
+    _stop_job(item.config, unless_for=placement_of(nextitem))
 
 
 def pytest_unconfigure(config: pytest.Config) -> None:
     if job := config.stash.get(_JOB, None):
         job.kill()
+
+
+def _stop_job(config: pytest.Config, *, unless_for: Placement | None) -> None:
+    """At most one is alive."""
+    job = config.stash.get(_JOB, None)
+    if job is not None and (unless_for is None or (job.launcher, job.size) != unless_for[:2]):
+        del config.stash[_JOB]
+        job.stop()

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ast
+import asyncio
+import contextlib
 import faulthandler
 import functools
 import importlib.util
+import inspect
 import os
 import pickle
+import select
 import signal
 import sys
 import traceback
-import warnings
 from multiprocessing.connection import Client
 from pathlib import Path
 from types import ModuleType
@@ -21,8 +24,9 @@ import pytest
 from _pytest.assertion.rewrite import rewrite_asserts
 
 from .._api import lifecycle
+from .._base import threads
 from . import rank
-from .job import Request
+from .request import Request
 
 # Short enough that a hang is explained by the library before the plugin gives up.
 _TIMEOUT = 40
@@ -41,17 +45,25 @@ def _load(name: str, file: str) -> ModuleType:
 
 
 def _call(request: Request) -> Any:
-    sys.path[:] = request.search_path
-    owner: Any = _load(request.module, request.file)
-    *classes, function = request.qualified_name.split(".")
+    owner: Any = _load(request.place.module, request.place.file)
+    *classes, function = request.place.names
     for name in classes:
         owner = getattr(owner, name)
     arguments = pickle.loads(request.arguments)  # once the module is there, for the classes that it defines
-    with warnings.catch_warnings():
-        warnings.resetwarnings()
-        for each in reversed(request.warning_filters):
-            warnings.filterwarnings(*each)
-        return getattr(owner() if classes else owner, function)(**arguments)
+    with request.surroundings.warnings_filtered(), contextlib.ExitStack() as stack:
+        for argument in arguments.values():
+            if isinstance(argument, pytest.MonkeyPatch):
+                stack.callback(argument.undo)
+        result = getattr(owner() if classes else owner, function)(**arguments)
+        return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+def _end_with_pytest() -> None:
+    """If it is killed, nobody else would end a rank that hangs."""
+    hang_up = select.poll()
+    hang_up.register(rank.connection, select.POLLHUP)
+    hang_up.poll()
+    os._exit(1)
 
 
 def _serve(address: str) -> None:
@@ -60,24 +72,27 @@ def _serve(address: str) -> None:
     running_with: Any = {}
     rank.number, rank.size, rank.connection = lifecycle.rank(), lifecycle.world_size(), Client(address)
     rank.connection.send((rank.number, os.getpid()))
+    threads.start("watchdog", _end_with_pytest)
     while request := rank.connection.recv():
         try:
-            if request.init != running_with:
-                lifecycle.shutdown()
-                if request.init is not None:
-                    lifecycle.init(**{"timeout": _TIMEOUT, **request.init})
-            running_with = request.init
-            reply = ("passed", _call(request))
-            if request.restart or request.init is None:
-                rank.sync()  # so that no test sees a peer leave unless it asks to
-                lifecycle.shutdown()
-                running_with = None
+            with request.surroundings.adopted():
+                if request.init != running_with or not lifecycle.is_initialized():
+                    lifecycle.shutdown()
+                    if request.init is not None:
+                        lifecycle.init(**{"timeout": _TIMEOUT, **request.init})
+                running_with = request.init
+                reply = pickle.dumps(("passed", _call(request)))
+                if request.shuts_down:
+                    rank.sync()  # so that no test sees a peer leave unless it asks to
+                    lifecycle.shutdown()
         except pytest.skip.Exception as skip:
-            reply = ("skipped", str(skip))
+            reply = pickle.dumps(("skipped", str(skip)))
+        except pytest.xfail.Exception as xfail:
+            reply = pickle.dumps(("xfailed", str(xfail)))
         except BaseException as error:
-            reply = ("failed", "".join(traceback.format_exception(error)))
+            reply = pickle.dumps(("failed", "".join(traceback.format_exception(error))))
         sys.stdout.flush()
-        rank.connection.send(reply)
+        rank.connection.send_bytes(reply)
 
 
 if __name__ == "__main__":

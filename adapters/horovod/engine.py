@@ -17,6 +17,7 @@ from .._base import exiting, threads
 from .._base.backend import CPU, Members
 from .._base.errors import BackendUnavailableError
 from .._base.launcher import Launch
+from .._base.mends import GET_HOROVOD
 from .._base.waiting import Wait, polled
 
 _DYNAMIC = "HOROVOD_DYNAMIC_PROCESS_SETS"
@@ -34,11 +35,11 @@ def is_running() -> bool:
 def start(launch: Launch, groups: Sequence[Members] | None) -> None:
     """Start with these static process sets, or with dynamic ones."""
     if not hasattr(hvd, "init"):
-        raise BackendUnavailableError("init: Horovod was built without torch. Run: rankgroup install-horovod")
+        raise BackendUnavailableError(f"init: Horovod was built without torch. Run: {GET_HOROVOD}")
     if launch.launcher in ("mpirun", "srun") and not hvd.mpi_built():
         raise BackendUnavailableError(
             "init: this Horovod was built without MPI. Start the job with `horovodrun --gloo`, "
-            "or install Open MPI and run: rankgroup install-horovod"
+            f"or install Open MPI and run: {GET_HOROVOD}"
         )
     if hvd.mpi_built() and os.environ.get("HOROVOD_CONTROLLER", "mpi").lower() == "mpi":
         _start_mpi()

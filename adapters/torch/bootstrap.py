@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 from .._base.backend import Bootstrap
-from .._base.errors import BackendUnavailableError
+from .._base.errors import BackendUnavailableError, PeerTimeoutError
 from .._base.launcher import Launch
 from .._base.meeting import Meeting
 from .._base.waiting import Wait, polled
@@ -59,8 +59,7 @@ def from_environment(launch: Launch, seconds: float, wait: Wait) -> Bootstrap:
     host, port = _master()
     if launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return StoreBootstrap(_serve(host, port), 0, launch.size)
-    # TCPStore's own retries are noisy, deaf to Ctrl-C, and overrun the timeout.
-    wait(polled(lambda: _is_listening(host, port), longest_nap=0.25))
+    _await_listener(host, port, seconds, wait)
     return StoreBootstrap(store.connect(host, port, seconds), launch.rank, launch.size)
 
 
@@ -88,9 +87,24 @@ def _serve(host: str, port: int) -> dist.Store:
         ) from error
 
 
-def _is_listening(host: str, port: int) -> bool:
+def _await_listener(host: str, port: int, seconds: float, wait: Wait) -> None:
+    """TCPStore's own retries are noisy, deaf to Ctrl-C, and overrun the timeout."""
+    refusal = ""
+
+    def is_listening() -> bool:
+        nonlocal refusal
+        try:
+            socket.create_connection((host, port), timeout=1).close()
+        except OSError as error:
+            refusal = error.strerror or str(error)
+            return False
+        return True
+
     try:
-        socket.create_connection((host, port), timeout=1).close()
-    except OSError:
-        return False
-    return True
+        wait(polled(is_listening, longest_nap=0.25))
+    except PeerTimeoutError:
+        raise PeerTimeoutError(
+            f"init timed out after {seconds:g} s, waiting for rank 0 to listen at {host}:{port} ({refusal}). "
+            "Check MASTER_ADDR and MASTER_PORT, have every rank call init, or raise the timeout.",
+            missing=[0],
+        ) from None

@@ -11,6 +11,7 @@ import rankgroup as rg
 from rankgroup._testing import plugin
 from rankgroup._testing.job import Job
 from rankgroup._testing.rank import sync
+from rankgroup._testing.request import Place
 
 from ..matrix import NATURAL
 from ..natives import native_sum
@@ -22,6 +23,10 @@ def test_each_rank_knows_its_place_and_the_backends_own_calls_cross_too():
     places = rg.all_gather((socket.gethostname(), rg.local_rank()))
     assert places == [("node-a", 0), ("node-a", 1), ("node-b", 0), ("node-b", 1)]
     assert native_sum(rg.Group.world().native, 1.0) == 4
+
+
+def place_of(function):
+    return Place(__name__, __file__, (function.__name__,))
 
 
 def backend_name():
@@ -59,7 +64,7 @@ def test_the_launcher_is_detected_and_a_cut_link_is_an_error(launcher, pytestcon
     (spread,) = (each for each in plugin.chosen(pytestconfig) if each.name == launcher.name)
     job = Job(spread, 4)
     try:
-        assert job.call(backend_name, init={}) == [launcher.backend] * 4
-        job.call(lose_the_link, init={})
+        assert job.call(place_of(backend_name), init={}) == [launcher.backend] * 4
+        job.call(place_of(lose_the_link), init={})
     finally:
         job.kill()

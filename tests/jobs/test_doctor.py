@@ -13,12 +13,14 @@ def doctor(*arguments, **environment):
     return run([sys.executable, "-m", "rankgroup", "doctor", *arguments], {**os.environ, **environment}, timeout=300)
 
 
-@pytest.mark.parametrize("names", ["mpirun", pytest.param("all", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("names", ["python,mpirun", pytest.param("all", marks=pytest.mark.soak)])
 def test_what_works(names):
-    status, output = doctor("--json", "--launchers", names)
+    status, output = doctor("--json", "--launchers", names, SLURM_STEP_NUM_TASKS="1")  # as in srun's shell
     report = json.loads(output)
     assert status == 0
-    assert [each["works"] for each in report["launchers"]] == [True] * (7 if names == "all" else 1)
+    assert [each["works"] for each in report["launchers"]] == [True] * (7 if names == "all" else 2)
+    needs_leave = os.geteuid() == 0 and "OMPI_ALLOW_RUN_AS_ROOT" not in os.environ
+    assert ("export OMPI_ALLOW_RUN_AS_ROOT=1" in output) == needs_leave
     assert (report["versions"]["horovod"], report["versions"]["mpirun"][:8]) == ("0.28.1", "Open MPI")
 
 
@@ -29,6 +31,9 @@ def test_what_is_missing_or_broken_gets_its_mend(tmp_path):
     status, output = doctor("--launchers", "mpirun", PATH=str(tmp_path))
     assert status == 1
     assert "mpirun           mpi      its ranks did not give the right answer\n" in output
+
+    broken.write_text("#!/no/such/shell")
+    assert "it cannot be started" in doctor("--launchers", "mpirun", PATH=str(tmp_path)).output
 
     broken.unlink()
     status, output = doctor("--launchers", "mpirun", PATH=str(tmp_path))

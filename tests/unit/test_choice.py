@@ -1,5 +1,6 @@
 """Which launcher, which backend, and the pairs that are refused before anything starts."""
 
+import socket
 import sys
 
 import pytest
@@ -26,6 +27,7 @@ SRUN = {**SBATCH, "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "0"}
         (SRUN | MPIRUN | TORCHRUN, Launch("torchrun", 1, 2, 0)),
         (SRUN | HOROVODRUN, Launch("horovodrun", 1, 2)),
         (SRUN | MPIRUN | {"RANK": "0", "WORLD_SIZE": "2"}, Launch("mpirun", 2, 3)),
+        (SRUN | {"WORLD_SIZE": "8"}, Launch("srun", 0, 8, 0)),
         ({"RANK": "3", "WORLD_SIZE": "4"}, Launch("torchrun", 3, 4)),
         ({"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1"}, Launch("mpirun", 1, 2, 1)),
     ],
@@ -51,6 +53,7 @@ def test_the_innermost_launcher_is_found(environment, launch):
         ({}, "nccl", None, "one of torch, horovod, mpi, single"),
         ({"RANKGROUP_BACKEND": "tensorflow"}, None, None, "RANKGROUP_BACKEND must be"),
         ({"WORLD_SIZE": "4"}, None, None, "RANK=None"),
+        (SRUN | {"WORLD_SIZE": "16"}, None, None, "RANK=None"),
         ({"WORLD_SIZE": "4", "RANK": "4"}, None, None, "not a rank"),
         ({"WORLD_SIZE": "many", "RANK": "0"}, None, None, "not a rank"),
     ],
@@ -63,6 +66,17 @@ def test_what_cannot_work_says_how_to_mend_it(environment, backend, missing, men
     with pytest.raises(rg.BackendUnavailableError, match=mend):
         rg.init(backend)
     assert not rg.is_initialized()
+
+
+def test_a_master_that_never_listens_is_named(monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        port = deaf.getsockname()[1]
+        for name, value in {**TORCHRUN, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}.items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(rg.PeerTimeoutError, match=rf"127.0.0.1:{port} \(Connection refused\)") as caught:
+            rg.init(timeout=0.1)
+    assert caught.value.missing == (0,)
 
 
 def test_a_plain_process_acts_as_single_without_fixing_that(monkeypatch):
