@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from .._base.errors import InvalidGroupError, show_group
+from .._base.errors import InvalidGroupError
 from .._job import current
 from .._job.job import Job
 from .._job.ranks import read_group, remember
@@ -70,9 +70,7 @@ class Group:
         the other members. On a non-member it raises `InvalidGroupError`.
         """
         job = current.job()
-        members = job.admit(self._ranks)
-        if job.rank not in members:
-            raise InvalidGroupError(f"rank {job.rank} is not in {show_group(self)}, so it has no native group for it")
+        members = job.admit_member(self._ranks, "Group.native")
         if job.backend.name == "single":
             return None
         if job.backend.fixed_groups is not None:

@@ -12,7 +12,7 @@ from .._base.waiting import Timeout, to_seconds
 from .._job import current
 from .._job.job import Job
 from .._lanes.lane import Call, Stream
-from .._lanes.work import Sequel
+from .._lanes.work import Sequel, Work
 from .._operations.arguments import read_peer, read_tag
 from .._operations.messages import Receive, Send
 from .._operations.operation import Operation
@@ -65,6 +65,14 @@ def send_recv(
     for work in sending:
         work.wait()
     return result
+
+
+def start_message(context: str, end: Literal["send", "recv"], peer: int, tag: int, value: Any = None) -> Work[Any]:
+    """For a `ProcessGroup`, whose messages must not meet another's."""
+    job = current.job()
+    stream, call, task = _prepare(job, end, end, peer, tag, None, value)
+    call.stream = stream._replace(context=context)
+    return job.lanes.start(call.stream, call, task)
 
 
 class _Half(NamedTuple):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from .._base.errors import InvalidGroupError, show_group
 from .._job import current
+from ..torch.process_group import Api
+from . import collectives, point_to_point
 from .group import Group, GroupLike
 
 
@@ -19,13 +19,9 @@ def as_process_group(group: GroupLike = None) -> Any:
         DistributedDataParallel(model, process_group=as_process_group([0, 2]))
     """
     job, checked = current.job(), Group(group)
-    members = job.admit(checked.ranks)
-    if job.rank not in members:
-        raise InvalidGroupError(
-            f"as_process_group: rank {job.rank} is not in {show_group(checked)}; only members call it"
-        )
+    members = job.admit_member(checked.ranks, "as_process_group")
     if job.backend.name == "torch":
         return checked.native
     if len(members) > 1:
         job.make(members, "native")
-    return job.process_groups.get(members, sys.modules[__name__.partition(".")[0]])
+    return job.process_groups.get(members, Api(collectives, point_to_point.start_message))

@@ -13,7 +13,7 @@ import torch
 
 from .._base import devices
 from .._base.backend import Backend, Members
-from .._base.errors import NotInitializedError, UndeclaredGroupError, show_group
+from .._base.errors import InvalidGroupError, NotInitializedError, UndeclaredGroupError, show_group
 from .._base.sites import site_of
 from .._base.store import Connect
 from .._base.waiting import Deadline
@@ -66,6 +66,12 @@ class Job:
                 warning, self.backend.subgroup_warning = self.backend.subgroup_warning, None
                 site = site_of(sys._getframe())
                 warnings.warn_explicit(warning, UserWarning, site.file, site.line)
+        return members
+
+    def admit_member(self, ranks: tuple[int, ...], what: str) -> Members:
+        members = self.admit(ranks)
+        if self.rank not in members:
+            raise InvalidGroupError(f"{what}: rank {self.rank} is not in {show_group(ranks)}; only members may use it")
         return members
 
     def require_own_process(self) -> None:

@@ -15,7 +15,6 @@ Reports: TypeAlias = Mapping[int, Report | None]
 
 _PLURAL = {"is": "are", "does": "do"}
 
-
 # The ranks of a deadlock time out together, and the first to do so must not vanish from the others' picture.
 _LINGER = 1.0
 

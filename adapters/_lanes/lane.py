@@ -38,6 +38,7 @@ class Stream(NamedTuple):
     sender: int
     receiver: int
     tag: int
+    context: str = ""  # each has its own pairs
 
     @property
     def ranks(self) -> tuple[int, ...]:

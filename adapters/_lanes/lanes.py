@@ -51,7 +51,7 @@ class Lanes:
         self._recorder = recorder
         self._name = name
         self._lanes: dict[Address, Lane] = {}
-        self._pairs: dict[Members, Bond] = {}
+        self._pairs: dict[tuple[Members, str], Bond] = {}
         self._queued: dict[Call, Callable[[], None]] = {}
         self._crew = Crew("lane")
         self._lock = threading.RLock()
@@ -141,11 +141,11 @@ class Lanes:
         if not isinstance(address, Stream):
             name = self._name(address)
             return Lane(address, name, Bond(address, name, self._control.builder_for(address, direct=False), False))
-        members = tuple(sorted(address.ranks))
-        if members not in self._pairs:
+        members, suffix = tuple(sorted(address.ranks)), address.context and f"-in-{address.context}"
+        if (key := (members, suffix)) not in self._pairs:
             builder, mailbox = self._control.builder_for(members, direct=True), Mailbox() if len(members) == 1 else None
-            self._pairs[members] = Bond(members, f"{self._name(members)}-pair", builder, True, channel=mailbox)
-        return Lane(address, f"{self._name(address.ranks)}-tag{address.tag}", self._pairs[members])
+            self._pairs[key] = Bond(members, f"{self._name(members)}-pair{suffix}", builder, True, channel=mailbox)
+        return Lane(address, f"{self._name(address.ranks)}-tag{address.tag}{suffix}", self._pairs[key])
 
     def _queue(self, lane: Lane, call: Call, task: Task[T]) -> Work[T]:
         future: Future[T] = Future()

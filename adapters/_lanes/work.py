@@ -47,6 +47,10 @@ class Work(Generic[T]):
         """Whether `wait` would return or raise at once."""
         return self._future.done()
 
+    def _when_done(self, callback: Callable[[], None]) -> None:
+        """Unless it is done already, that is before the lane's next call, so the callback must make none."""
+        self._future.add_done_callback(lambda _: callback())
+
 
 class Sequel(Work[T]):
     """Several calls as one. The first `wait` makes the result from theirs, on its own thread."""
@@ -66,6 +70,10 @@ class Sequel(Work[T]):
 
     def done(self) -> bool:
         return all(part.done() for part in self._parts)
+
+    def _when_done(self, callback: Callable[[], None]) -> None:
+        (only,) = self._parts
+        only._when_done(callback)
 
 
 def finished(result: T) -> Work[T]:

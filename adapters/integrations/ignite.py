@@ -11,6 +11,8 @@ from ignite.distributed.comp_models.base import ComputationModel
 
 from .. import Group, all_gather, all_reduce, all_reduce_, as_process_group, barrier, broadcast_
 from .._api import lifecycle
+from .._api.group import ranks_of
+from .._job import current
 
 __all__ = ["install"]
 
@@ -91,11 +93,12 @@ class _Model(ComputationModel):
 
     def all_reduce(self, tensor: Any, op: str = "SUM", group: Any = None) -> Any:
         if isinstance(tensor, Number):  # an int on one rank may be a float on another
-            return all_reduce(tensor, _read_op(op, isinstance(tensor, bool)), group=group)
+            return all_reduce(tensor, _read_op(op, isinstance(tensor, bool)), group=_sorted(group))
         return super().all_reduce(tensor, op, group)
 
     def _do_all_reduce(self, tensor: torch.Tensor, op: str = "SUM", group: Any = None) -> Any:
-        return all_reduce_(tensor, _read_op(op, tensor.dtype is torch.bool), group=group)
+        is_bool = tensor.dtype is torch.bool  # whose sum, to torch, is a bool
+        return all_reduce_(tensor, _read_op("OR" if is_bool and op == "SUM" else op, is_bool), group=_sorted(group))
 
     def _do_all_gather(self, tensor: torch.Tensor, group: Any = None) -> Any:
         return tensor if self._rank_not_in_group(group) else all_gather(tensor.detach(), dim=0, group=_sorted(group))
@@ -105,19 +108,21 @@ class _Model(ComputationModel):
             return tensor if self._rank_not_in_group(group) else all_gather(tensor, group=_sorted(group))
 
     def _do_broadcast(self, tensor: torch.Tensor, src: int) -> Any:
-        return broadcast_(tensor, src)
+        broadcast_(tensor if tensor.ndim else tensor.detach()[None], src)  # EpochMetric's others pass a length of 1
+        return tensor
 
     def _do_new_group(self, ranks: list[int], **kwargs: Any) -> Group:
-        return _sorted(ranks)
+        return Group(_sorted(ranks))
 
     def _rank_not_in_group(self, group: Any) -> bool:
-        return not Group(group).is_member
+        return lifecycle.rank() not in (ranks_of(group, current.job()) or ())
 
 
 def _read_op(op: str, is_bool: bool) -> str:
     return _LOGICAL.get(op, op) if is_bool else op
 
 
-def _sorted(group: Any) -> Group:
-    """As Ignite's own groups are."""
-    return Group(sorted(Group(group)))
+def _sorted(group: Any) -> Any:
+    """As Ignite's own groups are. A library's "not a member" stays as it is."""
+    ranks = ranks_of(group, current.job())
+    return group if group is None or ranks is None else sorted(ranks)

@@ -26,14 +26,19 @@ Engine = Any
 """A ProcessGroupGloo or ProcessGroupNCCL, whose methods torch leaves untyped."""
 
 
-_NEEDED: tuple[str, ...] = (
+_NEEDED = (
     "_get_default_store",
     "_register_pg_in_world",
     "_register_process_group",
     "_unregister_process_group",
+    "_update_default_pg",
+    "_world.pg_group_ranks",
+    "_world.tags_to_pg",
+    "ProcessGroup._register_backend",
+    "ProcessGroup._set_default_backend",
+    "ProcessGroup._set_group_name",
+    "ProcessGroupGloo._Options",
 )
-_NEEDED += ("_update_default_pg", "_world.pg_group_ranks", "_world.tags_to_pg", "ProcessGroupGloo._Options")
-_NEEDED += ("ProcessGroup._register_backend", "ProcessGroup._set_default_backend", "ProcessGroup._set_group_name")
 
 
 def require() -> None:
@@ -114,13 +119,12 @@ def unused_name(name: str) -> str:
 
 
 def enrol(group: dist.ProcessGroup, store: dist.Store, ranks: Sequence[int], name: str, backend: str) -> None:
-    is_torchs = backend == backend_string()
     _c10d._register_pg_in_world(
         group,
         backend_name=backend,
         store=store,
         group_name=name,
-        backend_config=str(_c10d.BackendConfig(backend)) if is_torchs else f"cpu:{backend},cuda:{backend}",
+        backend_config=str(_c10d.BackendConfig(backend)),
         rank_mapping={member: position for position, member in enumerate(ranks)},
         add_to_default_tag=True,
     )

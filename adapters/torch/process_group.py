@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from .._base import threads
 from .._base.backend import Members
+from .natives import read_op
+from .work import Work
 
 Tensors = Sequence[torch.Tensor]
 
@@ -22,64 +23,29 @@ _LACKING = {
     "recv_anysource": "recv without a src",
     "monitored_barrier": "monitored_barrier (its barrier already names the ranks that are missing)",
     "allgather_coalesced": "all_gather_coalesced",
-    "all_gather_single_coalesced": "coalesced all_gather",
-    "reduce_scatter_single_coalesced": "coalesced reduce_scatter",
     "_start_coalescing": "coalescing",
     "split_group": "split_group (pass the ranks to as_process_group)",
     "merge_remote_group": "merge_remote_group",
 }
 
 
-class _Work(dist.Work):
-    """`pending` is a rankgroup `Work`, whose result `store` puts into the caller's `outputs`."""
+class Api(NamedTuple):
+    """The calls, which lie above this folder."""
 
-    def __init__(self, pending: Any, outputs: Tensors, store: Callable[[Any], None]) -> None:
-        super().__init__()
-        self._pending, self._outputs, self._store = pending, list(outputs), store
-        self._storing = threading.Lock()
-
-    def wait(self, timeout: object = None) -> bool:
-        """The call's own deadline bounds the wait."""
-        with self._storing:
-            if self._pending is not None:
-                self._store(self._pending.wait())
-                self._pending = None
-        return True
-
-    def is_completed(self) -> bool:
-        pending = self._pending
-        return pending is None or (pending.done() and self.wait())
-
-    def result(self) -> list[torch.Tensor]:
-        return self._outputs
-
-    def get_future(self) -> torch.futures.Future[Any]:
-        devices: Any = list({each.device for each in self._outputs if not each.is_cpu})
-        ended: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
-        # Only an error raised in a callback is one to DistributedDataParallel's C++.
-        future: torch.futures.Future[Any] = ended.then(lambda done: done.value())
-
-        def complete() -> None:
-            try:
-                self.wait()
-            except Exception as error:
-                ended.set_exception(error)
-            else:
-                ended.set_result(self._outputs)
-
-        # Not the lane's thread: a callback may make a call on this group, and wait for it.
-        threads.start("future", complete)
-        return future
+    collectives: Any
+    start_message: Callable[..., Any]
 
 
 class Adapter(_ProcessGroup):  # type: ignore[misc]
-    """`api` is the package, which lies above this folder. Ranks are positions in `members`, as torch's are."""
+    """Ranks are positions in `members`, as torch's are. Messages meet only those with the same `context`."""
 
     supports_coalescing = supports_splitting = False
 
-    def __init__(self, members: Members, rank: int, name: str, api: Any) -> None:
+    def __init__(self, members: Members, rank: int, name: str, context: str, api: Api) -> None:
         super().__init__(members.index(rank), len(members))
-        self._members, self._name, self._api = members, name, api
+        self._members, self._own_rank, self._name, self._context, self._api = members, rank, name, context, api
+        # DDP's `join` hands C++ the Work of a count and drops it, and without its Python half it would never end.
+        self._counts: deque[Work] = deque(maxlen=64)
 
     @property
     def group_name(self) -> Any:
@@ -97,37 +63,55 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
     def shutdown(self) -> None:
         pass
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> dist.Work:
-        tensors = _listed(tensors)
-        return self._run("all_reduce_", opts, tensors, tensors, _op(opts), in_place=True)
+    def new_group(self, ranks: Sequence[int], *, group_name: str, **_: Any) -> Adapter | None:
+        """What `dist.new_group` calls on the default group."""
+        is_member = self._own_rank in ranks
+        return Adapter(tuple(ranks), self._own_rank, group_name, group_name, self._api) if is_member else None
+
+    def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = dist.ReduceOp.SUM) -> dist.Work:
+        tensors, op = _listed(tensors), _op(opts, op)
+        if all(each.dtype is torch.bool for each in tensors) and read_op(op) == "SUM":
+            op = "max"  # torch's sum of bools is a bool
+        work = self._run("all_reduce_", opts, tensors, _with_a_dim(tensors), op, in_place=True)
+        if getattr(opts, "asyncOp", True) and sum(each.numel() for each in tensors) == 1:
+            self._counts.append(work)
+        return work
 
     allreduce_coalesced = allreduce
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> dist.Work:
+    def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
         tensors = _listed(tensors)
-        return self._run("broadcast_", opts, tensors, tensors, self._root(opts), in_place=True)
+        return self._run("broadcast_", opts, tensors, _with_a_dim(tensors), self._root(opts, root), in_place=True)
 
-    def reduce(self, tensors: Any, opts: Any = None) -> dist.Work:
-        return self._run("reduce", opts, _listed(tensors), _listed(tensors), self._root(opts), op=_op(opts))
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = "sum", *, root: int = 0) -> dist.Work:
+        tensors = _listed(tensors)
+        return self._run("reduce", opts, tensors, _with_a_dim(tensors), self._root(opts, root), op=_op(opts, op))
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
         return self._run("all_gather", opts, _inner(outputs), _listed(inputs)[0])
 
     def all_gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> dist.Work:
-        return self._run("all_gather", opts, [output], tensor, dim=0)
+        return self.all_gather_single_coalesced([output], [tensor], opts)
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
-        return self._run("gather", opts, _inner(outputs), _listed(inputs)[0], self._root(opts))
+    def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
+        return self._run("all_gather", opts, outputs, list(tensors), dim=0)
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
-        return self._run("scatter", opts, _listed(outputs), _inner(inputs) or None, self._root(opts))
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
+        return self._run("gather", opts, _inner(outputs), _listed(inputs)[0], self._root(opts, root))
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
-        parts = [each.detach().reshape(-1) for each in _inner(inputs)]
-        return self._run("reduce_scatter", opts, _listed(outputs), torch.cat(parts), _op(opts), sizes=map(len, parts))
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
+        return self._run("scatter", opts, _listed(outputs), _inner(inputs) or None, self._root(opts, root))
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, *, op: Any = "sum") -> dist.Work:
+        parts, op = [each.detach().reshape(-1) for each in _inner(inputs)], _op(opts, op)
+        return self._run("reduce_scatter", opts, _listed(outputs), torch.cat(parts), op, sizes=map(len, parts))
 
     def reduce_scatter_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> dist.Work:
-        return self._run("reduce_scatter", opts, [output], tensor.detach().reshape(-1), _op(opts))
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
+        flat = [each.detach().reshape(-1) for each in tensors]
+        return self._run("reduce_scatter", opts, outputs, flat, _op(opts, "sum"))
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
         return self._run("all_to_all", opts, outputs, inputs)
@@ -141,18 +125,19 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         return self._run("barrier", opts, [])
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> dist.Work:
-        pending = self._api.send([each.detach() for each in tensors], self._members[dst], tag=tag, async_op=True)
-        return _Work(pending, [], lambda result: None)
+        value = [each.detach() for each in tensors]
+        pending = self._api.start_message(self._context, "send", self._members[dst], tag, value)
+        return Work(pending, [], lambda result: None)
 
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> dist.Work:
-        pending = self._api.recv(self._members[src], tag=tag, async_op=True)
-        return _Work(pending, tensors, lambda result: _copy("recv", tensors, result))
+        pending = self._api.start_message(self._context, "recv", self._members[src], tag)
+        return Work(pending, tensors, lambda result: _copy("recv", tensors, result))
 
     _allgather_base, _reduce_scatter_base, alltoall_base = all_gather_single, reduce_scatter_single, all_to_all_single
 
     def _run(
         self, name: str, opts: Any, outputs: Tensors, *arguments: Any, in_place: bool = False, **options: Any
-    ) -> dist.Work:
+    ) -> Work:
         def store(result: Any) -> None:
             if not in_place and result is not None:
                 _copy(name, outputs, _listed(result))
@@ -161,13 +146,14 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         options |= {"group": self._members, "timeout": limit if limit and limit.total_seconds() > 0 else None}
         async_op = getattr(opts, "asyncOp", True)
         with torch.no_grad():
-            result = getattr(self._api, name)(*arguments, **options, async_op=async_op)
+            result = getattr(self._api.collectives, name)(*arguments, **options, async_op=async_op)
         if not async_op:
             store(result)
-        return _Work(result if async_op else None, outputs, store)
+        return Work(result if async_op else None, outputs, store)
 
-    def _root(self, opts: Any) -> int:
-        return self._members[getattr(opts, "rootRank", opts or 0)]
+    def _root(self, opts: Any, root: int) -> int:
+        """The short forms of torch's methods pass the root or the op in the place of `opts`, or by name."""
+        return self._members[getattr(opts, "rootRank", root if opts is None else opts)]
 
     def _split(self, tensor: torch.Tensor, sizes: list[int]) -> Tensors:
         return tensor.detach().split_with_sizes(sizes or [len(tensor) // len(self._members)] * len(self._members))
@@ -184,6 +170,11 @@ for _method, _what in _LACKING.items():
     setattr(Adapter, _method, _lacking(_what))
 
 
+def register_name() -> None:
+    """Or torch would warn of an unknown backend."""
+    dist.Backend.register_backend(NAME, _lacking("other way to be made"), devices=["cpu", "cuda"])
+
+
 def _listed(tensors: Any) -> list[torch.Tensor]:
     return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
 
@@ -193,8 +184,13 @@ def _inner(tensors: Any) -> list[torch.Tensor]:
     return _listed(tensors[0] if tensors and not isinstance(tensors[0], torch.Tensor) else tensors)
 
 
-def _op(opts: Any) -> Any:
-    return getattr(opts, "reduceOp", "sum" if opts is None else opts)
+def _with_a_dim(tensors: Tensors) -> list[torch.Tensor]:
+    """To torch, a 0-d tensor on one rank matches a tensor of length 1 on another."""
+    return [each if each.ndim else each.detach()[None] for each in tensors]
+
+
+def _op(opts: Any, op: Any) -> Any:
+    return getattr(opts, "reduceOp", op if opts is None or isinstance(opts, int) else opts)
 
 
 def _copy(name: str, outputs: Tensors, results: Tensors) -> None:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch.distributed as dist
 
 from .._base.backend import Members
 from .._base.errors import BackendUnavailableError
 from . import private
-from .process_group import NAME, Adapter
+from .process_group import NAME, Adapter, Api, register_name
 
 
 class Registry:
@@ -20,8 +19,9 @@ class Registry:
         self._adapters: dict[Members, Adapter] = {}
         self._lock = threading.RLock()
 
-    def get(self, members: Members, api: Any) -> Adapter:
+    def get(self, members: Members, api: Api) -> Adapter:
         private.require()
+        register_name()
         with self._lock:
             if not dist.is_initialized():  # without a default group, dist.get_rank(group) raises
                 private.set_default_group(self._adapter(self._world, api))
@@ -42,9 +42,10 @@ class Registry:
         for members in list(self._adapters):
             self.drop(members)
 
-    def _adapter(self, members: Members, api: Any) -> Adapter:
+    def _adapter(self, members: Members, api: Api) -> Adapter:
         if members not in self._adapters or not private.is_registered(self._adapters[members]):
             name = private.unused_name(self._name(members))
-            self._adapters[members] = Adapter(members, self._rank, name, api)
+            context = "" if members == self._world else self._name(members)
+            self._adapters[members] = Adapter(members, self._rank, name, context, api)
             private.enrol(self._adapters[members], dist.HashStore(), members, name, NAME)
         return self._adapters[members]

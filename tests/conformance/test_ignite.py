@@ -43,6 +43,8 @@ def test_calls_on_groups_work_and_leave_nothing():
         use()
     assert_flat(before, held(), memory=3 << 20)
     assert (idist.all_reduce(0.5 if me else 0), idist.all_reduce(me == 2, "OR")) == (1.5, True)
+    assert idist.all_reduce(torch.tensor([me == 2]), group=[me, me ^ 1]) == (me >= 2)
+    assert idist.all_gather(me, group=torch.distributed.GroupMember.NON_GROUP_MEMBER) == me
     assert idist.all_gather("x" * (me + 1)) == ["x", "xx", "xxx", "xxxx"]
     assert idist.all_gather({"rank": me}, group=idist.new_group([2, 0])) == (
         {"rank": me} if me % 2 else [{"rank": 0}, {"rank": 2}]
@@ -75,7 +77,7 @@ def test_engines_and_metrics():
     create_supervised_trainer(model, idist.auto_optim(torch.optim.SGD(model.parameters(), lr=0.5)), loss).run(mine)
     torch.testing.assert_close(list(model.parameters()), list(whole.parameters()))
 
-    median = EpochMetric(lambda scores, _: scores.median().item())
+    median = EpochMetric(lambda scores, _: scores.median())
     metrics = {"accuracy": Accuracy(), "loss": Loss(loss), "confusion": ConfusionMatrix(3), "median": median}
     found = create_supervised_evaluator(model, metrics).run(mine).metrics
     scores, truth = whole(inputs.flatten(0, 1)).detach(), labels.flatten()

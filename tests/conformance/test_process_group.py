@@ -1,5 +1,7 @@
 """torch.distributed's own calls and tools, over any backend."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -108,6 +110,69 @@ def test_ddp_communicates_while_backward_goes_on():
         sync()
     loss.backward()
     assert len(reduced) == 2
+
+
+def test_ddp_joins_uneven_inputs():
+    model = nn.Linear(1, 1, bias=False)
+    ddp = DistributedDataParallel(model, process_group=rg.as_process_group())
+    with ddp.join(divide_by_initial_world_size=False):
+        for _ in range(1 + rg.rank() % 2):
+            model.zero_grad()
+            ddp(torch.tensor([float(rg.rank())])).sum().backward()
+    assert model.weight.grad == 2 or rg.rank() % 2 == 0  # the mean of ranks 1 and 3
+
+
+def test_it_is_as_lenient_as_torchs_own():
+    me, world = rg.rank(), rg.as_process_group()
+    dropped = dist.all_gather(gathered := [torch.zeros(2, 3) for _ in range(4)], part(me), async_op=True)
+    if rg.backend() == "torch":
+        dropped.wait()  # Gloo has two workers
+    dist.barrier()
+    assert_same(gathered, [part(rank) for rank in range(4)])
+
+    dist.broadcast(x := torch.ones(1) if me else torch.tensor(7.0), 0)
+    dist.all_reduce(flags := torch.tensor([me == 2, False]))
+    assert (x.item(), flags.tolist()) == (7, [True, False])
+    world.allreduce(x := torch.tensor([me]), op=dist.ReduceOp.MAX).wait()
+    world.reduce(y := torch.tensor([me]), 1).wait()
+    assert x == 3
+    assert y == 6 or me != 1
+
+    early = dist.all_reduce(x, async_op=True) if me == 0 else None
+    if early:
+        with pytest.raises(RuntimeError, match="timed out"):
+            early.wait(timedelta(seconds=0.01))
+    sync()
+    (early or dist.all_reduce(x, async_op=True)).wait()
+    assert x == 12
+
+
+def test_each_group_keeps_its_messages_apart():
+    me, world = rg.rank(), rg.as_process_group()
+    made = dist.new_group([1, 3])
+    if me % 2 == 0:
+        assert made == dist.GroupMember.NON_GROUP_MEMBER
+        return
+    groups, numbers = [world, rg.as_process_group([1, 3]), made], torch.arange(3) * (me == 3)
+    if me == 3:
+        works = [dist.isend(numbers[index], 1, groups[index]) for index in (0, 1, 2)]
+    else:
+        works = [dist.irecv(numbers[index], 3, groups[index]) for index in (2, 1, 0)]
+    for work in works:
+        work.wait()
+    dist.all_reduce(numbers, group=made)
+    assert numbers.tolist() == [0, 2, 4]
+    dist.destroy_process_group(made)
+
+
+def test_dtensor_on_a_mesh():
+    from torch.distributed.tensor import DTensor, Partial, Shard, init_device_mesh
+
+    rg.as_process_group()
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "addends"))
+    spread = DTensor.from_local(part(rg.rank()), mesh, [Shard(0), Partial()])
+    whole = spread.redistribute(placements=[Shard(1), Shard(0)]).full_tensor()
+    assert torch.equal(whole, torch.cat([part(0) + part(1), part(2) + part(3)]))
 
 
 def test_torchmetrics():
