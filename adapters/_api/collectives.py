@@ -165,7 +165,7 @@ def scatter(
     """
 
     def build(given: Arguments) -> Scatter:
-        return Scatter(values, given.ranks, given.root, given.is_root, allow_pickle=given.settings.allow_pickle)
+        return Scatter(values, given.ranks, given.is_root, allow_pickle=given.settings.allow_pickle)
 
     return dispatch("scatter", build, group, timeout, async_op, root=("src", src))
 

@@ -77,10 +77,12 @@ def cut(parts: Parts, size: int) -> Iterator[list[torch.Tensor]]:
         yield chunk
 
 
-def window(parts: Parts, device: torch.device) -> torch.Tensor:
+def window(parts: Parts, device: torch.device, scratch: Scratch | None = None) -> torch.Tensor:
     """Bytes on `device` to stand for the sequence: its own if they can, else blank ones."""
     if len(parts) == 1 and parts[0].device == device:
         return raw(parts[0])
+    if scratch:
+        return scratch.take(length(parts))
     return blank([length(parts)], torch.uint8, device) if parts or device != CPU else NOTHING
 
 
@@ -95,10 +97,6 @@ class Scratch:
         if self._bytes is NOTHING or len(self._bytes) < size:
             self._bytes = blank([size], torch.uint8, self._device)
         return self._bytes[:size]
-
-    def window(self, parts: Parts) -> torch.Tensor:
-        """As the function of that name."""
-        return raw(parts[0]) if len(parts) == 1 and parts[0].device == self._device else self.take(length(parts))
 
 
 def packed(parts: Parts, device: torch.device) -> torch.Tensor:

@@ -88,7 +88,7 @@ class AllToAll(Move):
 
 
 class Scatter(Move):
-    def __init__(self, values: Any, ranks: Sequence[int], root: int, sends: bool, *, allow_pickle: bool) -> None:
+    def __init__(self, values: Any, ranks: Sequence[int], sends: bool, *, allow_pickle: bool) -> None:
         parcels = _one_for_each(values, len(ranks), allow_pickle) if sends else [NO_PARCEL] * len(ranks)
         super().__init__(parcels, allow_pickle=allow_pickle)
         if not sends:

@@ -62,6 +62,7 @@ class Redistribution(Operation):
         self._src, self._dst, self._grad, self._me = src, dst, grad, me
         self._allow_pickle = allow_pickle
         self.terms = {"src": str(src), "dst": str(dst)} | ({"grad": str(grad)} if grad else {})
+        self._has_function = callable(dst.placements) or callable((grad or dst).placements)
         if not callable(dst.placements):
             _refuse_partial(dst.placements)
         # Outside the source a value may be an earlier call's empty result, through which backward has to pass.
@@ -78,9 +79,7 @@ class Redistribution(Operation):
         first = watch.call.ranks.index(self._src.grid.ranks[0])
         pieces = [tensors.plain(each) for each in self.inputs]
         # Each placement is in the terms or in a note, unless a function says it after the opening.
-        may_guess = not (
-            self._skeleton.head or callable(self._dst.placements) or callable((self._grad or self._dst).placements)
-        )
+        may_guess = not (self._skeleton.head or self._has_function)
         memory = _memory(self._me, self._note, *self.terms.values())
         guess = _guessed_parcels(link, memory, pieces) if may_guess else None
         opening = Opening(link, guess or [self._skeleton if link.me == first else NO_PARCEL] * link.size, self._note)
@@ -136,9 +135,8 @@ class Redistribution(Operation):
             self._frame, self._unreadable = Nest(None), error
 
     def _wishes(self, link: Link, found: survey.Survey) -> tuple[survey.Wish, ...]:
-        wanted, gradient = self._dst.placements, (self._grad or self._dst).placements
-        if not (callable(wanted) or callable(gradient)):
-            return ((wanted, gradient),) * len(found.sources)
+        if not self._has_function:
+            return ((self._dst.place((), 0), (self._grad or self._dst).place((), 0)),) * len(found.sources)
         note = survey.describe_wishes(self._own_wishes(found)) if self._me in self._dst.grid.ranks else b""
         notes = zip(link.watch.call.ranks, Opening(link, note=note).notes, strict=True)
         return survey.agreed_wishes(found, {rank: note for rank, note in notes if note})

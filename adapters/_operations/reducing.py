@@ -122,8 +122,8 @@ def reduce_in_chunks(link: Link, grouped: Sequence[Bucket], op: str, *, determin
         chunks, places = buffers.cut(sources, count * dtype.itemsize), buffers.cut(results, count * wide.itemsize)
         for_results, for_sources, for_rows = Scratch(carrier), Scratch(carrier), Scratch(carrier)
         for chunk, place in zip(chunks, places, strict=True):
-            window = for_results.window(place)
-            source = window if native or sources is results else for_sources.window(chunk)
+            window = buffers.window(place, carrier, for_results)
+            source = window if native or sources is results else buffers.window(chunk, carrier, for_sources)
             buffers.pack(chunk, source)
             if native:
                 link.all_reduce(window.view(parts_of), native_op)

@@ -26,6 +26,15 @@ def test_stored_groups_and_meshes_open():
         assert pickle.dumps(value, protocol=0) == stored
 
 
+def test_a_stored_layout_opens():
+    stored = (
+        b"\x80\x02crankgroup\nLayout\nq\x00]q\x01]q\x02(]q\x03K\x00a]q\x04K\x01aeacrankgroup\nPartia"
+        b"l\nq\x05)\x81q\x06crankgroup\nShard\nq\x07)\x81q\x08}q\t(X\x03\x00\x00\x00dimq\nK\x01X\x05\x00\x00\x00sizesq\x0bK"
+        b"\x02K\x05\x86q\x0cubcrankgroup\nReplicate\nq\r)\x81q\x0e\x87q\x0f\x86q\x10Rq\x11."
+    )
+    assert pickle.loads(stored) == rg.Layout([[[0], [1]]], [rg.Partial(), rg.Shard(1, [2, 5]), rg.Replicate()])
+
+
 @pytest.mark.parametrize("ranks", [[], [1, 1], [-1], [0.0], [True], "0", 3, -100], ids=repr)
 def test_bad_ranks(ranks):
     with pytest.raises(rg.InvalidGroupError):
