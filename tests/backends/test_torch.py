@@ -35,9 +35,16 @@ def programs_world(**options):
     dist.destroy_process_group()
 
 
+_PORTS = iter(range(20000, 30000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return sync(listener.getsockname()[1])[0]
+    """Below those that the kernel hands out, or another rank's listener could get it first."""
+    for port in _PORTS if harness.number == 0 else ():
+        with contextlib.suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            return sync(port)[0]
+    return sync()[0]
 
 
 @pytest.mark.ranks(4, launchers=["torchrun", "mpirun-torch"], restart=True)
