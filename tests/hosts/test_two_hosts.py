@@ -3,12 +3,14 @@
 import socket
 import subprocess
 import time
+from unittest import mock
 
 import pytest
 import torch
 
 import rankgroup as rg
 from rankgroup._testing import plugin
+from rankgroup._testing import rank as harness
 from rankgroup._testing.job import Job
 from rankgroup._testing.rank import sync
 from rankgroup._testing.request import Place
@@ -23,6 +25,13 @@ def test_each_rank_knows_its_place_and_the_backends_own_calls_cross_too():
     places = rg.all_gather((socket.gethostname(), rg.local_rank()))
     assert places == [("node-a", 0), ("node-a", 1), ("node-b", 0), ("node-b", 1)]
     assert native_sum(rg.Group.world().native, 1.0) == 4
+
+
+@pytest.mark.ranks(4, launchers=["mpirun"], init=None)
+def test_a_container_may_have_its_own_name_on_its_hosts_network():
+    with mock.patch("socket.gethostname", return_value="box" if harness.number == 1 else socket.gethostname()):
+        rg.init()
+    assert_usable()
 
 
 def place_of(function):
