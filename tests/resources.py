@@ -2,6 +2,8 @@
 
 import ctypes
 import gc
+import re
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -25,6 +27,11 @@ def heap():
     return info.in_use + info.mapped
 
 
+def resident():
+    """Without the pages of libraries: the first wait on Gloo that runs out reads 2 MB of them, whenever that comes."""
+    return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", Path("/proc/self/status").read_text()))) << 10
+
+
 class Held(NamedTuple):
     descriptors: int
     threads: int
@@ -46,7 +53,7 @@ def held():
     gc.collect()
     process, store = psutil.Process(), current.job().hosted_store
     counts = process.num_fds(), process.num_threads(), store.num_keys() if store else 0
-    result = Held(*counts, len(gc.get_objects()), process.memory_info().rss, heap())
+    result = Held(*counts, len(gc.get_objects()), resident(), heap())
     sync()
     return result
 
