@@ -18,7 +18,8 @@ class Store(Protocol):
     def delete_key(self, key: str, /) -> bool: ...
     def list_keys(self) -> list[str]: ...
     def queue_push(self, key: str, value: str, /) -> None: ...
-    def queue_pop(self, key: str, /) -> bytes: ...
+    def queue_len(self, key: str, /) -> int: ...
+    def queue_pop(self, key: str, block: bool, /) -> bytes: ...
 
 
 Connect: TypeAlias = Callable[[], Store]
@@ -32,3 +33,17 @@ def peek(store: Store, key: str) -> str | None:
     # Swapping a value for itself changes nothing, and unlike check-then-get it cannot race with a delete.
     value = store.compare_set(key, _UNSET, _UNSET).decode()
     return None if value == _UNSET else value
+
+
+def enqueue(store: Store, queue: str, text: str) -> None:
+    store.queue_push(queue, text)
+    store.set(f"{queue}/bell", "1")
+
+
+def dequeue(store: Store, queue: str) -> bytes:
+    """Wait for the next entry, as the queue's only reader."""
+    # Not a blocking pop: the store's host remembers every one that had to wait, until the client goes.
+    while not store.queue_len(queue):
+        store.wait([f"{queue}/bell"])
+        store.delete_key(f"{queue}/bell")
+    return store.queue_pop(queue, False)

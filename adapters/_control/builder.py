@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import astuple
 
 from .._base.backend import Backend, Blueprint, Channel
-from .._base.store import Connect, Store
+from .._base.store import Connect, Store, dequeue, enqueue
 from .._base.waiting import Wait
 from .threads import Clerk, Listener
 
@@ -64,7 +64,7 @@ class OrderedBuilder(Builder):
         while store.compare_set("turn", "", me).decode() != me:  # a job-wide lock, held for a few writes
             time.sleep(0.001)
         for rank in ranks:
-            store.queue_push(f"orders/{rank}", text)
+            enqueue(store, f"orders/{rank}", text)
         store.delete_key("turn")
 
     def make(self, blueprint: Blueprint, seconds: float, wait: Wait) -> Channel:
@@ -75,7 +75,7 @@ class OrderedBuilder(Builder):
         self._await(blueprint.key, wait, present=False)
 
     def stop(self) -> bool:
-        self._clerk.attempt(lambda store: store.queue_push(f"orders/{self.backend.rank}", "null"))
+        self._clerk.attempt(lambda store: enqueue(store, f"orders/{self.backend.rank}", "null"))
         return self._listener.join()
 
     def _await(self, key: str, wait: Wait, *, present: bool) -> None:
@@ -91,7 +91,7 @@ class OrderedBuilder(Builder):
             raise self._failures.pop(key)
 
     def _obey(self, store: Store) -> bool:
-        order = json.loads(store.queue_pop(f"orders/{self.backend.rank}"))
+        order = json.loads(dequeue(store, f"orders/{self.backend.rank}"))
         if order is None:
             return False
         action, members, name, key, has_native = order

@@ -14,6 +14,8 @@ from ..natives import native_sum
 from ..oracle import assert_usable
 from ..resources import MOST_LANES_AT_ONCE, assert_flat, held
 
+BYTES_A_GROUP = {"torch": 1024, "horovod": 256, "mpi": 64}  # torch and Horovod keep a little of every group themselves
+
 
 def cycle(times):
     for turn in range(times):
@@ -37,8 +39,7 @@ def test_making_using_and_freeing_leaves_nothing(cycles):
     print(f"rank {rg.rank()}: {before} -> {after}")
     assert_flat(before, after, memory=3 << 20)
     if cycles >= 1000:  # and so PyTorch's ring is full
-        each = (after.heap - before.heap) / (cycles * 2 / 3)
-        assert each < (1024 if rg.backend() == "torch" else 256)  # torch keeps a record of every group it has seen
+        assert (after.heap - before.heap) / (cycles * 2 / 3) < BYTES_A_GROUP[rg.backend()]
 
 
 @pytest.mark.ranks(3, launchers=NATURAL)

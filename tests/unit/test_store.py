@@ -1,0 +1,45 @@
+"""The queues that carry orders, on torch's real store."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+from rankgroup._base.store import dequeue, enqueue
+
+from ..resources import heap
+
+
+@pytest.fixture
+def clients():
+    host = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, timeout=timedelta(seconds=20))
+    return host, dist.TCPStore("127.0.0.1", host.port, timeout=host.timeout)
+
+
+def test_entries_that_arrive_together_come_out_in_order(clients):
+    writer, reader = clients
+    for number in range(5):
+        enqueue(writer, "queue", str(number))
+    assert [int(dequeue(reader, "queue")) for _ in range(5)] == [0, 1, 2, 3, 4]
+
+
+def test_waiting_for_entries_leaves_nothing_with_the_host(clients):
+    ours, theirs = clients
+    rounds, sizes = (100, 3000), []
+
+    def echo():
+        for _ in range(sum(rounds)):
+            enqueue(theirs, "back", dequeue(theirs, "there").decode())
+        dequeue(theirs, "there")
+
+    with ThreadPoolExecutor(1) as pool:
+        echoing = pool.submit(echo)
+        for times in rounds:
+            for number in range(times):
+                enqueue(ours, "there", str(number))
+                assert int(dequeue(ours, "back")) == number
+            sizes.append(heap())
+        enqueue(ours, "there", "end")
+        echoing.result()
+    assert sizes[1] - sizes[0] < 24_000  # blocking pops would leave 8 bytes each, and there are 6,000
