@@ -1,4 +1,4 @@
-"""Which part of the matrix `make test` runs, to stay within ten minutes. `make soak` runs the rest."""
+"""Which part of the matrix `make test` runs, to stay near ten minutes. `make soak` runs the rest."""
 
 import contextlib
 import os
