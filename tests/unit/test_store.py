@@ -4,17 +4,20 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
-import torch.distributed as dist
 
 from rankgroup._base.store import dequeue, enqueue
+from rankgroup.torch import store
 
 from ..resources import heap
 
 
 @pytest.fixture
 def clients():
-    host = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, timeout=timedelta(seconds=20))
-    return host, dist.TCPStore("127.0.0.1", host.port, timeout=host.timeout)
+    host = store.serve(loopback=True)
+    both = host, store.connect(store.LOOPBACK, host.port, 20)
+    for each in both:
+        each.set_timeout(timedelta(seconds=20))  # so that a lost entry fails the test
+    return both
 
 
 def test_entries_that_arrive_together_come_out_in_order(clients):
