@@ -135,7 +135,7 @@ def test_addresses_left_in_the_rendezvous_are_cleared():
     assert_usable()
 
 
-@pytest.mark.ranks(4, launchers=["horovodrun-mpi"], restart=True)
+@pytest.mark.ranks(4, launchers=CONTROLLERS, restart=True)
 def test_horovods_optimizer_trains_on_native_beside_our_calls():
     import horovod.torch as hvd
 

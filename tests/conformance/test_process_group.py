@@ -16,7 +16,7 @@ from ..matrix import NATURAL
 from ..oracle import assert_same, sample
 
 pytestmark = pytest.mark.ranks(4, launchers=NATURAL, restart=True)
-without_torchs_own = pytest.mark.ranks(4, launchers=["mpirun", "horovodrun-mpi"], restart=True)
+without_torchs_own = pytest.mark.ranks(4, launchers=["mpirun", "horovodrun-gloo", "horovodrun-mpi"], restart=True)
 
 TRIO = [1, 2, 3]
 
