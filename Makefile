@@ -24,7 +24,7 @@ bench: horovod $(VENV)/.bench
 lint: $(VENV)/.test
 	ruff check .
 	ruff format --check .
-	mypy --strict adapters pytest_rankgroup.py
+	mypy --strict adapters pytest_rankgroup.py rankgroup_command.py
 
 horovod: open-mpi $(VENV)/.test
 	rankgroup install-horovod

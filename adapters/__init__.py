@@ -24,7 +24,8 @@ from ._api.point_to_point import recv, send, send_recv
 from ._api.process_group import as_process_group
 from ._api.publishing import publish
 from ._api.redistribute import redistribute
-from ._base.errors import (
+from ._communicator.work import Work
+from ._errors.classes import (
     AlreadyInitializedError,
     BackendUnavailableError,
     Error,
@@ -36,7 +37,6 @@ from ._base.errors import (
     PeerTimeoutError,
     UndeclaredGroupError,
 )
-from ._lanes.work import Work
 from ._layouts.placements import Partial, Replicate, Shard
 
 __all__ = [

@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     summary = f"build Horovod {VERSION} against the installed torch, and install it"
     horovod = commands.add_parser("install-horovod", help=summary, description=summary)
     horovod.add_argument(
-        "--cache-dir", type=Path, help="where wheels and logs are kept (default: ~/.cache/rankgroup/horovod)"
+        "--cache-dir", type=_path, help="where wheels and logs are kept (default: ~/.cache/rankgroup/horovod)"
     )
     horovod.add_argument("--jobs", type=_positive, help="compilers run at once (default: one a core, up to 8)")
     horovod.add_argument("--rebuild", action="store_true", help="build even if a cached wheel fits")
@@ -85,8 +85,8 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "merge the ranks' traces; show where they diverge, and which rank the others wait for most"
     trace = commands.add_parser("trace", help=summary, description=summary)
-    trace.add_argument("folder", type=Path, metavar="FOLDER", help="holds the traces, in subfolders too")
-    trace.add_argument("--chrome", type=Path, metavar="FILE", help="also write a timeline for Perfetto")
+    trace.add_argument("folder", type=_path, metavar="FOLDER", help="holds the traces, in subfolders too")
+    trace.add_argument("--chrome", type=_path, metavar="FILE", help="also write a timeline for Perfetto")
     trace.set_defaults(run=_trace)
     return parser
 
@@ -96,6 +96,10 @@ def _launchers(text: str) -> list[launchers.Launcher]:
         return launchers.named(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()  # a shell leaves the ~ in --option=~/x as it is
 
 
 def _positive(text: str) -> int:

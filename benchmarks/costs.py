@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import rankgroup as rg
-from rankgroup._job import current
+from rankgroup._runtime import current
 
 from . import bare
 from .measuring import KIB, MIB, Row, medians, peak_memory, race, show_size

@@ -12,17 +12,18 @@ from unittest import mock
 
 import torch
 
-from rankgroup._base.backend import Backend, Bootstrap, Channel
-from rankgroup._base.launcher import Launch
-from rankgroup._base.waiting import polled
-from rankgroup._control import threads
-from rankgroup._job import current, joining
-from rankgroup._job.settings import Settings
-from rankgroup._lanes import watch
+from rankgroup._communicator import watchdog
+from rankgroup._concurrency.waiting import polled
+from rankgroup._control import store_client
+from rankgroup._environment.launcher import Launch
+from rankgroup._runtime import current, startup
+from rankgroup._runtime.settings import Settings
+from rankgroup._transport.backend import Backend, Bootstrap, Connection, NativeGroup
+from rankgroup._transport.interface import Transport
 from rankgroup.torch import store
 
 _here = threading.local()
-_FOLDS = {"sum": torch.sum, "prod": torch.prod, "min": torch.amin, "max": torch.amax}
+_REDUCTIONS = {"sum": torch.sum, "prod": torch.prod, "min": torch.amin, "max": torch.amax}
 _READS = {"check", "wait", "multi_get", "list_keys"}
 
 
@@ -48,12 +49,12 @@ class Post:
         return taken[0]
 
 
-class CountingChannel(Channel):
+class CountingTransport(Transport):
     """A message counts at both ends. A collective of the backend counts as one, with this rank's buffer."""
 
-    def __init__(self, post, blueprint, rank, tally):
-        self._post, self._key, self._tally = post, blueprint.key, tally
-        self._me, self._size = blueprint.members.index(rank), len(blueprint.members)
+    def __init__(self, post, spec, rank, tally):
+        self._post, self._key, self._tally = post, spec.generation, tally
+        self._me, self._size = spec.members.index(rank), len(spec.members)
 
     def exchange(self, messages, capacity, wait):
         peers = [peer for peer in range(self._size) if peer != self._me]
@@ -76,11 +77,8 @@ class CountingChannel(Channel):
     def all_reduce(self, buffer, op, wait):
         self._send(0, self._counted(buffer).clone())
         if self._me == 0:
-            buffer.copy_(_FOLDS[op](torch.stack([self._receive(peer, wait) for peer in range(self._size)]), 0))
+            buffer.copy_(_REDUCTIONS[op](torch.stack([self._receive(peer, wait) for peer in range(self._size)]), 0))
         self._spread(buffer, 0, wait)
-
-    def native(self):
-        return None
 
     def close(self, *, broken):
         pass
@@ -112,20 +110,20 @@ class CountingBackend(Backend):
     def start_world(self, name):
         pass
 
-    def make(self, blueprint, seconds):
-        return CountingChannel(self._post, blueprint, self.rank, self._tally)
+    def connect(self, spec, seconds):
+        return Connection(spec, CountingTransport(self._post, spec, self.rank, self._tally), NativeGroup())
 
     def close(self):
         pass
 
 
 class CountingBootstrap(Bootstrap):
-    """A share is one all-gather of the backend."""
+    """Each round counts as one collective of the backend."""
 
     def __init__(self, table, barrier, *_):
         self._table, self._barrier, self.rank, self.size = table, barrier, _here.rank, len(table)
 
-    def share(self, mine, wait):
+    def all_gather(self, mine, wait):
         self._table[self.rank] = mine
         self._barrier.wait()
         shared = self._table.copy()
@@ -164,6 +162,9 @@ class Memory:
     def wait(self, keys):
         """Returns what to wait for, once the lock is released."""
         return [self._appeared[key] for key in keys if key not in self._values]
+
+    def multi_get(self, keys):
+        return [self._values[key].encode() for key in keys]
 
     def delete_key(self, key):
         return self._values.pop(key, None) is not None
@@ -205,7 +206,7 @@ def run(size, program):
 
         try:
             with count("init"):
-                _here.job = joining.join("torch", Settings())
+                _here.job = startup.join("torch", Settings())
             program(count)
         except BaseException:
             barrier.abort()
@@ -218,17 +219,17 @@ def run(size, program):
 
     replacements = {
         "detect": lambda: Launch("torchrun", _here.rank, size),
-        "_first_contact": functools.partial(CountingBootstrap, [b""] * size, threading.Barrier(size, timeout=600)),
+        "_open_bootstrap": functools.partial(CountingBootstrap, [b""] * size, threading.Barrier(size, timeout=600)),
         "store": SimpleNamespace(serve=lambda **_: SimpleNamespace(port=0), connect=None, LOOPBACK=store.LOOPBACK),
         "partial": connector,
         "TorchBackend": functools.partial(CountingBackend, post),
     }
     with (
-        mock.patch.multiple(joining, **replacements),
+        mock.patch.multiple(startup, **replacements),
         mock.patch.multiple(current, job=lambda: _here.job, established=lambda: _here.job),
         # All the ranks share one interpreter, so they must poll less often than ranks with their own.
-        mock.patch.multiple(threads, polled=lambda test, **_: polled(lambda: time.sleep(patience) or test())),
-        mock.patch.multiple(watch, _FIRST_PAUSE=100 * patience, _LONGEST_PAUSE=100 * patience),
+        mock.patch.multiple(store_client, polled=lambda test, **_: polled(lambda: time.sleep(patience) or test())),
+        mock.patch.multiple(watchdog, _FIRST_PAUSE=100 * patience, _LONGEST_PAUSE=100 * patience),
         ThreadPoolExecutor(size) as pool,
     ):
         return list(pool.map(rank_main, range(size)))

@@ -24,8 +24,8 @@ COMPLEX = [torch.complex64, torch.complex128]
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz, torch.float8_e8m0fnu]
 DTYPES = [torch.bool, *INTEGERS, *FLOATS, *COMPLEX, *FLOAT8]
 
-# This many elements of any dtype are too many to ride with the opening.
-BULK = limits.OPENING + 3
+# This many elements of any dtype are too many to be sent with the handshake.
+BULK = limits.EAGER + 3
 
 Pair = namedtuple("Pair", "left right")
 
@@ -121,12 +121,12 @@ def assert_usable(group=None):
 @contextlib.contextmanager
 def tiny_limits(chunk=4096):
     """So that modest values take many rounds. Every rank must enter at the same point."""
-    before = limits.CHUNK, limits.OPENING
-    limits.CHUNK, limits.OPENING = chunk, 0
+    before = limits.CHUNK, limits.EAGER
+    limits.CHUNK, limits.EAGER = chunk, 0
     try:
         yield
     finally:
-        limits.CHUNK, limits.OPENING = before
+        limits.CHUNK, limits.EAGER = before
 
 
 def rankgroup_trace(*arguments):

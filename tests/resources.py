@@ -3,17 +3,21 @@
 import ctypes
 import gc
 import re
+import sys
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 import rankgroup as rg
-from rankgroup._job import current
-from rankgroup._lanes.recorder import RING
+from rankgroup import _cache
+from rankgroup._communicator.recorder import RING
+from rankgroup._concurrency import thread_pool
+from rankgroup._runtime import current
 from rankgroup._testing.rank import sync
 
-MOST_LANES_AT_ONCE = 8
+MAX_WORKERS = 11  # 8 for calls, and 3 that last as long as the job
 
 
 class MallocInfo(ctypes.Structure):
@@ -32,6 +36,21 @@ def resident():
     return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", Path("/proc/self/status").read_text()))) << 10
 
 
+def workers():
+    return {thread for thread in threading.enumerate() if thread.name == "rankgroup-worker"}
+
+
+def python_calls(action):
+    """The names of the Python functions that it calls, directly or not."""
+    names = []
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return names[1:]
+
+
 class Held(NamedTuple):
     descriptors: int
     threads: int
@@ -45,11 +64,11 @@ def held():
     """Every rank calls it. The recorder's ring is first filled with like entries, since it may grow that far."""
     for _ in range(RING):
         rg.barrier(group=[rg.rank()])
-    crew = current.job().lanes._crew
-    assert len(crew._threads) <= MOST_LANES_AT_ONCE
-    crew.stop()  # how many it has by now is a matter of chance
+    assert len(workers()) <= MAX_WORKERS
     rg.barrier()  # on Horovod, by now non-members too have done their part
+    thread_pool.stop()  # how many idle threads it has by now is a matter of chance
     sync()
+    _cache.clear_all()  # they fill slowly, up to a bound that has its own test
     gc.collect()
     process, store = psutil.Process(), current.job().hosted_store
     counts = process.num_fds(), process.num_threads(), store.num_keys() if store else 0

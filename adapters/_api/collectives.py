@@ -10,12 +10,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from .._base.waiting import Timeout
+from .._communicator.identity import ResolvedGroup
+from .._concurrency.waiting import Timeout
+from .._operations.barrier import Barrier
+from .._operations.data_movement import AllToAll, Broadcast, Gather, Scatter
 from .._operations.in_place import AllReduceInPlace, BroadcastInPlace
-from .._operations.moves import AllToAll, Broadcast, Gather, Scatter
-from .._operations.reductions import Reduce, ReduceScatter
-from .._operations.simple import Barrier
-from .dispatch import Arguments, dispatch
+from .._operations.reduce import Reduce, ReduceScatter
+from .._runtime.settings import Settings
+from .._values.scalars import read_flag
+from .dispatch import dispatch
 from .group import GroupLike
 
 
@@ -37,8 +40,8 @@ def all_reduce(
         all_reduce({"n": rank() + 1}, group=[0, 2])    # {"n": 4} on ranks 0 and 2
     """
 
-    def build(given: Arguments) -> Reduce:
-        return Reduce(value, given.op, None, deterministic=deterministic)
+    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> Reduce:
+        return Reduce(value, op, None, deterministic=read_flag(deterministic, "deterministic"))
 
     return dispatch("all_reduce", build, group, timeout, async_op, op=op, for_non_members=value)
 
@@ -58,8 +61,8 @@ def reduce(
     reduce(rank() + 1, dst=2, group=[0, 2])    # None on rank 0, 4 on rank 2
     """
 
-    def build(given: Arguments) -> Reduce:
-        return Reduce(value, given.op, given.root, deterministic=deterministic)
+    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> Reduce:
+        return Reduce(value, op, root, deterministic=read_flag(deterministic, "deterministic"))
 
     return dispatch("reduce", build, group, timeout, async_op, op=op, root=("dst", dst))
 
@@ -83,8 +86,10 @@ def reduce_scatter(
         reduce_scatter(torch.arange(3), group=[0, 2])    # [0, 2] on rank 0, [4] on rank 2
     """
 
-    def build(given: Arguments) -> ReduceScatter:
-        return ReduceScatter(value, given.op, dim, sizes, len(given.ranks), deterministic=deterministic)
+    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> ReduceScatter:
+        return ReduceScatter(
+            value, op, dim, sizes, len(members.ranks), deterministic=read_flag(deterministic, "deterministic")
+        )
 
     return dispatch("reduce_scatter", build, group, timeout, async_op, op=op)
 
@@ -102,8 +107,8 @@ def broadcast(
     broadcast(f"from {rank()}", src=2, group=[0, 2])    # "from 2" on ranks 0 and 2
     """
 
-    def build(given: Arguments) -> Broadcast:
-        return Broadcast(value, given.ranks, given.root, given.is_root, allow_pickle=given.settings.allow_pickle)
+    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> Broadcast:
+        return Broadcast(value, root, members.position == root, allow_pickle=settings.allow_pickle)
 
     return dispatch("broadcast", build, group, timeout, async_op, root=("src", src), for_non_members=value)
 
@@ -125,8 +130,8 @@ def all_gather(
         all_gather(torch.ones(rank() + 1), dim=0, group=[2, 0])    # four ones
     """
 
-    def build(given: Arguments) -> Gather:
-        return Gather(value, given.ranks, None, dim, allow_pickle=given.settings.allow_pickle)
+    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> Gather:
+        return Gather(value, None, dim, allow_pickle=settings.allow_pickle)
 
     return dispatch("all_gather", build, group, timeout, async_op)
 
@@ -145,8 +150,8 @@ def gather(
     gather(rank(), group=[2, 0])    # [2, 0] on rank 2, None on rank 0
     """
 
-    def build(given: Arguments) -> Gather:
-        return Gather(value, given.ranks, given.root, dim, allow_pickle=given.settings.allow_pickle)
+    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> Gather:
+        return Gather(value, root, dim, allow_pickle=settings.allow_pickle)
 
     return dispatch("gather", build, group, timeout, async_op, root=("dst", dst))
 
@@ -164,8 +169,8 @@ def scatter(
     scatter(["a", "b"], src=0, group=[2, 0])    # "a" on rank 2, "b" on rank 0
     """
 
-    def build(given: Arguments) -> Scatter:
-        return Scatter(values, given.ranks, given.is_root, allow_pickle=given.settings.allow_pickle)
+    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> Scatter:
+        return Scatter(values, len(members.ranks), members.position == root, allow_pickle=settings.allow_pickle)
 
     return dispatch("scatter", build, group, timeout, async_op, root=("src", src))
 
@@ -182,15 +187,15 @@ def all_to_all(
     all_to_all([(rank(), 0), (rank(), 2)], group=[0, 2])    # [(0, 2), (2, 2)] on rank 2
     """
 
-    def build(given: Arguments) -> AllToAll:
-        return AllToAll(values, given.ranks, allow_pickle=given.settings.allow_pickle)
+    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> AllToAll:
+        return AllToAll(values, len(members.ranks), allow_pickle=settings.allow_pickle)
 
     return dispatch("all_to_all", build, group, timeout, async_op)
 
 
 def barrier(*, group: GroupLike = None, timeout: Timeout | None = None, async_op: bool = False) -> Any:
     """Return once every member has called it."""
-    return dispatch("barrier", lambda given: Barrier(), group, timeout, async_op)
+    return dispatch("barrier", lambda *_: Barrier(), group, timeout, async_op)
 
 
 def all_reduce_(
@@ -210,12 +215,12 @@ def all_reduce_(
         all_reduce_((p.grad for p in model.parameters()), "mean")
     """
 
-    def build(given: Arguments) -> AllReduceInPlace:
-        return AllReduceInPlace(tensors, given.op, deterministic=deterministic, checks=given.settings.checks)
+    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> AllReduceInPlace:
+        return AllReduceInPlace(
+            tensors, settings.checks, op, deterministic is not False and read_flag(deterministic, "deterministic")
+        )
 
-    return dispatch(
-        "all_reduce_", build, group, timeout, async_op, op=op, for_non_members=tensors, opens_unchecked=False
-    )
+    return dispatch("all_reduce_", build, group, timeout, async_op, op=op, for_non_members=tensors, is_in_place=True)
 
 
 def broadcast_(
@@ -231,8 +236,8 @@ def broadcast_(
     broadcast_(model.state_dict(), src=0)
     """
 
-    def build(given: Arguments) -> BroadcastInPlace:
-        return BroadcastInPlace(tensors, given.root, checks=given.settings.checks)
+    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> BroadcastInPlace:
+        return BroadcastInPlace(tensors, settings.checks, root)
 
     return dispatch(
         "broadcast_",
@@ -242,5 +247,5 @@ def broadcast_(
         async_op,
         root=("src", src),
         for_non_members=tensors,
-        opens_unchecked=False,
+        is_in_place=True,
     )

@@ -1,72 +1,83 @@
-"""The one path of every collective: check, take a place in the group's order, run."""
+"""The path that every collective takes: check the arguments, build the operation, and run it on its communicator."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from .._base.errors import name_the_call, show_group
-from .._base.waiting import Timeout, to_seconds
+from .._communicator.identity import ResolvedGroup
+from .._communicator.work import finished, ignore_error
+from .._concurrency.waiting import Timeout, to_seconds
+from .._environment.signals import reraise_if_from_handler
+from .._errors.wording import name_the_call, show_group
 from .._gradients import node
-from .._job import current
-from .._job.settings import Settings
-from .._lanes.work import finished
 from .._operations.arguments import read_op, read_root
+from .._operations.barrier import Refusal
 from .._operations.operation import Operation
-from .._operations.simple import Refusal
+from .._runtime import current
+from .._runtime.settings import Settings
+from .._values.scalars import read_flag
 from .group import GroupLike, ranks_of
 
+_SUM = "sum"
 
-class Arguments(NamedTuple):
-    """What a task is built from, checked."""
+Build: TypeAlias = Callable[[ResolvedGroup, str, int, Settings], Operation]
+"""Makes the operation from the checked arguments: the group, the op, the root's position, and the job's settings."""
+
+
+class InContext(NamedTuple):
+    """A `group` argument that selects another communicator than the default one of these ranks."""
 
     ranks: tuple[int, ...]
-    root: int  # a position in the group
-    is_root: bool
-    op: str
-    settings: Settings
+    context: str
 
 
 def dispatch(
     name: str,
-    build: Callable[[Arguments], Operation],
-    group: GroupLike,
+    build: Build,
+    given_group: GroupLike,
     timeout: Timeout | None,
     async_op: bool,
     *,
-    op: object = "sum",
-    root: tuple[str, Any] = ("", None),
+    op: Any = _SUM,
+    root: tuple[str, Any] | None = None,
     for_non_members: Any = None,
-    opens_unchecked: bool = True,
+    is_in_place: bool = False,
     needs_declaration: bool = True,
 ) -> Any:
-    """`root` is an argument's name and value. `opens_unchecked`: the opening stays under `checks=False`."""
+    """`root` is the name and the value of the argument `src` or `dst`."""
     job = current.job()
-    ranks: tuple[int, ...] | None = None
-    members: tuple[int, ...] = ()
-    seconds = task = None
-    arguments_are_good = False
+    ranks = group = seconds = operation = None
+    only_value_is_left = False
     try:
-        ranks = ranks_of(group, job)
-        members = job.admit(ranks, needs_declaration=needs_declaration) if ranks else ()
+        if given_group is None:
+            group = job.resolve(None)
+        else:
+            is_scoped = type(given_group) is InContext
+            ranks, context = given_group if is_scoped else (ranks_of(given_group, job), "")
+            group = job.resolve(ranks, context, needs_declaration=needs_declaration) if ranks else None
         seconds = None if timeout is None else to_seconds(timeout)
-        checked_op = read_op(op)
-        if ranks:
-            position = read_root(root[1], root[0], ranks)
-            arguments_are_good = True
-            if job.rank in members:
-                task = build(Arguments(ranks, position, ranks[position] == job.rank, checked_op, job.settings))
-    except Exception as refusal:
-        # The call keeps its place, or the peers would wait, and then take this rank's next call for it.
-        # Unchecked, it can do so only by breaking the group: too much for what every member has got wrong alike.
-        peers_open = job.settings.checks or opens_unchecked
-        if ranks and job.rank in members and len(members) > 1 and (peers_open or arguments_are_good):
-            notice = Refusal(refusal, peers_open=peers_open)
-            job.lanes.start(members, job.call(name, ranks, seconds).describe(notice.terms, (), 0), notice)
-        name_the_call(refusal, f"{name} on {show_group(ranks)}" if ranks else name)
+        async_op = async_op is not False and read_flag(async_op, "async_op")
+        checked_op = op if op is _SUM else read_op(op)
+        root_position = read_root(root[1], root[0], group.ranks) if root and group else 0
+        only_value_is_left = True
+        if group and group.position is not None:
+            operation = build(group, checked_op, root_position, job.settings)
+    except Exception as error:
+        reraise_if_from_handler(error)
+        # The peers must learn of it, or they would wait, and then match this rank's next call with their current one.
+        # An in-place call with checks=False has no handshake, so telling them breaks the group. Skip that for a bad
+        # op, root or timeout, which every rank probably shares.
+        peers_handshake = job.settings.checks or not is_in_place
+        if group and group.position is not None and len(group.ranks) > 1 and (peers_handshake or only_value_is_left):
+            refusal = Refusal(error, peers_handshake=peers_handshake)
+            call = job.new_call(name, group, seconds, refusal.fields)
+            ignore_error(job.communicators.queue_for(call).start(call, refusal))
+        ranks = group.ranks if group else ranks
+        name_the_call(error, f"{name} on {show_group(ranks)}" if ranks else name)
         raise
-    if task is None or ranks is None:
+    if group is None or operation is None:
         return finished(for_non_members) if async_op else for_non_members
-    terms = {**task.terms, root[0]: str(ranks[position])} if root[0] else task.terms
-    call = job.call(name, ranks, seconds).describe(terms, task.leaves, task.leaf_count)
-    return node.run(job, members, call, task, async_op=async_op)
+    fields = (*operation.fields, (root[0], str(group.ranks[root_position]))) if root else operation.fields
+    call = job.new_call(name, group, seconds, fields, operation.leaves, operation.leaf_count)
+    return node.run(job, call, operation, async_op)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from .._base.errors import InvalidGroupError
-from .._job import current
-from .._job.job import Job
-from .._job.ranks import read_group, remember
-from .._job.settings import Settings
-from .._operations.simple import Free
+from .._errors.classes import InvalidGroupError
+from .._operations.barrier import Free
+from .._runtime import current
+from .._runtime.job import Job
+from .._runtime.ranks import read_group, remember
+from .._runtime.settings import Settings
 
 GroupLike: TypeAlias = Any
 """None for the world, a `Group`, integers in any iterable, or a torch, Horovod or MPI group."""
@@ -19,7 +19,7 @@ GroupLike: TypeAlias = Any
 class Group:
     """An ordered list of world ranks. Making one communicates nothing, and works on any rank, before `init`.
 
-    It is a value: equal lists are equal, hash alike and pickle. The backend's group behind it is made at
+    It is a value: equal lists are equal, hash alike and pickle. The backend's group behind it is created at
     first use, by the members alone, and is shared by all groups with the same members.
     """
 
@@ -66,29 +66,30 @@ class Group:
     def native(self) -> Any:
         """The backend's own `ProcessGroup`, `ProcessSet` or `Comm`, numbered in ascending order of rank.
 
-        It is None on the single backend. Reading it is a use: if the group is not yet made, it waits for
+        It is None on the single backend. Reading it is a use: if the group does not exist yet, it waits for
         the other members. On a non-member it raises `InvalidGroupError`.
         """
         job = current.job()
-        members = job.admit_member(self._ranks, "Group.native")
+        members = job.resolve_as_member(self._ranks, "Group.native")
         if job.backend.name == "single":
             return None
         if job.backend.fixed_groups is not None:
             job.require_declared(members)
-        native = job.native(members)
+        native = job.connect(members, "native", for_native=True)
         remember(native)
         return native
 
     def free(self) -> None:
-        """Release what was made for these members, once pending calls are done. Every member calls it.
+        """Release what was created for these members, once pending calls are done. Every member calls it.
 
-        Using the group again makes it afresh. It does nothing on a non-member, and for the world, a static
-        group, or one not yet made.
+        Using the group again creates it afresh. It does nothing on a non-member, and for the world, a static
+        group, or one that has not been used.
         """
         job = current.job()
-        members = job.admit(self._ranks)
+        members = job.resolve(self._ranks).id.members
         if job.rank in members and members != job.world and members not in (job.declared or ()):
-            job.lanes.run(members, job.call("free", members).describe({}, (), 0), Free())
+            call = job.new_call("free", job.resolve(members))
+            job.communicators.queue_for(call).run(call, Free())
             job.process_groups.drop(members)
 
     def __iter__(self) -> Iterator[int]:
@@ -111,7 +112,7 @@ class Group:
 
 
 def ranks_of(group: GroupLike, job: Job) -> tuple[int, ...] | None:
-    """None where a native group says only that this rank is not a member."""
+    """The world ranks; None for a native group that says only that this rank is not a member."""
     if group is None:
         return job.world
     return group.ranks if isinstance(group, Group) else read_group(group, (job.rank, job.size))

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._base.errors import InvalidGroupError
-from .._job.ranks import read_ranks
+from .._errors.classes import InvalidGroupError
 from .._layouts import placements as placing
 from .._layouts.placements import Grid, Partial, Placement, Placements, Replicate, Shard
 from .._operations.redistribution import Side
-from ..torch import natives
+from .._runtime.ranks import read_ranks
+from ..torch import arguments
 from .group import Group
 from .mesh import Mesh
 
@@ -75,7 +75,7 @@ def side_on(grid: Grid, placements: Any) -> Side:
 def _read_grid(ranks: Any) -> Grid:
     if isinstance(ranks, Mesh):
         return Grid(ranks.ranks, tuple(ranks.shape.values()))
-    ranks = natives.unwrap_mesh(ranks)
+    ranks = arguments.unwrap_mesh(ranks)
     if isinstance(ranks, torch.Tensor | np.ndarray):
         ranks = ranks.tolist()
     if not (isinstance(ranks, list | tuple) and ranks and all(map(_is_row, ranks))):
@@ -106,7 +106,7 @@ def _read_placements(given: Any, grid: Grid) -> Placements:
 def _read_placement(given: object) -> Placement:
     if isinstance(given, Shard | Replicate | Partial):
         return given
-    match natives.read_placement(given):
+    match arguments.read_placement(given):
         case "shard", dim:
             return Shard(dim)
         case "replicate", _:

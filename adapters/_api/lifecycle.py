@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from .._base.waiting import Timeout
-from .._job import choice, current
-from .._job.settings import Settings
+from .._concurrency.waiting import Timeout
+from .._runtime import backend_choice, current
+from .._runtime.settings import Settings
 from .group import GroupLike
 
 
@@ -19,7 +19,7 @@ def init(
     backend: str | None = None,
     *,
     groups: Iterable[GroupLike] | None = None,
-    timeout: Timeout = 600.0,
+    timeout: Timeout | None = 600.0,
     checks: bool = True,
     allow_pickle: bool = True,
     job_ranks: Iterable[int] | None = None,
@@ -31,7 +31,7 @@ def init(
             program has initialised, else what suits the launcher.
         groups: None allows any group at any time. A list is static mode: only these groups, the world
             and groups of one rank exist.
-        timeout: The default for every call, in seconds.
+        timeout: The default for every call, in seconds. None means 600.
         checks: False skips mismatch detection where that saves a message.
         allow_pickle: False refuses, in both directions, objects that would need a pickle.
         job_ranks: Each rank's id in a larger job, from which groups get their names.
@@ -42,7 +42,7 @@ def init(
         AlreadyInitializedError: It is running, with other arguments.
     """
     settings = Settings.read(groups, timeout, checks, allow_pickle, job_ranks)
-    current.start(choice.requested(backend), settings, explicit=backend is not None)
+    current.start(backend_choice.requested(backend), settings, explicit=backend is not None)
 
 
 def shutdown() -> None:
@@ -92,4 +92,4 @@ def dump_trace(folder: str | os.PathLike[str]) -> Path:
     """
     job = current.job()
     job.require_own_process()  # a forked child would overwrite its parent's file
-    return job.lanes.dump_trace(Path(folder))
+    return job.communicators.dump_trace(Path(folder).expanduser())

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import InvalidGroupError, show_group
-from .._base.integers import as_integer
-from .._job import current
+from .._errors.classes import InvalidGroupError
+from .._errors.wording import show_group
+from .._runtime import current
+from .._values.scalars import MAX_RANKS, as_integer
 from .group import Group, GroupLike
 
 
@@ -23,6 +24,8 @@ class Mesh:
 
     def __init__(self, shape: Mapping[str, int], ranks: GroupLike = None) -> None:
         sizes = _read_sizes(shape)
+        if abs(math.prod(sizes)) > MAX_RANKS:
+            raise InvalidGroupError(f"a mesh may hold at most {MAX_RANKS:,} ranks, got {dict(shape)}")
         if ranks is not None:
             self._ranks = Group(ranks).ranks
         elif -1 in sizes or current.established():

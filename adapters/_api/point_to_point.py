@@ -5,17 +5,21 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from .._base.errors import name_the_call
-from .._base.waiting import Timeout, to_seconds
-from .._job import current
-from .._job.job import Job
-from .._lanes.lane import Call, Stream
-from .._lanes.work import Sequel, Work
+from .._communicator.call import Call, Direction, Envelope
+from .._communicator.call_queue import CallQueue
+from .._communicator.identity import resolve
+from .._communicator.work import JointWork, Work, finished, ignore_error
+from .._concurrency.waiting import Timeout, to_seconds
+from .._environment.signals import reraise_if_from_handler
+from .._errors.wording import name_the_call
 from .._operations.arguments import read_peer, read_tag
-from .._operations.messages import Receive, Send
 from .._operations.operation import Operation
+from .._operations.point_to_point import Receive, Send
+from .._runtime import current
+from .._runtime.job import Job
+from .._values.scalars import read_flag
 
 
 def send(value: Any, dst: int, *, tag: int = 0, timeout: Timeout | None = None, async_op: bool = False) -> Any:
@@ -25,9 +29,8 @@ def send(value: Any, dst: int, *, tag: int = 0, timeout: Timeout | None = None, 
 
         send({"x": torch.ones(3), "step": 7}, dst=1)
     """
-    job = current.job()
-    outgoing = _prepare(job, "send", "send", dst, tag, timeout, value)
-    return (job.lanes.start if async_op else job.lanes.run)(*outgoing)
+    outgoing = _prepare(current.job(), "send", "send", dst, tag, timeout, value)
+    return outgoing.start() if read_flag(async_op, "async_op") else outgoing.run()
 
 
 def recv(src: int, *, tag: int = 0, timeout: Timeout | None = None, async_op: bool = False) -> Any:
@@ -35,9 +38,8 @@ def recv(src: int, *, tag: int = 0, timeout: Timeout | None = None, async_op: bo
 
     recv(src=0)    # {"x": tensor([1., 1., 1.]), "step": 7} on rank 1
     """
-    job = current.job()
-    incoming = _prepare(job, "recv", "recv", src, tag, timeout)
-    return (job.lanes.start if async_op else job.lanes.run)(*incoming)
+    incoming = _prepare(current.job(), "recv", "recv", src, tag, timeout)
+    return incoming.start() if read_flag(async_op, "async_op") else incoming.run()
 
 
 def send_recv(
@@ -55,48 +57,58 @@ def send_recv(
 
         send_recv(rank(), dst=(rank() + 1) % 3, src=(rank() - 1) % 3)    # 2, 0 and 1 on ranks 0, 1 and 2
     """
-    job = current.job()
+    job, is_async = current.job(), read_flag(async_op, "async_op")
     halves = [] if dst is None else [_prepare(job, "send_recv", "send", dst, tag, timeout, value)]
     halves += [] if src is None else [_prepare(job, "send_recv", "recv", src, tag, timeout)]
-    if async_op:
-        return Sequel([job.lanes.start(*half) for half in halves], lambda *results: results[-1] if results else None)
-    sending = [job.lanes.start(*half) for half in halves[:-1]]
-    result = job.lanes.run(*halves[-1]) if halves else None
-    for work in sending:
-        work.wait()
+    if is_async or not halves:
+        work = JointWork([half.start() for half in halves])
+        return work if is_async else None
+    sending = halves[0].start() if len(halves) == 2 else finished(None)
+    ignore_error(sending)  # it is waited for below, unless the recv raises first
+    result = halves[-1].run()
+    sending.wait()
     return result
 
 
-def start_message(context: str, end: Literal["send", "recv"], peer: int, tag: int, value: Any = None) -> Work[Any]:
-    """For a `ProcessGroup`, whose messages must not meet another's."""
-    job = current.job()
-    stream, call, task = _prepare(job, end, end, peer, tag, None, value)
-    call.stream = stream._replace(context=context)
-    return job.lanes.start(call.stream, call, task)
+def start_message(context: str, direction: Direction, peer: int, tag: int, value: Any = None) -> Work[Any]:
+    """An async send or recv for a `ProcessGroup`, whose messages must not match another's."""
+    return _prepare(current.job(), direction, direction, peer, tag, None, value, context).start()
 
 
-class _Half(NamedTuple):
-    stream: Stream
+class _Prepared(NamedTuple):
+    queue: CallQueue
     call: Call
-    task: Operation
+    operation: Operation
+
+    def run(self) -> Any:
+        return self.queue.run(self.call, self.operation)
+
+    def start(self) -> Work[Any]:
+        return self.queue.start(self.call, self.operation)
 
 
 def _prepare(
-    job: Job, name: str, end: Literal["send", "recv"], peer: Any, tag: Any, timeout: Timeout | None, value: Any = None
-) -> _Half:
-    task: Operation
+    job: Job,
+    name: str,
+    direction: Direction,
+    peer: Any,
+    tag: Any,
+    timeout: Timeout | None,
+    value: Any = None,
+    context: str = "",
+) -> _Prepared:
+    is_send, allow_pickle = direction == "send", job.settings.allow_pickle
     try:
         job.require_own_process()
         seconds = None if timeout is None else to_seconds(timeout)
-        if end == "send":
-            stream = Stream(end, job.rank, read_peer(peer, "dst", job.size), read_tag(tag))
-            task = Send(value, stream, allow_pickle=job.settings.allow_pickle)
-        else:
-            stream = Stream(end, read_peer(peer, "src", job.size), job.rank, read_tag(tag))
-            task = Receive(stream, allow_pickle=job.settings.allow_pickle)
-    except Exception as refusal:
-        name_the_call(refusal, name)
+        peer, tag = read_peer(peer, "dst" if is_send else "src", job.size), read_tag(tag)
+        operation = Send(value, tag, allow_pickle=allow_pickle) if is_send else Receive(tag, allow_pickle)
+    except Exception as error:
+        reraise_if_from_handler(error)
+        name_the_call(error, name)
         raise
-    call = job.call(end, stream.ranks, seconds).describe({"tag": str(stream.tag)}, task.leaves, task.leaf_count)
-    call.stream = stream
-    return _Half(stream, call, task)
+    sender_first = (peer,) if peer == job.rank else (job.rank, peer) if is_send else (peer, job.rank)
+    pair = resolve(sender_first, f"pair-in-{context}" if context else "pair", job.rank)
+    call = job.new_call(direction, pair, seconds, operation.fields, operation.leaves, operation.leaf_count)
+    call.envelope = Envelope(direction, peer, tag, context)
+    return _Prepared(job.communicators.queue_for(call), call, operation)

@@ -1,4 +1,4 @@
-"""What is done to every public name."""
+"""Giving every public name its public module, and keeping `torch.compile` out of it."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
-from .._lanes.work import Sequel
+from .._communicator.work import JointWork
 from ..torch.private import keep_from_compiler
 
 
 def publish(package: str, public: Sequence[Any]) -> None:
     for each in public:
         each.__module__ = package  # pickles and tracebacks name the public place, so private modules are free to move
-    for each in (*public, Sequel):
+    for each in (*public, JointWork):
         members = (
             [getattr(member, "fget", member) for member in vars(each).values()] if isinstance(each, type) else [each]
         )

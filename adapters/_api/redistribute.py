@@ -6,15 +6,18 @@ from typing import Any
 
 import torch
 
-from .._base.backend import CPU
-from .._base.errors import name_the_call
-from .._base.waiting import Timeout
-from .._job import current
-from .._lanes.work import finished
+from .._communicator.identity import ResolvedGroup
+from .._communicator.work import finished
+from .._concurrency.waiting import Timeout
+from .._errors.wording import name_the_call
 from .._operations.redistribution import Redistribution
+from .._runtime import current
+from .._runtime.settings import Settings
+from .._transport.interface import CPU
 from .._values import tensors
 from .._values.nest import Nest
-from .dispatch import Arguments, dispatch
+from .._values.scalars import read_flag
+from .dispatch import dispatch
 from .layout import Layout, side_of, side_on
 
 
@@ -34,24 +37,24 @@ def redistribute(
     """
     try:
         source, target = side_of(src, "src"), side_of(dst, "dst")
-    except TypeError as refusal:
-        name_the_call(refusal, "redistribute")
+    except TypeError as error:
+        name_the_call(error, "redistribute")
         raise
     members = sorted({*src.ranks, *dst.ranks})
 
-    def build(given: Arguments) -> Redistribution:
+    def build(group: ResolvedGroup, op: str, root: int, settings: Settings) -> Redistribution:
         gradient = None if grad is None else side_on(target.grid, grad)
-        return Redistribution(value, source, target, gradient, rank, allow_pickle=given.settings.allow_pickle)
+        return Redistribution(value, source, target, gradient, rank, allow_pickle=settings.allow_pickle)
 
     rank = current.job().rank
     result = dispatch("redistribute", build, members, timeout, async_op, needs_declaration=False)
     if rank in members:
         return result
-    return finished(_emptied(value)) if async_op else _emptied(value)
+    return finished(_emptied(value)) if read_flag(async_op, "async_op") else _emptied(value)
 
 
 def _emptied(value: Any) -> Any:
-    """For a rank outside both layouts, which hears nothing of the value."""
+    """The result on a rank outside both layouts, which receives nothing."""
     if value is None:
         return torch.empty(0, device=CPU, requires_grad=torch.is_grad_enabled())
     nest = Nest(value)

@@ -1,1 +1,1 @@
-"""What ranks tell each other through the store: never data, and nothing at all while calls go well."""
+"""What ranks tell each other through the key-value store. It carries no data, and is idle while calls succeed."""

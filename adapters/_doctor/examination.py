@@ -10,10 +10,11 @@ import subprocess
 from importlib import metadata
 from typing import NamedTuple
 
-from .._base.mends import GET_HOROVOD, GET_OPEN_MPI
+from .._errors.hints import GET_HOROVOD, GET_OPEN_MPI
 from .._launching.launchers import AS_ROOT, Launcher, find_program
 from .._launching.processes import Launch
-from . import probe
+
+SUCCESS = "rankgroup works on {backend} with {size}"
 
 _PATIENCE = 120
 
@@ -56,11 +57,11 @@ def examine(launcher: Launcher) -> Finding:
         return Finding(*subject, False, f"{' and '.join(lacks)} not found", " && ".join(dict.fromkeys(lacks.values())))
     size = 1 if launcher.backend == "single" else 2
     try:
-        with Launch(launcher.command(size, "-m", probe.__name__), launcher.environment()) as launch:
+        with Launch(launcher.command(size, "-m", f"{__package__}.probe"), launcher.environment()) as launch:
             status, output = launch.status(_PATIENCE), launch.output()
     except OSError as error:  # as from a script whose interpreter has moved
         return Finding(*subject, False, f"it cannot be started ({error})", _mend(launcher, ""), "")
-    if status == 0 and output.count(probe.SUCCESS.format(backend=launcher.backend, size=size)) == size:
+    if status == 0 and output.count(SUCCESS.format(backend=launcher.backend, size=size)) == size:
         return Finding(*subject, True, mend=_for_root(launcher))
     ending = f"it still ran after {_PATIENCE} s" if status is None else f"it ended with status {status}"
     problem = next(

@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 
 from .._api import collectives, lifecycle, point_to_point
-
-SUCCESS = "rankgroup works on {backend} with {size}"
+from .examination import SUCCESS
 
 if __name__ == "__main__":
     lifecycle.init(timeout=30)

@@ -1,8 +1,8 @@
 """Running a call as part of the autograd graph.
 
 Backward visits nodes from the newest to the oldest, and all members must visit their calls in one order.
-So the node that communicates is made with the call. The results are not known until `wait`, and hang
-from a second node, which only hands their gradients down.
+So the node that communicates is created when the call is made. The results are not known until `wait`, so they
+belong to a second node, which only passes their gradients on to the first.
 """
 
 from __future__ import annotations
@@ -12,80 +12,83 @@ from typing import Any
 
 import torch
 
-from .._base.backend import CPU, Members
-from .._job import current
-from .._job.job import Job
-from .._lanes.lane import Call
-from .._lanes.work import Sequel
+from .._communicator.call import Call
 from .._operations.operation import Operation
+from .._runtime import current
+from .._runtime.job import Job
+from .._transport.interface import CPU
 from . import rules
 
 
-def run(job: Job, members: Members, call: Call, task: Operation, *, async_op: bool) -> Any:
+def run(job: Job, call: Call, operation: Operation, async_op: bool) -> Any:
+    """Run a collective on its communicator. Returns its result, or with `async_op` its `Work`."""
+    queue = job.communicators.queue_for(call)
     if not async_op:
-        result = job.lanes.run(members, call, task)
-        return _Node(job, members, call, task).tie(task, result) if task.outputs else result
-    work = job.lanes.start(members, call, task)
-    if not task.is_differentiable:
-        return work
-    node = _Node(job, members, call, task)  # even if nothing here requires grad: a peer's input may
-    return Sequel([work], lambda result: node.tie(task, result) if task.outputs else result)
+        result = queue.run(call, operation)
+        return _Node(job, call, operation).attach(operation, result) if operation.outputs else result
+    if not operation.is_differentiable:
+        return queue.start(call, operation)
+    node = _Node(job, call, operation)  # even if no input here requires grad, since a peer's may
+    return queue.start(call, operation, lambda result: node.attach(operation, result) if operation.outputs else result)
 
 
 class _Backward:
-    """What the graph holds of a call, so it must hold neither the call's tensors nor the graph."""
+    """What the graph keeps of a call. It must refer neither to the call's tensors nor to the graph."""
 
     rule: rules.Rule
     gradients: Sequence[torch.Tensor] = ()
 
-    def __init__(self, members: Members, call: Call) -> None:
-        self.members = members
+    def __init__(self, call: Call) -> None:
         self.call = call
 
 
 class _Node:
-    def __init__(self, job: Job, members: Members, call: Call, task: Operation) -> None:
-        self._backward = _Backward(members, call)
+    def __init__(self, job: Job, call: Call, operation: Operation) -> None:
+        self._backward = _Backward(call)
         self._token: torch.Tensor | None = None
         if not torch.is_inference_mode_enabled():
-            devices = (each.device for each in (*task.inputs, *task.outputs))
+            devices = (each.device for each in (*operation.inputs, *operation.outputs))
             # Autograd has a thread for each device, and keeps its order only within one.
             device = next(devices, job.device if torch.cuda.is_initialized() else CPU)  # type: ignore[no-untyped-call]
             anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+            save = rules.needs_inputs(operation)
             with torch.enable_grad():
-                self._token = _Communicate.apply(self._backward, rules.needs_inputs(task), anchor, *task.inputs)  # type: ignore[no-untyped-call]
+                self._token = _Communicate.apply(self._backward, save, anchor, *operation.inputs)  # type: ignore[no-untyped-call]
 
-    def tie(self, task: Operation, result: Any) -> Any:
+    def attach(self, operation: Operation, result: Any) -> Any:
+        """Make the operation's outputs part of the graph."""
         if self._token is None:
-            return task.finish(result)
-        self._backward.rule = rules.rule_of(task)
+            return operation.finish(result)
+        self._backward.rule = rules.rule_of(operation, len(self._backward.call.group.ranks))
         with torch.inference_mode(False), torch.enable_grad():
-            _Collect.apply(self._backward, list(task.outputs), self._token)  # type: ignore[no-untyped-call]
-            return task.finish(result)
+            _Collect.apply(self._backward, list(operation.outputs), self._token)  # type: ignore[no-untyped-call]
+            return operation.finish(result)
 
 
-class _Peers:
-    """Makes the calls of one backward pass. They name the forward call, so members that reach others find out."""
+class _BackwardCalls:
+    """Makes the collectives of one call's backward.
 
-    def __init__(self, members: Members, forward: Call) -> None:
+    Their signatures include the forward call's number, so members whose backward passes reach different calls find out.
+    """
+
+    def __init__(self, forward: Call) -> None:
         self._job = current.job()
         self._job.require_own_process()
-        self._members = members
         self._forward = forward
         self._outputs: list[torch.Tensor] = []
-        self.ranks, self.me = forward.ranks, forward.ranks.index(self._job.rank)
+        self.size, self.position = len(forward.group.ranks), forward.group.ranks.index(self._job.rank)
 
-    def run(self, task: Operation) -> Any:
-        job, forward = self._job, self._forward
-        call = job.call(f"{forward.name} backward", forward.ranks, forward.deadline.seconds)
+    def run(self, operation: Operation) -> Any:
+        forward = self._forward
+        name, fields = f"{forward.name} backward", (("forward", f"#{forward.number}"), *operation.fields)
+        call = self._job.new_call(name, forward.group, forward.timeout, fields, operation.leaves, operation.leaf_count)
         call.site = forward.site
-        call.describe({"forward": f"#{forward.number}", **task.terms}, task.leaves, task.leaf_count)
-        result = run(job, self._members, call, task, async_op=False)
-        self._outputs += task.outputs[:1]
+        result = run(self._job, call, operation, async_op=False)
+        self._outputs += operation.outputs[:1]
         return result
 
     def zeros(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        """Tied to those calls, so that a second backward reaches them on this member too."""
+        """Zeros that depend on those calls' results, so that a second backward reaches them on this member too."""
         ties = (each.reshape(-1)[:0].real.sum().to(device) for each in self._outputs)
         return sum(ties, torch.zeros(shape, dtype=dtype, device=device)).to(dtype)
 
@@ -103,10 +106,10 @@ class _Communicate(torch.autograd.Function):
     def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         backward = ctx.backward_pass
         gradients, backward.gradients = backward.gradients, ()
-        peers = _Peers(backward.members, backward.call)
+        calls = _BackwardCalls(backward.call)
         with torch.autocast(gradients[0].device.type, enabled=False):
-            found = backward.rule(peers, gradients, ctx.saved_tensors)
-        for_inputs = [spec and (found[i] if i in found else peers.zeros(*spec)) for i, spec in enumerate(ctx.specs)]
+            found = backward.rule(calls, gradients, ctx.saved_tensors)
+        for_inputs = [spec and (found[i] if i in found else calls.zeros(*spec)) for i, spec in enumerate(ctx.specs)]
         return None, None, None, *for_inputs
 
 

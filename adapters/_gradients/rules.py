@@ -11,49 +11,55 @@ import torch
 
 from .._layouts.schedule import Route
 from .._operations.arithmetic import working_dtype
-from .._operations.moves import AllToAll, Broadcast, Gather, Move
+from .._operations.data_movement import AllToAll, Broadcast, Gather, Move
 from .._operations.operation import Operation
 from .._operations.redistribution import Redistribution
-from .._operations.reductions import Reduce, ReduceScatter
-from .._operations.relocation import Relocation
+from .._operations.reduce import Reduce, ReduceScatter
+from .._operations.shard_transfer import ShardTransfer
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 ByInput: TypeAlias = Mapping[int, torch.Tensor]
 
 
 class Peers(Protocol):
-    ranks: tuple[int, ...]
-    me: int
+    """The members of the forward call, as its backward uses them."""
 
-    def run(self, task: Operation) -> Any: ...
+    size: int
+    position: int
+
+    def run(self, operation: Operation) -> Any: ...
 
 
 Rule: TypeAlias = Callable[[Peers, Tensors, Tensors], ByInput]
-"""From the outputs' gradients, and the inputs if `needs_inputs`, to the inputs' gradients where not zero."""
+"""Takes the outputs' gradients, and the inputs if `needs_inputs`. Returns the inputs' gradients that are not zero."""
 
 
-def needs_inputs(task: Operation) -> bool:
-    return isinstance(task, Reduce | ReduceScatter) and task.op not in ("sum", "mean")
+def needs_inputs(operation: Operation) -> bool:
+    return isinstance(operation, Reduce | ReduceScatter) and operation.op not in ("sum", "mean")
 
 
-def rule_of(task: Operation) -> Rule:
-    match task:
+def rule_of(operation: Operation, group_size: int) -> Rule:
+    match operation:
         case Reduce(root=None):
-            return partial(_all_reduce, task.op, task.tracked, task.deterministic)
+            return partial(_all_reduce, operation.op, operation.tracked, operation.deterministic)
         case Reduce():
             return partial(_refuse, "reduce")
         case ReduceScatter():
-            return partial(_reduce_scatter, task.op, task.tracked, task.dim)
+            return partial(_reduce_scatter, operation.op, operation.tracked, operation.dim)
         case Gather(root=int()):
             return partial(_refuse, "gather")
         case Broadcast():
-            return partial(_broadcast, task.sends_tracked)
+            return partial(_broadcast, operation.sends_tracked)
         case Move():
-            return partial(_return_to_senders, task.tracked_from, task.first_input_for)
+            return partial(
+                _return_to_senders, operation.outputs_by_member(group_size), operation.first_input_by_member(group_size)
+            )
         case Redistribution():
-            return partial(_relocate, task.tracked if task.is_source else (), task.back, task.there)
-    assert isinstance(task, Relocation)
-    return partial(_relocate, range(len(task.inputs)), task.back, task.there)
+            return partial(
+                _transfer_back, operation.tracked if operation.is_source else (), operation.back, operation.there
+            )
+    assert isinstance(operation, ShardTransfer)
+    return partial(_transfer_back, range(len(operation.inputs)), operation.back, operation.there)
 
 
 def _refuse(name: str, peers: Peers, gradients: Tensors, inputs: Tensors) -> ByInput:
@@ -74,9 +80,7 @@ def _reduce_scatter(
     op: str, tracked: Sequence[int], dim: int, peers: Peers, gradients: Tensors, inputs: Tensors
 ) -> ByInput:
     totals = [torch.cat(parts, dim) if parts[0].ndim else _sum(parts) for parts in _gathered(peers, gradients)]
-    return _weighted(
-        peers, op, tracked, [each / len(peers.ranks) for each in totals] if op == "mean" else totals, inputs
-    )
+    return _weighted(peers, op, tracked, [each / peers.size for each in totals] if op == "mean" else totals, inputs)
 
 
 def _weighted(peers: Peers, op: str, tracked: Sequence[int], totals: Tensors, inputs: Tensors) -> ByInput:
@@ -95,12 +99,12 @@ def _shares(op: str, peers: Peers, inputs: Tensors) -> Tensors:
 
 
 def _products_of_others(peers: Peers, inputs: Tensors) -> Tensors:
-    """Not the product divided by this member's factor, which may be zero."""
+    """Dividing the whole product by this member's factor would fail where that is zero."""
 
     def product(factors: Tensors) -> torch.Tensor:
-        # The own factor stays in the graph, as a one, so that every member's second backward meets the gather.
+        # Replace this member's factor by one instead of leaving it out, so that a second backward reaches the gather.
         stack = torch.stack(list(factors)).to(working_dtype(factors[0].dtype))
-        return stack.index_fill(0, torch.tensor([peers.me], device=stack.device), 1).prod(0).conj()
+        return stack.index_fill(0, torch.tensor([peers.position], device=stack.device), 1).prod(0).conj()
 
     return [product(factors) for factors in _gathered(peers, inputs)]
 
@@ -114,7 +118,7 @@ def _return_to_senders(
     counts: Sequence[int], first_inputs: Sequence[int], peers: Peers, gradients: Tensors, inputs: Tensors
 ) -> ByInput:
     remaining = iter(gradients)
-    returned = peers.run(AllToAll([list(islice(remaining, n)) for n in counts], peers.ranks, allow_pickle=False))
+    returned = peers.run(AllToAll([list(islice(remaining, n)) for n in counts], peers.size, allow_pickle=False))
     addends: dict[int, list[torch.Tensor]] = {}
     for first, from_one_member in zip(first_inputs, returned, strict=True):
         for index, gradient in enumerate(from_one_member, first):
@@ -122,7 +126,7 @@ def _return_to_senders(
     return {index: _sum(parts) for index, parts in addends.items()}
 
 
-def _relocate(
+def _transfer_back(
     wanted: Sequence[int],
     there: tuple[Route, ...],
     back: tuple[Route, ...],
@@ -130,7 +134,7 @@ def _relocate(
     gradients: Tensors,
     inputs: Tensors,
 ) -> ByInput:
-    return dict(zip(wanted, peers.run(Relocation(gradients, there, back)), strict=False))
+    return dict(zip(wanted, peers.run(ShardTransfer(gradients, there, back)), strict=False))
 
 
 def _reduced(peers: Peers, values: Tensors, op: str, *, deterministic: bool = False) -> Tensors:
@@ -140,7 +144,7 @@ def _reduced(peers: Peers, values: Tensors, op: str, *, deterministic: bool = Fa
 
 def _gathered(peers: Peers, values: Tensors) -> Sequence[tuple[torch.Tensor, ...]]:
     """For each of the values, every member's."""
-    return list(zip(*peers.run(Gather(list(values), peers.ranks, None, None, allow_pickle=False)), strict=True))
+    return list(zip(*peers.run(Gather(list(values), None, None, allow_pickle=False)), strict=True))
 
 
 def _sum(parts: Tensors) -> torch.Tensor:

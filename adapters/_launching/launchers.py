@@ -9,8 +9,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._base.launcher import MARKERS
-from .._base.mends import GET_HOROVOD, GET_MPI4PY, GET_OPEN_MPI
+from .._environment.launcher import MARKERS
+from .._errors.hints import GET_HOROVOD, GET_MPI4PY, GET_OPEN_MPI
 
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 

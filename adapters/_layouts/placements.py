@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
-from .._base.integers import as_integer, read_dim
+from .._values.scalars import MAX_RANKS, as_integer, read_dim
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -84,8 +86,8 @@ def read(written: Iterable[WrittenPlacement]) -> Placements:
 
 
 def _read_sizes(sizes: Any) -> tuple[int, ...]:
-    listed = [as_integer(each) for each in sizes] if isinstance(sizes, Iterable) else [None]
+    listed = [as_integer(each) for each in islice(sizes, MAX_RANKS + 1)] if isinstance(sizes, Iterable) else [None]
     checked = tuple(each for each in listed if each is not None and each >= 0)
-    if len(checked) < len(listed):
-        raise ValueError(f"sizes must be integers from 0 up, one for each member, got {sizes!r}")
+    if len(checked) < len(listed) or len(listed) > MAX_RANKS:
+        raise ValueError(f"sizes must be integers from 0 up, one for each member, got {reprlib.repr(sizes)}")
     return checked

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,11 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from .._cache import cached
 from . import boxes
-from .plan import Transfer, transfers
 from .tiling import Tiling
-
-_CACHED = 32
+from .transfers import Transfer, size_of, transfers
 
 
 class Route(NamedTuple):
@@ -51,7 +49,7 @@ class Schedule:
     rounds: list[Round] = field(default_factory=list)
 
 
-@functools.lru_cache(_CACHED)
+@cached(lambda routes, *_: sum(size_of(route.source, route.target) for route in routes))
 def schedule(routes: tuple[Route, ...], members: tuple[int, ...], me: int, chunk: int) -> Schedule:
     """In one round no rank sends, or receives, more than `chunk` bytes."""
     result = Schedule()

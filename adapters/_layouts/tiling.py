@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from .._base.integers import check_dim
+from .._cache import cached
+from .._values.scalars import check_dim
 from . import boxes
 from .boxes import Box, Shape
 from .placements import Grid, Placement, Placements, Replicate, Shard, lengths
 
-CACHED = 1024
+BYTES_PER_RANK = 1000
+"""Roughly what a tiling holds, for bounding caches."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class Tiling:
     parts: Sequence[Tiling] = ()
 
 
-@functools.lru_cache(CACHED)
+@cached(lambda grid, *_: BYTES_PER_RANK * len(grid.ranks))
 def from_pieces(grid: Grid, placements: Placements, shapes: tuple[Shape, ...]) -> Tiling:
     """`shapes` are the ranks' pieces', in the grid's order. Raises `ValueError` if they make no tensor."""
     if len(set(map(len, shapes))) > 1:
@@ -43,7 +44,7 @@ def from_pieces(grid: Grid, placements: Placements, shapes: tuple[Shape, ...]) -
     return _tile(grid, placements, boxes.whole(extent(grid)), measure)
 
 
-@functools.lru_cache(CACHED)
+@cached(lambda grid, *_: BYTES_PER_RANK * len(grid.ranks))
 def from_whole(grid: Grid, placements: Placements, shape: Shape) -> Tiling:
     """Raises `ValueError` if the tensor cannot be cut so."""
 

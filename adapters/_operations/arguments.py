@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .._base.backend import TAGS
-from .._base.errors import InvalidGroupError, show_group
-from .._base.integers import as_integer
-from .._job.ranks import read_rank
-from ..torch.natives import read_op as read_torch_op
+from .._errors.classes import InvalidGroupError
+from .._errors.wording import show_group
+from .._runtime.ranks import read_rank
+from .._values.scalars import as_integer
+from ..torch.arguments import read_op as read_torch_op
+
+TAGS = range(1 << 15)
 
 _OPS = {op: op for op in ("sum", "mean", "min", "max", "prod")} | {
     "avg": "mean",
@@ -22,13 +24,13 @@ def read_op(op: object) -> str:
     if type(op) is str and op in _OPS:
         return _OPS[op]
     name = op if isinstance(op, str) else read_torch_op(op)
-    if name is None or name.lower() not in _OPS:
+    if name is None or name.strip().lower() not in _OPS:
         raise ValueError(f"op must be 'sum', 'mean', 'min', 'max' or 'prod', got {name or op!r}")
-    return _OPS[name.lower()]
+    return _OPS[name.strip().lower()]
 
 
 def read_root(rank: Any, what: str, ranks: Sequence[int]) -> int:
-    """The position in the group of a world rank; by default the first."""
+    """The position in the group of a world rank. None means the first."""
     if rank is None:
         return 0
     number = read_rank(rank, what)

@@ -16,8 +16,9 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 _INTEGERS = {torch.uint8, torch.int8, *_SIGNED, *_SIGNED.values()}
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 _INEXACT = {torch.float32, torch.float64, torch.complex64, torch.complex128, *_WIDER}
+_ADDED_AS_THEY_ARE = {torch.float32, torch.float64, torch.int32, torch.int64}
 
-_BLOCK = 1 << 16  # elements whose wider copies stay in the cache
+_BLOCK = 1 << 16  # half precision is widened this many elements at a time, so that the copies stay in the cache
 
 _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
@@ -45,20 +46,24 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return _WIDER.get(dtype, dtype)
 
 
-def fold(rows: Sequence[torch.Tensor], op: str, out: torch.Tensor) -> None:
-    """Reduce row after row, so that the bits depend on nothing else. `out` may be the first or second row."""
+def reduce_locally(rows: Sequence[torch.Tensor], op: str, out: torch.Tensor) -> None:
+    """Reduce the rows in order, so that the result's bits depend only on them. `out` may be the first or second row."""
     dtype = out.dtype
+    if op == "sum" and out is rows[0] and dtype in _ADDED_AS_THEY_ARE:
+        for row in rows[1:]:
+            out.add_(row)
+        return
     if dtype in _SIGNED:
-        # torch has no arithmetic for these. Signed numbers wrap alike, and sort alike with the top bit flipped.
+        # torch has no arithmetic for these. Their signed views wrap alike, and compare alike with the top bit flipped.
         signed = _SIGNED[dtype]
         flip = torch.iinfo(signed).min if op in ("min", "max") else 0
-        fold([row.view(signed) ^ flip for row in rows], op, out.view(signed))
+        reduce_locally([row.view(signed) ^ flip for row in rows], op, out.view(signed))
         out.view(signed).bitwise_xor_(flip)
         return
     working = _WIDER.get(dtype, dtype)
     if working is not dtype and out.is_cpu and out.ndim == 1 and len(out) > _BLOCK:
         for start in range(0, len(out), _BLOCK):
-            fold([row[start : start + _BLOCK] for row in rows], op, out[start : start + _BLOCK])
+            reduce_locally([row[start : start + _BLOCK] for row in rows], op, out[start : start + _BLOCK])
         return
     combine = _COMBINE[op]
     if dtype.is_complex:
@@ -78,11 +83,11 @@ def fold(rows: Sequence[torch.Tensor], op: str, out: torch.Tensor) -> None:
 
 def divide(total: torch.Tensor, count: int) -> None:
     real = torch.view_as_real(total) if total.is_complex() else total
-    real.div_(count if real.is_cpu else real.new_full((), count))  # CUDA would multiply by a number's inverse
+    real.div_(count if real.is_cpu else real.new_full((), count))  # for a Python number, CUDA multiplies by 1 / count
 
 
 def check_number(number: Number, op: str) -> Number:
-    """As one of Python's own four types."""
+    """Raises if `op` cannot take it. Returns it as a plain bool, int, float or complex."""
     if type(number) is float:
         return number
     if isinstance(number, complex):
@@ -93,8 +98,8 @@ def check_number(number: Number, op: str) -> Number:
     return number if isinstance(number, bool) else _within_int64(int(number))
 
 
-def fold_numbers(numbers: Sequence[Any], op: str) -> Number:
-    """In the widest type that any has. The result may be folded again, and is then to be `finished`."""
+def reduce_numbers(numbers: Sequence[Any], op: str) -> Number:
+    """Reduce in the widest type that any of them has. The result may be reduced again, before `finish_number`."""
     kinds = set(map(type, numbers))
     kind: type = complex if complex in kinds else float if float in kinds else int if int in kinds else bool
     if kind is bool and op not in ("sum", "mean"):
@@ -107,7 +112,7 @@ def fold_numbers(numbers: Sequence[Any], op: str) -> Number:
     return total
 
 
-def finished(total: Number, op: str, count: int) -> Number:
+def finish_number(total: Number, op: str, count: int) -> Number:
     if op == "mean":
         return total / count
     return _within_int64(total) if type(total) is int else total
@@ -120,11 +125,11 @@ def _within_int64(number: int) -> int:
 
 
 def _add_complex(left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
-    """torch's own multiplies by one first, which turns an infinite part into NaN in the other."""
+    """torch's complex add first multiplies by one, so an infinite real part makes the imaginary part NaN."""
     return torch.add(torch.view_as_real(left), torch.view_as_real(right), out=torch.view_as_real(out))
 
 
 def _multiply_complex(left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
-    """torch's own rounds differently at the end of a buffer than within it."""
+    """torch's complex multiply rounds the last elements of a buffer differently from the others."""
     real = left.real * right.real - left.imag * right.imag
     return torch.complex(real, left.real * right.imag + left.imag * right.real, out=out)

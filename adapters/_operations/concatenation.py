@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._base.backend import CPU
-from .._base.integers import check_dim, read_dim
-from .._base.schema import read_json
-from .._lanes.lane import Call
+from .._communicator.call import Call
+from .._errors.validation import read_json
+from .._transport.interface import CPU
 from .._values import arrays, tensors
 from .._values.nest import Nest
+from .._values.scalars import check_dim, read_dim
 from .arithmetic import check_number
 from .mismatch import mismatch, shorten
 
@@ -30,20 +30,20 @@ class _Piece(NamedTuple):
 _Layout = tuple[str, list[tuple[str, list[int], bool] | None]] | None
 
 
-class Join:
-    """Every member gets every `note`, so all of them see a misfit, and not only those that join."""
+class Concatenation:
+    """Every member receives every `metadata`, so that all of them raise for values that do not fit together."""
 
     def __init__(self, value: Any, dim: Any) -> None:
         self.dim = read_dim(dim)
         self._nest = None if value is None else Nest(value)
         layout = self._nest and [
             self._nest.outline("*" * len(self._nest.leaves)),
-            self._nest.each(self._describe),
+            self._nest.map(self._describe),
         ]
-        self.note = json.dumps(layout).encode()
+        self.metadata = json.dumps(layout).encode()
 
-    def check(self, call: Call, notes: Sequence[bytes]) -> None:
-        layouts = [read_json(note, _Layout, "a member's layout") for note in notes]
+    def check(self, call: Call, metadata: Sequence[bytes]) -> None:
+        layouts = [read_json(text, _Layout, "a member's layout") for text in metadata]
         if len({layout[0] for layout in layouts if layout}) > 1:
             outlines = shorten([layout[0] if layout else "" for layout in layouts])
             problem = "values that are joined along a dim need the same structure"
@@ -56,8 +56,8 @@ class Join:
                 problem = f"{place} needs one dtype, and shapes that differ only in dim {self.dim}"
                 raise mismatch(call, problem, [f"{piece.kind}{piece.shape}" if piece else "None" for piece in pieces])
 
-    def is_end_to_end(self, shape: Sequence[int]) -> bool:
-        """Whether such a piece, having passed `check`, is one stretch of the result's bytes."""
+    def is_contiguous_in_result(self, shape: Sequence[int]) -> bool:
+        """Whether such a piece, having passed `check`, is a contiguous part of the result."""
         return bool(shape) and 0 not in shape and self.dim % len(shape) == 0
 
     def apply(self, values: Sequence[Any]) -> Any:
@@ -110,7 +110,7 @@ class Join:
 
 
 def _tied(joined: Any, left_out: Sequence[Any]) -> Any:
-    """Requires grad if one of the empty pieces does."""
+    """`joined`, made to require grad if one of the empty pieces that were left out of it does."""
     tracked = [piece for piece in left_out if getattr(piece, "requires_grad", False)]
     if tracked and tensors.is_differentiable(joined) and not joined.requires_grad:
         return joined - tracked[0].real.sum().to(joined.device)

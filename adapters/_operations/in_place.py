@@ -2,73 +2,68 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from typing import Any
 
-from .._lanes.lane import LEAVES_RECORDED
-from .._lanes.watch import Watch
-from .._values import tensors
-from .._values.parcel import Body, Parcel
+from .._communicator.watchdog import Watchdog
+from .._values.message import NO_MESSAGE, Message, Payload
 from .._values.targets import Targets
-from . import opening, reducing
-from .arithmetic import result_dtype
-from .link import Link
-from .opening import NO_PARCEL, Opening
+from . import handshake
+from .channel import Channel
 from .operation import Operation
+from .plan import plan_for
+from .reduce_algorithms import reduce_in_chunks, reduce_payloads
 
 
 class _InPlace(Operation):
-    def __init__(self, value: Any) -> None:
-        self._value = list(value) if hasattr(value, "__next__") else value
-        self._targets = Targets(self._value)
-        self._was_written = True
-        self.leaves = [*map(tensors.spec, self._targets.tensors[:LEAVES_RECORDED])]
-        self.leaf_count = len(self._targets.tensors)
+    _needs_write_back = False
 
-    def communicate(self, watch: Watch) -> None:
-        with self._targets.writable():
-            self._fill(Link(watch))
+    def __init__(self, value: Any, checks: bool, op: str = "", deterministic: bool = False) -> None:
+        self._value = list(value) if hasattr(value, "__next__") else value
+        self._checks, self._op, self._deterministic = checks, op, deterministic
+        self._targets = targets = Targets(self._value)
+        self._plan = plan = plan_for(targets.nest, targets.specs, op, deterministic)
+        self.fields, self.leaves, self.leaf_count = plan.fields, plan.leaves, plan.leaf_count
+        for dtype, result, _, _, _ in plan.buckets:
+            if result is not dtype:
+                raise TypeError(f"the {op} of {dtype} is {result}, which cannot be put in place; use all_reduce")
 
     def result(self) -> Any:
-        if self._was_written:
+        if self._needs_write_back:
             self._targets.write_back()
         return self._value
 
-    @abstractmethod
-    def _fill(self, link: Link) -> None: ...
-
 
 class AllReduceInPlace(_InPlace):
-    def __init__(self, value: Any, op: str, *, deterministic: bool, checks: bool) -> None:
-        self._op = op
-        super().__init__(value)
-        self.terms = reducing.terms(self._targets.outline, op, deterministic)
-        self._deterministic = deterministic
-        self._checks = checks
-        self._buckets = reducing.buckets(self._targets.dense, self._targets.dense)
-        for dtype, *_ in self._buckets:
-            if (result := result_dtype(dtype, self._op)) is not dtype:
-                raise TypeError(f"the {self._op} of {dtype} is {result}, which cannot be put in place; use all_reduce")
-
-    def _fill(self, link: Link) -> None:
-        reducing.all_reduce(link, self._buckets, self._op, deterministic=self._deterministic, checks=self._checks)
+    def communicate(self, watchdog: Watchdog) -> None:
+        channel, plan, tensors = Channel(watchdog), self._plan, self._targets.load()
+        self._needs_write_back = tensors is not self._targets.tensors
+        if plan.host_bytes <= channel.eager_bytes and not channel.is_large:
+            in_order = tensors if len(plan.buckets) == 1 else [tensors[index] for index in plan.order]
+            payloads = handshake.exchange_payloads(channel, in_order, int(plan.host_bytes))
+            reduce_payloads(channel, payloads, plan.buckets, tensors, self._op)
+            return
+        if self._checks:
+            handshake.check(channel)
+        with self._targets.writable():
+            reduce_in_chunks(channel, plan.buckets, tensors, tensors, self._op, deterministic=self._deterministic)
 
 
 class BroadcastInPlace(_InPlace):
-    def __init__(self, value: Any, root: int, *, checks: bool) -> None:
-        super().__init__(value)
-        self.terms = {"value": self._targets.outline}
+    def __init__(self, value: Any, checks: bool, root: int) -> None:
+        super().__init__(value, checks)
         self._root = root
-        self._checks = checks
 
-    def _fill(self, link: Link) -> None:
-        body, root = Body.of(self._targets.dense), self._root
-        self._was_written = link.me != root
-        if not link.is_large and reducing.rides(body, link):
-            sinks = [body if member == root else NO_PARCEL.body for member in range(link.size)]
-            Opening(link, [Parcel(b"", body) if link.me == root else NO_PARCEL] * link.size).deliver(sinks, root)
+    def communicate(self, watchdog: Watchdog) -> None:
+        channel, tensors, root = Channel(watchdog), self._targets.load(), self._root
+        payload, is_root = Payload.of(tensors), channel.position == root
+        self._needs_write_back = tensors is not self._targets.tensors and not is_root
+        if self._plan.host_bytes <= channel.eager_bytes and not channel.is_large:
+            message = Message(b"", payload) if is_root else NO_MESSAGE
+            sinks = [payload if member == root else NO_MESSAGE.payload for member in range(channel.size)]
+            handshake.Handshake(channel, [message] * channel.size).receive_payloads(sinks, root)
             return
         if self._checks:
-            opening.check(link)
-        link.stream_broadcast(body.host, root)
-        link.stream_broadcast(body.device, root, on_device=True)
+            handshake.check(channel)
+        with self._targets.writable():
+            channel.broadcast(payload.host, root)
+            channel.broadcast(payload.device, root, on_device=True)

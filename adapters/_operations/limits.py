@@ -1,25 +1,28 @@
-"""The sizes at which the route changes. Every rank of a job must have the same."""
+"""The sizes at which the algorithm changes. They must be the same on every rank of a job."""
 
 from __future__ import annotations
 
-CHUNK = 16 << 20
-"""The most bytes that a rank passes to one primitive. It bounds scratch memory, and Horovod aborts at 2 GiB."""
+from .._communicator.matching import EAGER_CAPACITY
 
-OPENING = 256 << 10
-"""The most bytes that a rank receives with an opening, from all its peers together."""
+CHUNK = 16 << 20
+"""The most bytes that a rank passes to the transport at once. It bounds scratch memory, and Horovod aborts at 2 GiB."""
+
+EAGER = EAGER_CAPACITY
+"""The most bytes of eager data that a rank receives with a handshake, from all of its peers together."""
 
 PACKED = 64 << 10
-"""Between two ranks, buffers of fewer bytes are packed together. The others go from where they lie."""
+"""`send` packs tensors of fewer bytes together, and sends larger ones without a copy."""
 
-MOST_PEERS = 16
-"""In a larger group, a call avoids a message for each member where it can."""
+MAX_SMALL_GROUP = 16
+"""In a larger group, a call avoids sending a message to each member where it can."""
 
 BRANCHES = 8
-"""Of the tree in which such a group reduces what its backend cannot."""
+"""The fan-in of the tree in which a large group reduces what its backend cannot."""
 
-_LEAST_ROOM = 256
+_LEAST_EAGER = 256
 
 
-def room(size: int) -> int:
-    """How many bytes may ride with the opening, from one member to another."""
-    return max(OPENING // max(size - 1, 1), _LEAST_ROOM)
+def eager_bytes(group_size: int) -> int:
+    """How many bytes one member may send to another with the handshake."""
+    share = EAGER // (group_size - 1 or 1)
+    return share if share > _LEAST_EAGER else _LEAST_EAGER

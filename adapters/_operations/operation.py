@@ -1,38 +1,40 @@
-"""What every collective's task has."""
+"""The base class of every collective, send and recv."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 
-from .._lanes.lane import LeafSpec
-from .._lanes.watch import Watch
+from .._communicator.call import LeafSpec
+from .._communicator.signature import Fields
+from .._communicator.watchdog import Watchdog
 
 
 class Operation(ABC):
-    """Built on the caller's thread, where it refuses bad arguments, and then run as a lane's `Task`."""
+    """The constructor runs on the caller's thread, and raises for bad arguments. It must not read tensors' elements,
+    which an earlier async call may still be writing. `communicate` and `result` run when the call's turn comes.
+    """
 
-    terms: Mapping[str, str] = MappingProxyType({})
+    fields: Fields = ()  # what the members must agree on, besides the collective, the root and the order of ranks
 
-    # For the flight recorder, which needs only the first few.
+    # For the flight recorder: the first few leaves, and how many there are.
     leaves: Sequence[LeafSpec] = ()
     leaf_count = 0
 
-    # For autograd. Of the inputs, only those that it is to follow require grad.
+    # For autograd.
     is_differentiable: ClassVar[bool] = False
-    inputs: Sequence[torch.Tensor] = ()
-    outputs: Sequence[torch.Tensor] = ()  # once it has run: the tensors of its result that must require grad
+    inputs: Sequence[torch.Tensor] = ()  # those that autograd should not follow are detached
+    outputs: Sequence[torch.Tensor] = ()  # after `communicate`: the tensors of the result that must require grad
 
     @abstractmethod
-    def communicate(self, watch: Watch) -> None: ...
+    def communicate(self, watchdog: Watchdog) -> None: ...
 
     def result(self) -> Any:
         return None
 
     def finish(self, result: Any) -> Any:
-        """What is left to do, if there are `outputs`, once they have joined the graph."""
+        """If there are `outputs`, this is applied to the result once they are part of the autograd graph."""
         return result

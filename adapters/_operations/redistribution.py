@@ -1,45 +1,48 @@
 """From one layout of a value to another.
 
-The opening tells everyone the source's shapes, and brings the value's structure from its first rank.
-If a function places the destination, a second one tells everyone what it said.
+The handshake tells every rank the shapes of the source's pieces, and brings the value's structure from the first
+source rank. If a function gives the destination's placements, a second handshake tells every rank what it returned.
 
-A small move is then done in one round if it is like the last between those layouts: each rank sends its data
-with the opening on that guess, and it counts if all have guessed right.
+A small redistribution usually repeats the previous one between the same layouts. So each rank guesses that it does, and
+sends its data eagerly along the previous routes. If all have guessed right, the call is done in one round.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .._base.errors import summarize
-from .._lanes.lane import LEAVES_RECORDED
-from .._lanes.watch import Watch
+from .._cache import Cache
+from .._communicator.call import LEAVES_RECORDED
+from .._communicator.watchdog import Watchdog
+from .._environment.signals import reraise_if_from_handler
+from .._errors.wording import summarize
 from .._layouts.placements import Grid, Partial, Placements, Replicate
 from .._layouts.schedule import Route
 from .._values import tensors
-from .._values.decoding import Arrival
-from .._values.encoding import encode
+from .._values.decoding import Decoder
+from .._values.encoding import NOTHING, encode
+from .._values.message import NO_MESSAGE, Message, Payload
 from .._values.nest import Nest, Path
-from .._values.parcel import Body, Parcel
-from . import survey
-from .link import Link
+from . import shard_metadata
+from .channel import Channel
+from .handshake import Handshake
 from .mismatch import mismatch
-from .opening import NO_PARCEL, Opening
 from .operation import Operation
-from .relocation import messages_in_advance, relocate
+from .shard_transfer import eager_messages, transfer_shards
 
 Placer = Callable[[Path, int], Placements]
 
-_GUESS = b"guess"  # no skeleton's head starts so
-_Memory = list[tuple[bytes, tuple[Route, ...]]]
+_GUESS = b"guess"  # starts the header of a guessed message, and no encoded value's
+_Guess = tuple[bytes, tuple[Route, ...]]
+
+_previous: Cache[_Guess] = Cache()
 
 
 class Side(NamedTuple):
-    """A layout, checked."""
+    """A `Layout`, with a function's placements checked as it returns them."""
 
     grid: Grid
     placements: Placements | Placer
@@ -50,7 +53,7 @@ class Side(NamedTuple):
         return self.placements(path, ndim) if ndim else (Replicate(),) * len(self.grid.shape)
 
     def __str__(self) -> str:
-        placements = "a function says" if callable(self.placements) else survey.show(self.placements)
+        placements = "a function says" if callable(self.placements) else shard_metadata.show(self.placements)
         return f"{self.grid.nested()} as {placements}"
 
 
@@ -61,57 +64,64 @@ class Redistribution(Operation):
     def __init__(self, value: Any, src: Side, dst: Side, grad: Side | None, me: int, *, allow_pickle: bool) -> None:
         self._src, self._dst, self._grad, self._me = src, dst, grad, me
         self._allow_pickle = allow_pickle
-        self.terms = {"src": str(src), "dst": str(dst)} | ({"grad": str(grad)} if grad else {})
+        self.fields = (("src", str(src)), ("dst", str(dst)), *([("grad", str(grad))] if grad else []))
         self._has_function = callable(dst.placements) or callable((grad or dst).placements)
         if not callable(dst.placements):
             _refuse_partial(dst.placements)
-        # Outside the source a value may be an earlier call's empty result, through which backward has to pass.
+        # Even outside the source the value is an input: backward must reach the call that produced it.
         nest = Nest(value)
         self.is_source = me in src.grid.ranks
-        self.inputs = [each for each in nest.each(_input) if each is not None]
+        self.inputs = [each for each in nest.map(_input) if each is not None]
         self._nest = nest if self.is_source else None
-        self._note, self._skeleton = b"", NO_PARCEL
+        self._metadata, self._skeleton = b"", NOTHING
         if self.is_source:
             self._describe(nest)
 
-    def communicate(self, watch: Watch) -> None:
-        link = Link(watch)
-        first = watch.call.ranks.index(self._src.grid.ranks[0])
+    def communicate(self, watchdog: Watchdog) -> None:
+        channel = Channel(watchdog)
+        first = watchdog.call.group.ranks.index(self._src.grid.ranks[0])
         pieces = [tensors.plain(each) for each in self.inputs]
-        # Each placement is in the terms or in a note, unless a function says it after the opening.
-        may_guess = not (self._skeleton.head or self._has_function)
-        memory = _memory(self._me, self._note, *self.terms.values())
-        guess = _guessed_parcels(link, memory, pieces) if may_guess else None
-        opening = Opening(link, guess or [self._skeleton if link.me == first else NO_PARCEL] * link.size, self._note)
-        self._receive_skeleton(link, opening, first)
-        notes = dict(zip(watch.call.ranks, opening.notes, strict=True))
+        # A guess needs every placement to be known beforehand, and the handshake's messages to be free.
+        may_guess = not (self._skeleton.header or self._has_function)
+        key = (self._me, self._metadata, self.fields)
+        previous = _previous.get(key)
+        guess = _guessed_messages(channel, previous, pieces) if previous and may_guess else None
+        skeleton = self._skeleton.message() if channel.position == first else NO_MESSAGE
+        handshake = Handshake(channel, guess or [skeleton] * channel.size, self._metadata)
+        self._receive_skeleton(channel, handshake, first, skeleton)
+        metadata = dict(zip(channel.call.group.ranks, handshake.metadata, strict=True))
         try:
-            found = survey.survey(self._src.grid, tuple(notes[rank] for rank in self._src.grid.ranks))
-            there, self.back = survey.routes(found, self._dst.grid, self._wishes(link, found))
-        except survey.MisfitError as misfit:
-            where = "" if misfit.leaf is None or self._frame.is_leaf else f" (at {self._frame.place(misfit.leaf)})"
-            had = [misfit.had.get(rank, "") for rank in watch.call.ranks]
-            raise mismatch(watch.call, f"{misfit.problem}{where}", had) from None
+            found = shard_metadata.read_source_layout(
+                self._src.grid, tuple(metadata[rank] for rank in self._src.grid.ranks)
+            )
+            there, self.back = shard_metadata.routes(found, self._dst.grid, self._targets(channel, found))
+        except shard_metadata.MisfitError as misfit:
+            where = (
+                "" if misfit.leaf is None or self._structure.is_leaf else f" (at {self._structure.place(misfit.leaf)})"
+            )
+            had = [misfit.had.get(rank, "") for rank in watchdog.call.group.ranks]
+            raise mismatch(watchdog.call, f"{misfit.problem}{where}", had) from None
         self._sources = found.sources
-        memory[:] = [(_GUESS + found.digest, there)]
-        self._results = relocate(
-            link, there, pieces, opening if set(opening.heads) == {_GUESS + found.digest} else None
-        )
+        header = _GUESS + found.digest
+        if previous != (header, there):
+            _previous.put(key, (header, there), found.size + 1000 * len(there) * channel.size)
+        all_guessed_right = set(handshake.headers) == {header}
+        self._results = transfer_shards(channel, there, pieces, handshake if all_guessed_right else None)
         self.tracked, self.there = found.tracked, tuple(there[index] for index in found.tracked)
         self.outputs = [self._results[index] for index in found.tracked]
 
     def result(self) -> Any:
         if self._unreadable:
             raise self._unreadable
-        leaves = list(self._frame.leaves)
+        leaves = list(self._structure.leaves)
         for source, result in zip(self._sources, self._results, strict=True):
             leaves[source.leaf] = result
-        return (self._nest or self._frame).rebuild(leaves)
+        return (self._nest or self._structure).rebuild(leaves)
 
     def _describe(self, nest: Nest) -> None:
         is_tensor = [isinstance(leaf, torch.Tensor) for leaf in nest.leaves]
         leaves = list(zip(nest.leaves, is_tensor, nest.paths(), strict=True))
-        self._note = survey.describe_holding(
+        self._metadata = shard_metadata.describe_source(
             nest, [self._src.place(path, leaf.ndim) if wanted else None for leaf, wanted, path in leaves]
         )
         self.leaves, self.leaf_count = [tensors.spec(each) for each in self.inputs[:LEAVES_RECORDED]], len(self.inputs)
@@ -120,52 +130,49 @@ class Redistribution(Operation):
             skeleton = nest.rebuild(None if wanted else leaf for leaf, wanted, _ in leaves)
             self._skeleton = encode(skeleton, allow_pickle=self._allow_pickle)
 
-    def _receive_skeleton(self, link: Link, opening: Opening, first: int) -> None:
-        """The value with None for its tensors. Without one, it is a lone tensor or like this rank's own."""
-        if not opening.heads[first] or opening.heads[first].startswith(_GUESS):
-            self._frame = self._nest or Nest(None)
+    def _receive_skeleton(self, channel: Channel, handshake: Handshake, first: int, own: Message) -> None:
+        """The skeleton is the value with None for its tensors. None is sent if every rank knows the structure."""
+        if not handshake.headers[first] or handshake.headers[first].startswith(_GUESS):
+            self._structure = self._nest or Nest(None)
             return
-        arrival = Arrival(opening.heads[first], opening.most_bytes_from(first), link.accelerator)
-        opening.deliver([arrival.body if each == first else NO_PARCEL.body for each in range(link.size)], first)
-        if link.me == first:
-            arrival.body.copy_from(self._skeleton.body)
+        decoder = Decoder(handshake.headers[first])
+        decoder.allocate(handshake.max_bytes_from(first), channel.accelerator)
+        sinks = [decoder.payload if member == first else NO_MESSAGE.payload for member in range(channel.size)]
+        handshake.receive_payloads(sinks, first)
+        if channel.position == first:
+            decoder.payload.copy_from(own.payload)
         try:
-            self._frame = Nest(arrival.value(allow_pickle=self._allow_pickle, records=self._skeleton.records))
-        except Exception as error:  # this rank's own affair, once it has done its part
-            self._frame, self._unreadable = Nest(None), error
+            self._structure = Nest(decoder.value(self._allow_pickle, self._skeleton.local_classes))
+        except Exception as error:  # raised later, once this rank has done its part for the others
+            reraise_if_from_handler(error)
+            self._structure, self._unreadable = Nest(None), error
 
-    def _wishes(self, link: Link, found: survey.Survey) -> tuple[survey.Wish, ...]:
+    def _targets(self, channel: Channel, found: shard_metadata.SourceLayout) -> tuple[shard_metadata.Target, ...]:
         if not self._has_function:
             return ((self._dst.place((), 0), (self._grad or self._dst).place((), 0)),) * len(found.sources)
-        note = survey.describe_wishes(self._own_wishes(found)) if self._me in self._dst.grid.ranks else b""
-        notes = zip(link.watch.call.ranks, Opening(link, note=note).notes, strict=True)
-        return survey.agreed_wishes(found, {rank: note for rank, note in notes if note})
+        own = shard_metadata.describe_targets(self._own_targets(found)) if self._me in self._dst.grid.ranks else b""
+        metadata = zip(channel.call.group.ranks, Handshake(channel, metadata=own).metadata, strict=True)
+        return shard_metadata.agreed_targets(found, {rank: text for rank, text in metadata if text})
 
-    def _own_wishes(self, found: survey.Survey) -> Sequence[survey.Wish] | str:
+    def _own_targets(self, found: shard_metadata.SourceLayout) -> Sequence[shard_metadata.Target] | str:
         if self._unreadable:
             return summarize(self._unreadable)
-        paths, wishes = self._frame.paths(), []
+        paths, targets = self._structure.paths(), []
         try:
             for source in found.sources:
                 leaf = (paths[source.leaf], len(source.tiling.box))
                 wanted = _refuse_partial(self._dst.place(*leaf))
-                wishes.append((wanted, self._grad.place(*leaf) if self._grad else wanted))
+                targets.append((wanted, self._grad.place(*leaf) if self._grad else wanted))
         except Exception as error:
+            reraise_if_from_handler(error)
             return summarize(error)
-        return wishes
+        return targets
 
 
-@functools.lru_cache(32)
-def _memory(*call: object) -> _Memory:
-    """Holds the head and routes of the last such call, if there was one."""
-    return []
-
-
-def _guessed_parcels(link: Link, memory: _Memory, pieces: Sequence[torch.Tensor]) -> list[Parcel] | None:
-    for head, routes in memory.copy():
-        if messages := messages_in_advance(link, routes, pieces):
-            return [Parcel(head, Body([message], [])) for message in messages]
-    return None
+def _guessed_messages(channel: Channel, previous: _Guess, pieces: Sequence[torch.Tensor]) -> list[Message] | None:
+    header, routes = previous
+    payloads = eager_messages(channel, routes, pieces)
+    return [Message(header, Payload([payload], [])) for payload in payloads] if payloads else None
 
 
 def _input(leaf: Any) -> torch.Tensor | None:

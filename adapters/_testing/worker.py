@@ -24,7 +24,7 @@ import pytest
 from _pytest.assertion.rewrite import rewrite_asserts
 
 from .._api import lifecycle
-from .._base import threads
+from .._concurrency import thread_pool
 from . import rank
 from .request import Request
 
@@ -72,7 +72,7 @@ def _serve(address: str) -> None:
     running_with: Any = {}
     rank.number, rank.size, rank.connection = lifecycle.rank(), lifecycle.world_size(), Client(address)
     rank.connection.send((rank.number, os.getpid()))
-    threads.start("watchdog", _end_with_pytest)
+    thread_pool.submit(_end_with_pytest, long_lived=True)
     while request := rank.connection.recv():
         try:
             with request.surroundings.adopted():

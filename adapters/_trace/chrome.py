@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .._base.errors import show_group
+from .._errors.wording import show_group
 from .analysis import Run
 from .files import Trace
 from .report import describe

@@ -8,8 +8,8 @@ import secrets
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypedDict
 
-from .._base.errors import MalformedError
-from .._base.schema import check, read_json
+from .._errors.classes import MalformedError
+from .._errors.validation import convert, read_json
 
 FORMAT = "rankgroup-trace"
 VERSION = 1
@@ -27,8 +27,8 @@ class Record(TypedDict):
     """One call. Ranks are world ranks, and times are seconds since the epoch."""
 
     group: str
-    making: str | None  # numbers start again with each
-    number: int  # 0 if it has none: it is queued, or only makes the group
+    making: str | None  # the generation of the group; numbers start again with each
+    number: int  # 0 if it has none: it is queued, or only creates the group
     ranks: list[int]
     operation: str
     arguments: dict[str, str]
@@ -78,10 +78,10 @@ def read(path: Path) -> Trace:
         trace: Trace = read_json(start + file.read(), dict[str, Any], "it is cut short or damaged: it")
     if trace.get("format") != FORMAT:
         raise MalformedError("it is not a rankgroup trace")
-    check(trace.get("version"), int, "its version")
+    convert(trace.get("version"), int, "its version")
     if trace["version"] > VERSION:
         raise MalformedError(f"it has format version {trace['version']}, which needs a newer rankgroup")
-    check(trace, Trace, "it")
+    convert(trace, Trace, "it")
     times = [t or 0 for call in trace["calls"] for t in (call["called"], call["began"], call["met"], call["ended"])]
     if not all(0 <= moment < 1e12 for moment in (trace["written"], *times)):
         raise MalformedError("its times are not times")

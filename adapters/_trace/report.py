@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from .._base.errors import name_ranks, show_group
-from .._base.sites import Site
+from .._errors.call_site import Site
+from .._errors.wording import name_ranks, show_group
 from .analysis import Match, Run, absent_from, started
 from .files import Leaf, Record
 

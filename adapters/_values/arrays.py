@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from .._base.buffers import NOTHING
+from .._transport.interface import EMPTY
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -18,16 +18,16 @@ _DTYPE_TEXT = re.compile(r"[<>|][biufcmMSUV]\d+(\[\w+\])?|\[.*\]")
 
 
 def is_numpy(leaf: object) -> bool:
-    """Other subclasses, such as masked arrays, are more than their elements."""
+    """Whether it can be sent as raw bytes. Subclasses such as masked arrays hold more than their elements."""
     if isinstance(leaf, np.generic):
         return leaf.dtype.itemsize > 0 and not isinstance(leaf, np.str_ | np.bytes_) and _has_text(leaf.dtype)
     return isinstance(leaf, np.ndarray) and type(leaf) in (np.ndarray, np.memmap) and _has_text(leaf.dtype)
 
 
-def raw(leaf: Array | np.generic) -> torch.Tensor:
+def as_bytes(leaf: Array | np.generic) -> torch.Tensor:
     """The bytes: a view of an array that is contiguous and writable, else a copy."""
     array = np.require(np.asarray(leaf), requirements=["C", "W"])
-    return torch.from_numpy(array.reshape(-1).view(np.uint8)) if array.nbytes else NOTHING
+    return torch.from_numpy(array.reshape(-1).view(np.uint8)) if array.nbytes else EMPTY
 
 
 def to_tensor(leaf: Array | np.generic) -> torch.Tensor:
@@ -35,8 +35,8 @@ def to_tensor(leaf: Array | np.generic) -> torch.Tensor:
         raise TypeError(f"NumPy's {leaf.dtype} cannot be reduced; convert it with .astype()")
     dtype = getattr(torch, leaf.dtype.name)
     if leaf.size == 0:
-        return torch.empty(leaf.shape, dtype=dtype, device=NOTHING.device)
-    return raw(leaf.astype(leaf.dtype.newbyteorder("="), copy=False)).view(dtype).view(leaf.shape)
+        return torch.empty(leaf.shape, dtype=dtype, device=EMPTY.device)
+    return as_bytes(leaf.astype(leaf.dtype.newbyteorder("="), copy=False)).view(dtype).view(leaf.shape)
 
 
 def like(leaf: Array | np.generic, tensor: torch.Tensor) -> Any:
@@ -62,7 +62,7 @@ def dtype_from_text(text: str) -> np.dtype[Any]:
 
 
 def _has_text(dtype: np.dtype[Any]) -> bool:
-    """Object dtypes have none, nor have those that other packages add."""
+    """Whether the dtype can be written in a header. Object dtypes cannot, nor can those that other packages add."""
     try:
         return (dtype.kind in "biufc" and dtype.isbuiltin == 1) or dtype_from_text(dtype_to_text(dtype)) == dtype
     except (TypeError, ValueError):

@@ -1,8 +1,9 @@
 """Any value as a JSON header and raw buffers.
 
-The header is `[tree, buffers, tracked]`. Each buffer is `[kind, dtype, shape]`, where the kind is a torch
-device type, "array" or "scalar" (NumPy) or "bytes". In the tree, None, bools, floats, strings and small ints
-stand for themselves, and all else is a list that starts with a tag. `tracked` numbers the buffers that require grad.
+The header is `[tree, buffers, tracked]`. Each buffer is `[kind, dtype, shape]`, where the kind is a torch device type,
+"array" or "scalar" (NumPy), or "bytes". `tracked` holds the indices of the buffers that require grad. In the tree,
+None, bools, finite floats, short ASCII strings, small ints and dicts of strings and numbers by name are plain JSON.
+Anything else is a list that starts with a tag.
 """
 
 from __future__ import annotations
@@ -10,29 +11,54 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
-import json
+import math
 import pickle
 import sys
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
-from .._base.buffers import from_bytes
-from .._base.errors import summarize
+from .._environment.signals import reraise_if_from_handler
+from .._errors.wording import summarize
+from .._transport.buffers import from_bytes
 from . import arrays, tensors
+from .message import NO_PAYLOAD, Message, Payload
 from .nest import MAX_DEPTH, Nest
-from .parcel import Body, Parcel
 
 _LONGEST_INLINE_STRING = 4096
 
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_NAMES = frozenset([str])
+_LITERALS = frozenset([str, int, float, bool])
+_CONTAINERS = frozenset([list, tuple, dict, OrderedDict])
 
 
-def encode(value: Any, *, allow_pickle: bool, track: bool = False) -> Parcel:
-    """Raises `TypeError` for what cannot be sent. The buffers are views of the value where possible."""
+class Encoded(msgspec.Struct):
+    """A value that has been checked and described. Its tensors have not been read yet."""
+
+    header: bytes
+    tensors: Sequence[torch.Tensor]  # one for each buffer
+    specs: Sequence[Sequence[Any]]  # each buffer's kind, dtype and shape, as in the header
+    tracked: Sequence[torch.Tensor]  # those that the header marks as requiring grad
+    local_classes: Mapping[str, type]  # the dataclasses and named tuples in it that pickle cannot find by name
+
+    def message(self) -> Message:
+        """This copies tensors that are not contiguous, so call it only once earlier calls have written to them."""
+        return Message(self.header, Payload.of(map(tensors.dense, self.tensors)) if self.tensors else NO_PAYLOAD)
+
+
+NOTHING = Encoded(b"", (), (), (), {})
+"""What a member sends where it has no value to send."""
+
+
+def encode(value: Any, *, allow_pickle: bool, track: bool = False) -> Encoded:
+    """Raises `TypeError` for what cannot be sent. With `track`, the header says which tensors require grad."""
+    if type(value) is dict and (text := _as_json_object(value)):
+        return Encoded(b"[%b,[],[]]" % text, (), (), (), NOTHING.local_classes)
     encoder = _Encoder(allow_pickle)
     try:
         tree = encoder.node(value, 0)
@@ -40,11 +66,27 @@ def encode(value: Any, *, allow_pickle: bool, track: bool = False) -> Parcel:
         encoder = _Encoder(allow_pickle)
         tree = encoder.pickled(value, f"a value that holds itself, or is nested more than {MAX_DEPTH} deep,")
     tracked = encoder.tracked if track else {}
-    head = _to_json([tree, encoder.specs, list(tracked)]).encode()
-    return Parcel(head, encoder.body, encoder.records, encoder.specs, list(tracked.values()))
+    header = _to_json([tree, encoder.specs, [*tracked]])
+    return Encoded(header, encoder.tensors, encoder.specs, [*tracked.values()], encoder.local_classes)
 
 
-def _local_record_name(candidate: object) -> str | None:
+_to_json = msgspec.json.Encoder().encode
+
+
+def _as_json_object(value: dict[Any, Any]) -> bytes | None:
+    """A dict of strings and numbers by name, such as metrics, is written and read without a Python call per item."""
+    if _NAMES.issuperset(map(type, value)) and _LITERALS.issuperset(map(type, value.values())):
+        try:
+            text = _to_json(value)
+        except ValueError as error:  # a lone surrogate, or an int of thousands of digits
+            reraise_if_from_handler(error)
+            return None
+        if b"null" not in text:  # which is also how NaN and infinities are written
+            return text
+    return None
+
+
+def _local_class_name(candidate: object) -> str | None:
     """For a dataclass or named tuple that pickle cannot find, because a function defined it."""
     if not isinstance(candidate, type) or not (dataclasses.is_dataclass(candidate) or hasattr(candidate, "_make")):
         return None
@@ -62,52 +104,57 @@ class _Encoder:
     def __init__(self, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
         self.specs: list[Sequence[Any]] = []
-        self.body = Body([], [])
-        self.records: dict[str, type] = {}
+        self.tensors: list[torch.Tensor] = []
+        self.local_classes: dict[str, type] = {}
         self.tracked: dict[int, torch.Tensor] = {}
-        self.leaves: set[int] = set()  # the ids of those in containers that are pickled
-        self._seen: dict[int, tuple[int, object]] = {}  # the object is held so that its id stays its own
+        self.leaves: set[int] = set()  # the ids of the leaves of containers that are pickled
+        self._seen: dict[int, tuple[int, object]] = {}  # by id; the object is kept, so that its id is not reused
 
     def node(self, value: Any, depth: int) -> Any:
         kind = type(value)
-        if value is None or kind is bool or kind is float:
-            return value
-        if kind is int:
-            return value if value.bit_length() <= 64 else ["int", hex(value)]
         if kind is str and value.isascii() and len(value) <= _LONGEST_INLINE_STRING:
             return value
+        if kind is float:
+            return value if math.isfinite(value) else ["float", value.hex()]
+        if kind is int:
+            return value if value.bit_length() < 64 else ["int", hex(value)]
+        if value is None or kind is bool:
+            return value
+        if kind in _CONTAINERS:
+            return self._container(value, depth)
         if (index := self.buffer(value)) is not None:
             return ["buffer", index]
         if kind is complex:
-            return ["complex", value.real, value.imag]
+            return ["complex", value.real.hex(), value.imag.hex()]
         if kind in (str, np.str_):
             return [kind.__name__, self._bytes(value.encode(errors="surrogatepass"))]
         if kind in (bytes, bytearray, np.bytes_):
             return [kind.__name__, self._bytes(value)]
-        if kind in (list, tuple):
-            items = value
-        elif kind in (dict, OrderedDict):
-            items = [item for pair in value.items() for item in pair]
-            if kind is OrderedDict:
-                items.append(vars(value))  # where a state dict keeps its version numbers
-        else:
-            return self.pickled(value, f"a {kind.__name__}")
+        return self.pickled(value, f"a {kind.__name__}")
+
+    def _container(self, value: Any, depth: int) -> Any:
         if depth >= MAX_DEPTH:
             raise _TooDeepError
-        return [kind.__name__, *[self.node(item, depth + 1) for item in items]]
+        kind = type(value)
+        if kind is dict and (text := _as_json_object(value)):
+            return msgspec.Raw(text)
+        items = value if kind is list or kind is tuple else chain.from_iterable(value.items())
+        if kind is OrderedDict:
+            items = [*items, vars(value)]  # a state dict keeps its version numbers in an attribute
+        return [kind.__name__, *map(self.node, items, repeat(depth + 1))]
 
     def buffer(self, leaf: Any) -> int | None:
-        """The number of a tensor's or array's buffer. One that appears twice travels once."""
+        """The index of a tensor's or array's buffer; None for anything else. One that appears twice is sent once."""
         if id(leaf) in self._seen:
             return self._seen[id(leaf)][0]
         if isinstance(leaf, torch.Tensor):
-            tensor = tensors.admitted(leaf)
-            index = self._add(tensors.spec(tensor), tensors.dense(tensor))
+            tensor = tensors.checked(leaf)
+            index = self._add(tensors.spec(tensor), tensor)
             if leaf.requires_grad:
                 self.tracked[index] = leaf
         elif arrays.is_numpy(leaf):
             kind = "scalar" if isinstance(leaf, np.generic) else "array"
-            index = self._add([kind, arrays.dtype_to_text(leaf.dtype), leaf.shape], arrays.raw(leaf))
+            index = self._add([kind, arrays.dtype_to_text(leaf.dtype), leaf.shape], arrays.as_bytes(leaf))
         else:
             return None
         self._seen[id(leaf)] = (index, leaf)
@@ -119,12 +166,13 @@ class _Encoder:
                 f"{what} can be sent only as a pickle, and allow_pickle is False; "
                 "use tensors, arrays, numbers, strings, bytes, None, dicts, lists and tuples"
             )
-        with contextlib.suppress(TypeError):  # too deep a nest
+        with contextlib.suppress(TypeError):  # it is nested too deeply to search
             self.leaves |= set(map(id, Nest(value).leaves))
         file = io.BytesIO()
         try:
             _Pickler(file, self).dump(value)
         except Exception as error:
+            reraise_if_from_handler(error)
             raise TypeError(f"{what} cannot be pickled, so it cannot be sent ({summarize(error)})") from error
         return ["pickle", self._bytes(file.getbuffer())]
 
@@ -133,7 +181,7 @@ class _Encoder:
         return self._add(["bytes", "|u1", [len(data)]], from_bytes(writable))
 
     def _add(self, spec: Sequence[Any], data: torch.Tensor) -> int:
-        (self.body.host if data.is_cpu else self.body.device).append(data)
+        self.tensors.append(data)
         self.specs.append(spec)
         return len(self.specs) - 1
 
@@ -147,8 +195,8 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, obj: Any) -> int | str | None:
         if isinstance(obj, torch.nn.Parameter) and id(obj) not in self._encoder.leaves:
-            return None  # it pickles itself around a plain tensor, and so a module stays a module
-        if name := _local_record_name(obj):
-            self._encoder.records[name] = obj
+            return None  # a Parameter pickles itself around a plain tensor, so a module's parameters stay Parameters
+        if name := _local_class_name(obj):
+            self._encoder.local_classes[name] = obj
             return name
         return self._encoder.buffer(obj)

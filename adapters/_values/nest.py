@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from .._cache import Cache
+from .._environment.signals import reraise_if_from_handler
 
 MAX_DEPTH = 64
 
@@ -18,7 +20,7 @@ Path = tuple[Any, ...]
 """The keys, indices and field names that lead to a leaf."""
 
 _LEAVES = (torch.Tensor, float, int, np.ndarray, np.generic, str, bytes, bytearray, type(None), type)
-_COMMON = frozenset([*_LEAVES, torch.nn.Parameter])  # found sooner than by isinstance
+_COMMON = frozenset([*_LEAVES, torch.nn.Parameter])  # a faster test than isinstance
 
 
 class _Branch(NamedTuple):
@@ -26,7 +28,7 @@ class _Branch(NamedTuple):
     keys: Sequence[Any]
     children: list[_Branch | None]  # None stands for the next leaf
     opener: str
-    labels: Sequence[str]
+    labels: tuple[str, ...]
     closer: str
 
 
@@ -35,6 +37,7 @@ class Nest:
 
     def __init__(self, value: Any, *, iterables: bool = False) -> None:
         self.leaves: list[Any] = []
+        self.structure: list[Hashable] = []  # a cheap key for caches: equal only if the outlines are
         self._iterables = iterables
         (self._root,) = self._take_apart([value], 0)
 
@@ -53,12 +56,13 @@ class Nest:
         """A new value with this structure, these leaves, and the same container types."""
         return _rebuild(self._root, iter(leaves))
 
-    def each(self, convert: Callable[[Any], Any]) -> list[Any]:
-        """Convert every leaf. A refusal is raised again with the leaf's place."""
+    def map(self, convert: Callable[[Any], Any]) -> list[Any]:
+        """Convert every leaf. An error gets the leaf's place added to its message."""
         converted: list[Any] = []
         try:
             converted.extend(map(convert, self.leaves))
         except (TypeError, ValueError, OverflowError) as error:
+            reraise_if_from_handler(error)
             if self._root is not None:
                 error.args = (f"{error} (at {self.place(len(converted))})",)
             raise
@@ -69,7 +73,7 @@ class Nest:
         return list(_places(self._root, "value"))[index]
 
     def _take_apart(self, values: list[Any], depth: int) -> list[_Branch | None]:
-        """Replace each value by its branch."""
+        """Replace each value by its branch, or by None if it is a leaf."""
         if depth > MAX_DEPTH and values:
             raise TypeError(f"the value holds itself, or is nested more than {MAX_DEPTH} deep; flatten it")
         for index, value in enumerate(values):
@@ -77,40 +81,45 @@ class Nest:
             if branch is None:
                 self.leaves.append(value)
             else:
+                self.structure.append((depth, len(self.leaves), branch.opener, branch.labels))
                 self._take_apart(branch.children, depth + 1)
         return values
 
     def _open(self, value: Any) -> _Branch | None:
-        """A branch whose children are still the container's own."""
+        """The branch for a container, with its items as children; None for a leaf."""
         if isinstance(value, Mapping):
-            keys, labels = (_ordered_names if set(map(type, value)) == {str} else _ordered)(tuple(value))
+            keys, labels = _sorted_keys(tuple(value))
             return _Branch(value, keys, [value[key] for key in keys], "{", labels, "}")
         if dataclasses.is_dataclass(value):
             fields = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         elif isinstance(value, tuple) and hasattr(value, "_fields"):
             fields = list(value._fields)
         else:
-            if self._iterables and isinstance(value, Iterable) and not isinstance(value, Set):
+            if self._iterables and isinstance(value, Iterable) and not isinstance(value, Set | range):
                 value = list(value)
             if not isinstance(value, list | tuple):
                 return None
             opener, closer = "[]" if isinstance(value, list) else "()"
-            return _Branch(value, range(len(value)), list(value), opener, [""] * len(value), closer)
+            return _Branch(value, range(len(value)), list(value), opener, ("",) * len(value), closer)
         children = [getattr(value, name) for name in fields]
-        return _Branch(value, fields, children, f"{type(value).__name__}(", [f"{name}=" for name in fields], ")")
+        return _Branch(value, fields, children, f"{type(value).__name__}(", tuple(f"{name}=" for name in fields), ")")
 
 
-def _ordered(keys: tuple[Any, ...]) -> tuple[Sequence[Any], Sequence[str]]:
-    """The keys, and their labels."""
+_sorted_names: Cache[tuple[Sequence[Any], tuple[str, ...]]] = Cache()
+
+
+def _sorted_keys(keys: tuple[Any, ...]) -> tuple[Sequence[Any], tuple[str, ...]]:
+    """A mapping's keys in an order that does not depend on insertion, and their labels for the outline."""
+    are_names = set(map(type, keys)) == {str}  # others may be equal though their types differ, or hold much memory
+    if are_names and (found := _sorted_names.get(keys)):
+        return found
     labelled = sorted(((f"{_key_text(key)}: ", key) for key in keys), key=lambda pair: pair[0])
-    return [key for _, key in labelled], [label for label, _ in labelled]
-
-
-_ordered_names = functools.lru_cache(256)(_ordered)
+    found = [key for _, key in labelled], tuple(label for label, _ in labelled)
+    return _sorted_names.put(keys, found, 160 * len(keys) + 2 * sum(map(len, keys))) if are_names else found
 
 
 def _key_text(key: Any) -> str:
-    """The same for equal keys, in every process."""
+    """Text that is the same for equal keys, in every process."""
     if type(key) is str:
         return repr(key)
     if isinstance(key, tuple):
@@ -158,8 +167,8 @@ def _rebuild(branch: _Branch | None, leaves: Iterator[Any]) -> Any:
         return original | dict(zip(branch.keys, items, strict=True))
     if isinstance(original, tuple):
         return getattr(original, "_make", type(original))(items)
-    # A copy keeps whatever else the container has: its key order, a default factory, other attributes.
-    # That of an unknown mapping might share its items with the original.
+    # Copying keeps whatever else the container has: its key order, a default factory, other attributes.
+    # An unknown kind of mapping becomes a dict instead, because its copy might share storage with the original.
     unknown = isinstance(original, Mapping) and not isinstance(original, dict | UserDict)
     result: Any = dict(original) if unknown else copy.copy(original)
     if getattr(original, "__dict__", None) is original:  # a dict whose items are its attributes

@@ -1,9 +1,8 @@
-"""Which tensors we take, and how their elements are laid in order."""
+"""Which tensors we accept, and how they are described. A tensor is `dense` if its bytes are its elements in order."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 
@@ -14,19 +13,22 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
+Spec: TypeAlias = tuple[str, str, torch.Size]
+"""A tensor's device type, dtype name and shape."""
+
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as an ordinary tensor outside autograd, or a `TypeError` that says what to do."""
-    tensor = admitted(tensor)
+    tensor = checked(tensor)
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def admitted(tensor: torch.Tensor) -> torch.Tensor:
-    """As `plain`, for a caller that will touch only its bytes: it may still be a parameter."""
+def checked(tensor: torch.Tensor) -> torch.Tensor:
+    """Like `plain`, but the result may still require grad. For a caller that will touch only its bytes."""
     ordinary = type(tensor) in _ORDINARY and tensor.layout is torch.strided
-    # A view of no memory has its offset for an address, and no element is wider than 16 bytes.
+    # A view of freed or meta storage has its byte offset as its address. No element is wider than 16 bytes.
     if ordinary and not (tensor.is_nested or tensor.is_quantized) and tensor.data_ptr() > 16 * tensor.storage_offset():
         return tensor
     if type(tensor) is not torch.Tensor:
@@ -55,7 +57,7 @@ def is_tracked(tensor: torch.Tensor) -> bool:
 
 
 def tracked_or_plain(tensor: torch.Tensor) -> torch.Tensor:
-    """As an input of a call's autograd node. It refuses what `plain` does."""
+    """The tensor as an input of a call's autograd node. It raises where `plain` does."""
     detached = plain(tensor)
     return tensor if is_tracked(tensor) else detached
 
@@ -65,7 +67,6 @@ def is_differentiable(leaf: object) -> bool:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its memory, read in order, is its elements."""
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
@@ -74,15 +75,15 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_dense(tensor) else tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
-def spec(tensor: torch.Tensor) -> tuple[str, str, torch.Size]:
+def spec(tensor: torch.Tensor) -> Spec:
     return "cpu" if tensor.is_cpu else tensor.device.type, DTYPE_NAMES[tensor.dtype], tensor.shape
 
 
 def describe(tensor: torch.Tensor) -> str:
     """`float32[2, 3]`, or `cuda float32[2, 3]`."""
-    return describe_spec("cpu" if tensor.is_cpu else tensor.device.type, tensor.dtype, tensor.shape)
+    return describe_spec(spec(tensor))
 
 
-@functools.lru_cache(4096)
-def describe_spec(kind: str, dtype: torch.dtype, shape: Sequence[int]) -> str:
-    return f"{kind} {DTYPE_NAMES[dtype]}{list(shape)}".removeprefix("cpu ")
+def describe_spec(described: Spec) -> str:
+    kind, dtype, shape = described
+    return f"{kind} {dtype}{list(shape)}".removeprefix("cpu ")

@@ -6,23 +6,24 @@ from collections.abc import Sequence
 
 import horovod.torch as hvd
 
-from .._base.backend import Backend, Blueprint, Channel, Members
-from .._base.launcher import Launch
+from .._environment.launcher import Launch
+from .._transport.backend import Backend, Connection, GroupSpec, Members
 from . import engine, rendezvous
-from .channel import HorovodChannel
+from .native_group import SharedProcessSet
+from .transport import HorovodTransport
 
 
 class HorovodBackend(Backend):
     """Takes over a running Horovod: the program's if `borrowed`, else one started in dynamic mode."""
 
     name = "horovod"
-    makes_in_order = True
-    makes_everywhere = True
+    creates_in_order = True
+    creates_on_all_ranks = True
 
-    def __init__(self, launch: Launch, groups: Sequence[Members] | None, stand_in: Backend, *, borrowed: bool) -> None:
+    def __init__(self, launch: Launch, groups: Sequence[Members] | None, fallback: Backend, *, borrowed: bool) -> None:
         self.rank = hvd.rank()
         self.size = hvd.size()
-        self.stand_in: Backend = stand_in
+        self.fallback: Backend = fallback
         self._borrowed = borrowed
         if borrowed:
             self.subgroup_warning = (
@@ -31,21 +32,28 @@ class HorovodBackend(Backend):
                 "Pass name= to each of the program's own hvd.* operations."
             )
         elif groups is not None:
-            # Static sets are given at the start, and Horovod aborts if they differ between ranks.
-            # Now they are known not to.
+            # Horovod takes static sets only at its start, and aborts if they differ between ranks.
+            # So it first ran in dynamic mode, for the ranks to compare them.
             engine.stop()
             engine.start(launch, [members for members in groups if len(members) < self.size])
             rendezvous.clear()
-        self._existing = engine.process_sets()
+        self._sets: dict[Members, SharedProcessSet] = {}
+        for members, existing in engine.process_sets().items():
+            self._sets[members] = SharedProcessSet(members, self._sets, existing)
         if not engine.is_dynamic():
-            self.fixed_groups = sorted(self._existing)
+            self.fixed_groups = sorted(self._sets)
 
-    def make(self, blueprint: Blueprint, seconds: float) -> Channel:
-        existing = self._existing.get(blueprint.members)
-        process_set = hvd.add_process_set(blueprint.members) if existing is None else existing
-        return HorovodChannel(process_set, blueprint, owned=existing is None)
+    def descriptors_needed(self, group_size: int) -> int:
+        return 8 + 3 * group_size if hvd.gloo_enabled() else 0  # a set has three Gloo contexts
+
+    def connect(self, spec: GroupSpec, seconds: float) -> Connection:
+        if spec.members not in self._sets:
+            self._sets[spec.members] = SharedProcessSet(spec.members, self._sets)
+        process_set = self._sets[spec.members]
+        process_set.users += 1
+        return Connection(spec, HorovodTransport(process_set.get(), spec), process_set)
 
     def close(self) -> None:
-        self.stand_in.close()
+        self.fallback.close()
         if not self._borrowed:
             engine.stop()

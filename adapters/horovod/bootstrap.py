@@ -1,12 +1,12 @@
-"""First contact through Horovod."""
+"""Bootstrapping through Horovod."""
 
 from __future__ import annotations
 
 import horovod.torch as hvd
 
-from .._base import buffers
-from .._base.backend import Bootstrap
-from .._base.waiting import Wait
+from .._concurrency.waiting import Wait
+from .._transport import buffers
+from .._transport.backend import Bootstrap
 from . import rendezvous
 from .engine import all_to_all
 
@@ -17,7 +17,7 @@ class HorovodBootstrap(Bootstrap):
         self.size = hvd.size()
         rendezvous.clear()
 
-    def share(self, mine: bytes, wait: Wait) -> list[bytes]:
+    def all_gather(self, mine: bytes, wait: Wait) -> list[bytes]:
         # An all-to-all, since it also says how long each part is.
         copies = buffers.from_bytes(bytearray(mine * self.size))
         joined, lengths = all_to_all(copies, [len(mine)] * self.size, "rankgroup.init", hvd.global_process_set, wait)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import ctypes
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,19 +12,21 @@ from typing import Any
 import horovod.torch as hvd
 import torch
 
-from .._base import exiting, threads
-from .._base.backend import CPU, Members
-from .._base.errors import BackendUnavailableError
-from .._base.launcher import Launch
-from .._base.mends import GET_HOROVOD
-from .._base.waiting import Wait, polled
+from .._concurrency import thread_pool
+from .._concurrency.waiting import Wait, polled
+from .._environment import exit_status
+from .._environment.launcher import Launch
+from .._errors.classes import BackendUnavailableError
+from .._errors.hints import GET_HOROVOD
+from .._transport.backend import Members
+from .._transport.interface import CPU
 
 _DYNAMIC = "HOROVOD_DYNAMIC_PROCESS_SETS"
 _MPI_THREAD_MULTIPLE = 3
 
-# For how long after an operation the loop is taken to be turning, so that a run of calls pays nothing.
+# For this long after an operation, the loop is assumed to be running. So a series of calls skips `_await_unlocked`.
 _TRUSTED = 0.002
-_last_turned = 0.0
+_last_completed = 0.0
 
 
 def is_running() -> bool:
@@ -77,14 +78,14 @@ def is_dynamic() -> bool:
 
 def run(starts: Sequence[Callable[[], int]], wait: Wait) -> list[Any]:
     """Operations with a deadline. `hvd.synchronize` alone spins for ever, and starves other ranks of the CPU."""
-    global _last_turned
-    if time.monotonic() - _last_turned > _TRUSTED:
+    global _last_completed
+    if time.monotonic() - _last_completed > _TRUSTED:
         _await_unlocked(wait)
     # Horovod's thread resizes the outputs, which is forbidden for tensors made in inference mode.
     with torch.inference_mode(False):
         handles = [start() for start in starts]
     wait(polled(lambda: all(map(hvd.poll, handles))))
-    _last_turned = time.monotonic()
+    _last_completed = time.monotonic()
     return [hvd.synchronize(handle) for handle in handles]
 
 
@@ -102,15 +103,11 @@ def all_to_all(
 
 
 def _await_unlocked(wait: Wait) -> None:
-    """A dynamic loop waits for a frozen rank with a lock held, on which `start` would block holding the GIL."""
-    unlocked = threading.Event()
+    """In dynamic mode the loop holds a lock while it waits for a stopped rank.
 
-    def try_lock() -> None:
-        hvd.mpi_ops._basics.MPI_LIB_CTYPES.horovod_number_of_process_sets()
-        unlocked.set()
-
-    if threads.try_start("probe", try_lock):
-        wait(unlocked.wait)
+    Starting an operation would block on that lock with the GIL held, so a helper thread tries the lock first.
+    """
+    wait(thread_pool.submit(hvd.mpi_ops._basics.MPI_LIB_CTYPES.horovod_number_of_process_sets).wait)
 
 
 def _start_mpi() -> None:
@@ -130,5 +127,5 @@ def _start_mpi() -> None:
     def finalize() -> None:
         # Finalize waits for every rank. Leaving without it makes mpirun end the job.
         mpi.MPI_Finalized(ctypes.byref(finalized))
-        if os.getpid() == owner and not finalized.value and exiting.failure() is None:
+        if os.getpid() == owner and not finalized.value and exit_status.failure() is None:
             mpi.MPI_Finalize()

@@ -15,8 +15,6 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import torch
-
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
@@ -88,7 +86,7 @@ def cache_key(mpi: str | None) -> str:
     parts = (
         VERSION,
         sysconfig.get_config_var("SOABI"),
-        f"torch-{torch.__version__}",
+        f"torch-{_torch_version()}",
         mpi or "no-mpi",
         recipe,
     )
@@ -131,7 +129,7 @@ def _check_prerequisites() -> None:
 
 def _build(folder: Path, *, with_mpi: bool, jobs: int) -> Path:
     log = _Log(folder / "build.log")
-    _say(f"Building Horovod {VERSION} for torch {torch.__version__}. This takes minutes. Log: {log.path}")
+    _say(f"Building Horovod {VERSION} for torch {_torch_version()}. This takes minutes. Log: {log.path}")
     log.pip("install", *_BUILD_PACKAGES, *_RUN_PACKAGES)
     with tempfile.TemporaryDirectory(prefix="rankgroup-horovod-") as scratch:
         source = _download(Path(scratch), log)
@@ -229,6 +227,12 @@ class _Log:
 
 def _output_of(*command: str) -> str:
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+
+
+def _torch_version() -> str:
+    import torch  # here, so that the other subcommands start without it
+
+    return torch.__version__
 
 
 def _say(message: str) -> None:

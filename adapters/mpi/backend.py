@@ -1,15 +1,16 @@
-"""Making communicators. MPI itself cannot be started twice, so mpi4py stops it, at exit."""
+"""Creating communicators. MPI cannot be started twice, so we leave it to mpi4py to stop it at exit."""
 
 from __future__ import annotations
 
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
-from .._base.backend import Backend, Blueprint, Channel
-from .._base.errors import BackendUnavailableError
-from .._base.waiting import Wait
+from .._concurrency.waiting import Wait
+from .._errors.classes import BackendUnavailableError
+from .._transport.backend import Backend, Connection, GroupSpec, NativeGroup
 from .bootstrap import duplicate_world
-from .channel import MpiChannel
+from .native_group import MpiNativeGroup
+from .transport import MpiTransport
 
 
 def ensure_started() -> None:
@@ -33,22 +34,24 @@ def abort_at_exit(status: int) -> None:
 
 class MpiBackend(Backend):
     name = "mpi"
-    makes_in_order = True
+    creates_in_order = True
 
     def __init__(self, wait: Wait) -> None:
         self._parent = duplicate_world(wait)
         self.rank = self._parent.rank
         self.size = self._parent.size
 
-    def make(self, blueprint: Blueprint, seconds: float) -> Channel:
+    def connect(self, spec: GroupSpec, seconds: float) -> Connection:
         everyone = self._parent.Get_group()
-        members = everyone.Incl(blueprint.members)
+        members = everyone.Incl(spec.members)
         try:
             comm = self._parent.Create_group(members)
         finally:
             members.Free()
             everyone.Free()
-        return MpiChannel(comm, comm.Dup() if blueprint.has_native and comm.size < self.size else MPI.COMM_WORLD)
+        needs_own = spec.has_native and comm.size < self.size
+        native = MpiNativeGroup(comm.Dup()) if needs_own else NativeGroup(MPI.COMM_WORLD)
+        return Connection(spec, MpiTransport(comm), native)
 
     def close(self) -> None:
         if not MPI.Is_finalized():

@@ -1,4 +1,4 @@
-"""First contact through MPI."""
+"""Bootstrapping through MPI."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from itertools import accumulate
 import numpy as np
 from mpi4py import MPI
 
-from .._base.backend import Bootstrap
-from .._base.waiting import Wait
-from .requests import finish
+from .._concurrency.waiting import Wait
+from .._transport.backend import Bootstrap
+from .requests import run
 
 
 def duplicate_world(wait: Wait) -> MPI.Intracomm:
     """A communicator on which the program's own messages cannot appear."""
     comm, request = MPI.COMM_WORLD.Idup()
-    finish([request], comm, wait)
+    run(lambda: request, comm, wait)
     return comm
 
 
@@ -25,12 +25,12 @@ class MpiBootstrap(Bootstrap):
         self.rank = self._comm.rank
         self.size = self._comm.size
 
-    def share(self, mine: bytes, wait: Wait) -> list[bytes]:
+    def all_gather(self, mine: bytes, wait: Wait) -> list[bytes]:
         length, lengths = np.array([len(mine)]), np.empty(self.size, dtype=int)
-        finish([self._comm.Iallgather(length, lengths)], (length, lengths), wait)
+        run(lambda: self._comm.Iallgather(length, lengths), (length, lengths), wait)
         sizes = lengths.tolist()
         joined = bytearray(sum(sizes))
-        finish([self._comm.Iallgatherv(mine, (joined, sizes))], (mine, joined), wait)
+        run(lambda: self._comm.Iallgatherv(mine, (joined, sizes)), (mine, joined), wait)
         return [bytes(joined[end - size : end]) for end, size in zip(accumulate(sizes), sizes, strict=True)]
 
     def close(self, wait: Wait) -> None:

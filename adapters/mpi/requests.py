@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from mpi4py import MPI
 
-from .._base.waiting import Wait, polled
+from .._concurrency.waiting import Wait, polled
 
 SPIN = 0.002
 
-# MPI may still write to the buffers of a request that we gave up on.
-_abandoned: list[object] = []
+in_flight: dict[object, object] = {}
+"""Buffers that MPI may be using. Add them before starting a request. Those of an abandoned one stay here for ever."""
+
+test_all = MPI.Request.Testall
 
 
-def finish(requests: Sequence[MPI.Request], buffers: object, wait: Wait, *, spin: float = SPIN) -> None:
-    try:
-        wait(polled(lambda: MPI.Request.Testall(requests), spin=spin))
-    except BaseException:
-        _abandoned.append((requests, buffers))
-        raise
+class MpiTransfer:
+    def __init__(self, starts: Iterable[Callable[[], MPI.Request]], buffers: object, spin: float = SPIN) -> None:
+        in_flight[self] = buffers
+        self._requests = [start() for start in starts]
+        self._ready = polled(partial(test_all, self._requests), spin=spin)
+
+    def ready(self, seconds: float) -> bool:
+        if is_done := self._ready(seconds):
+            del in_flight[self]
+        return is_done
+
+    def finish(self) -> None:
+        MPI.Request.Waitall(self._requests)
+        del in_flight[self]
+
+
+def run(start: Callable[[], MPI.Request], buffers: object, wait: Wait, spin: float = SPIN) -> None:
+    wait(MpiTransfer([start], buffers, spin).ready)

@@ -12,16 +12,17 @@ from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
-from .._base import network
-from .._base.backend import Backend, Blueprint, Channel
-from .._base.waiting import to_timedelta
+from .._concurrency.waiting import to_timedelta
+from .._environment import network
+from .._transport.backend import Backend, Connection, GroupSpec, NativeGroup
 from . import private
-from .channel import TorchChannel
+from .native_group import TorchNativeGroup, WorldGroup
 from .process_group import Adapter
+from .transport import TorchTransport
 
 
 def running_world() -> dist.ProcessGroup | None:
-    """torch's own, and not one that `as_process_group` has put in its place."""
+    """torch's default group, unless there is none or it is one that `as_process_group` has installed."""
     world = dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
     return None if isinstance(world, Adapter) else world
 
@@ -31,13 +32,13 @@ def connect_to_running_world() -> dist.Store:
 
 
 def steer_gloo(address: str) -> None:
-    """Gloo listens where this host's name leads. If other hosts cannot follow, have it listen at `address`."""
+    """Gloo listens at the address of this host's name. If that is loopback, make it listen at `address` instead."""
     if not network.has_outward_name() and (interface := network.interface_of(address)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def world_identity() -> str:
-    """The best that ranks can agree on without talking, to tell their traces from another job's."""
+    """An id for the job's traces that all ranks can compute without communicating."""
     address = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
     return f"{zlib.crc32(repr(address).encode()):08x}"
 
@@ -54,11 +55,25 @@ class TorchBackend(Backend):
         self.rank = rank
         self.size = size
 
-    def make(self, blueprint: Blueprint, seconds: float) -> Channel:
+    def descriptors_needed(self, group_size: int) -> int:
+        return 8 + 2 * group_size  # Gloo's event loop and listener, a store client, and two contexts
+
+    def connect(self, spec: GroupSpec, seconds: float) -> Connection:
         private.require()
         with self._client() as client:
-            store, is_world = dist.PrefixStore(blueprint.key, client), len(blueprint.members) == self.size
-            return TorchChannel(store, blueprint, self.rank, is_world, to_timedelta(seconds), self._timeout)
+            store, timeout = dist.PrefixStore(spec.generation, client), to_timedelta(seconds)
+
+            def connect_gloo(prefix: str, beside: private.Engine = None) -> private.Engine:
+                return private.gloo(
+                    dist.PrefixStore(prefix, store), spec.members, self.rank, spec.name, timeout, beside
+                )
+
+            native: NativeGroup = WorldGroup()
+            programs_gloo = None
+            if spec.has_native and len(spec.members) < self.size:
+                programs_gloo = connect_gloo("native")  # now, while all members are here
+                native = TorchNativeGroup(store, spec, self.rank, programs_gloo, self._timeout)
+            return Connection(spec, TorchTransport(store, spec, self.rank, connect_gloo("gloo", programs_gloo)), native)
 
     @property
     def owns_world(self) -> bool:
@@ -83,7 +98,7 @@ class TorchBackend(Backend):
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[dist.Store]:
-        """Connecting to peers blocks a client, so makings cannot share one. One is kept: each costs a DNS query."""
+        """Connecting to peers blocks a store client, so concurrent creations need one each. One is kept for reuse."""
         if not self._kept_is_free.acquire(blocking=False):
             yield self._connect()
             return

@@ -1,4 +1,4 @@
-"""First contact through a store: the program's, torchrun's, or one at MASTER_ADDR."""
+"""Bootstrapping through a store: the program's, torchrun's, or one at MASTER_ADDR."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from .._base.backend import Bootstrap
-from .._base.errors import BackendUnavailableError, PeerTimeoutError
-from .._base.launcher import Launch
-from .._base.meeting import Meeting
-from .._base.waiting import Wait, polled
+from .._concurrency.waiting import Wait, polled
+from .._control.rendezvous import Rendezvous
+from .._environment.launcher import Launch
+from .._environment.signals import reraise_if_from_handler
+from .._errors.classes import BackendUnavailableError, PeerTimeoutError
+from .._transport.backend import Bootstrap
 from . import private, store
 
 _DEFAULT_PORT = "29500"
-_LONGEST_NAP = 0.05
+_LONGEST_SLEEP = 0.05
 
 
 class StoreBootstrap(Bootstrap):
@@ -25,24 +26,24 @@ class StoreBootstrap(Bootstrap):
         self.rank = rank
         self.size = size
         self._store = dist.PrefixStore("rankgroup-init", client)
-        self._meeting = Meeting("world", range(size), rank)
-        self._shares = 0
+        self._rendezvous = Rendezvous("world", range(size), rank)
+        self._rounds = 0
 
-    def share(self, mine: bytes, wait: Wait) -> list[bytes]:
-        if self._shares == 0:
-            wait(polled(lambda: self._meeting.advance(self._store), longest_nap=_LONGEST_NAP))
-        self._shares += 1
-        keys = [f"{self._meeting.key}/share{self._shares}/{rank}" for rank in range(self.size)]
+    def all_gather(self, mine: bytes, wait: Wait) -> list[bytes]:
+        if self._rounds == 0:
+            wait(polled(lambda: self._rendezvous.advance(self._store), longest_sleep=_LONGEST_SLEEP))
+        self._rounds += 1
+        keys = [f"{self._rendezvous.key}/round{self._rounds}/{rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], mine.decode())
-        wait(polled(lambda: self._store.check(keys), longest_nap=_LONGEST_NAP))
+        wait(polled(lambda: self._store.check(keys), longest_sleep=_LONGEST_SLEEP))
         return self._store.multi_get(keys)
 
     def absent(self) -> Sequence[int]:
-        return self._meeting.absent(self._store)
+        return self._rendezvous.absent(self._store)
 
     def close(self, wait: Wait) -> None:
         # Rank 0 may be the host, so it leaves last.
-        left = f"{self._meeting.key}/left"
+        left = f"{self._rendezvous.key}/left"
         self._store.add(left, 1)
         if self.rank == 0:
             wait(polled(lambda: self._store.add(left, 0) == self.size))
@@ -74,7 +75,7 @@ def _master() -> tuple[str, int]:
 
 
 def _serve(host: str, port: int) -> dist.Store:
-    # Only a literal counts: Debian maps a host's own name to loopback, though others reach it by that name.
+    # Do not resolve the name: Debian maps a host's own name to loopback, though others reach it by that name.
     try:
         loopback = host == "localhost" or ipaddress.ip_address(host) == ipaddress.ip_address(store.LOOPBACK)
     except ValueError:
@@ -96,12 +97,13 @@ def _await_listener(host: str, port: int, seconds: float, wait: Wait) -> None:
         try:
             socket.create_connection((host, port), timeout=1).close()
         except OSError as error:
+            reraise_if_from_handler(error)
             refusal = error.strerror or str(error)
             return False
         return True
 
     try:
-        wait(polled(is_listening, longest_nap=0.25))
+        wait(polled(is_listening, longest_sleep=0.25))
     except PeerTimeoutError:
         raise PeerTimeoutError(
             f"init timed out after {seconds:g} s, waiting for rank 0 to listen at {host}:{port} ({refusal}). "

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from .._base.errors import BackendUnavailableError
+from .._errors.classes import BackendUnavailableError
 
 VERSIONS = "torch>=2.13,<2.15"
 
@@ -74,7 +74,7 @@ def gloo(
         engine = dist.ProcessGroupGloo(store, ranks.index(rank), len(ranks), options)
     engine.options.global_ranks_in_group = list(ranks)
     engine.options.group_name = name
-    # Flight Recorder reads another name, which only a ProcessGroup can hand down.
+    # torch's Flight Recorder reads a different name, which can be set only through a ProcessGroup.
     namer = _c10d.ProcessGroup(store, ranks.index(rank), len(ranks))
     namer._register_backend(torch.device("cpu"), _c10d.ProcessGroup.BackendType.GLOO, engine)
     namer._set_group_name(name)
@@ -107,7 +107,7 @@ def register(
     group._set_default_backend(kinds.NCCL if has_nccl() else kinds.GLOO)
     group._set_group_name(name)
     group._set_group_desc(name)
-    enrol(group, store, ranks, name, backend_string())
+    add_to_world(group, store, ranks, name, backend_string())
     registered: dist.ProcessGroup = group
     return registered
 
@@ -118,7 +118,7 @@ def unused_name(name: str) -> str:
     return name
 
 
-def enrol(group: dist.ProcessGroup, store: dist.Store, ranks: Sequence[int], name: str, backend: str) -> None:
+def add_to_world(group: dist.ProcessGroup, store: dist.Store, ranks: Sequence[int], name: str, backend: str) -> None:
     _c10d._register_pg_in_world(
         group,
         backend_name=backend,
@@ -134,8 +134,8 @@ def set_default_group(group: dist.ProcessGroup | None) -> None:
     _c10d._update_default_pg(group)
 
 
-def withdraw(group: dist.ProcessGroup) -> None:
-    """Undo `enrol` and `set_default_group`. Destroying a default group would take the program's groups along."""
+def remove_from_world(group: dist.ProcessGroup) -> None:
+    """Undo `add_to_world` and `set_default_group`. Destroying a default group would destroy the program's too."""
     if group is dist.group.WORLD:
         set_default_group(None)
     if is_registered(group):
@@ -149,9 +149,9 @@ def withdraw(group: dist.ProcessGroup) -> None:
 
 
 def keep_from_compiler(function: Any) -> None:
-    """As `torch.compiler.disable`, which would import Dynamo, and put a wrapper on every call."""
+    """Like `torch.compiler.disable`, but without importing Dynamo or adding a wrapper to every call."""
     function._torchdynamo_disable = True  # a graph break instead of inlining
-    with contextlib.suppress(AttributeError):  # on another torch it only traces in vain
+    with contextlib.suppress(AttributeError):  # without this, Dynamo only wastes time tracing the function
         frames: Any = torch._C._dynamo.eval_frame
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from .._base.backend import Members
-from .natives import read_op
+from .._transport.backend import Members
+from .arguments import read_op
 from .work import Work
 
 Tensors = Sequence[torch.Tensor]
@@ -30,21 +30,30 @@ _LACKING = {
 
 
 class Api(NamedTuple):
-    """The calls, which lie above this folder."""
+    """The library's calls, passed in because this folder may not import them."""
 
     collectives: Any
+    in_context: Callable[[Members, str], Any]  # makes the `group` argument for a communicator of its own
     start_message: Callable[..., Any]
+    release: Callable[[Any], None]  # frees such a group without waiting
 
 
 class Adapter(_ProcessGroup):  # type: ignore[misc]
-    """Ranks are positions in `members`, as torch's are. Messages meet only those with the same `context`."""
+    """Ranks are positions in `members`, as in torch.
+
+    Its collectives match only those with the same `context`, and its messages those with the same `message_context`.
+    """
 
     supports_coalescing = supports_splitting = False
 
-    def __init__(self, members: Members, rank: int, name: str, context: str, api: Api) -> None:
+    def __init__(self, members: Members, rank: int, name: str, api: Api, context: str, message_context: str) -> None:
         super().__init__(members.index(rank), len(members))
-        self._members, self._own_rank, self._name, self._context, self._api = members, rank, name, context, api
-        # DDP's `join` hands C++ the Work of a count and drops it, and without its Python half it would never end.
+        self._members, self._own_rank, self._name, self._api = members, rank, name, api
+        self._context, self._message_context = context, message_context
+        self._group = api.in_context(members, context)
+        self._created: Counter[frozenset[int]] = Counter()
+        # DDP's `join` passes the Work of a one-element all_reduce to C++, and drops its own reference.
+        # Without the Python object that Work would never complete, so the recent ones are kept here.
         self._counts: deque[Work] = deque(maxlen=64)
 
     @property
@@ -61,12 +70,18 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         return self
 
     def shutdown(self) -> None:
-        pass
+        """What `dist.destroy_process_group` calls."""
+        if self._context:
+            self._api.release(self._group)
 
     def new_group(self, ranks: Sequence[int], *, group_name: str, **_: Any) -> Adapter | None:
         """What `dist.new_group` calls on the default group."""
-        is_member = self._own_rank in ranks
-        return Adapter(tuple(ranks), self._own_rank, group_name, group_name, self._api) if is_member else None
+        if self._own_rank not in ranks:
+            return None
+        # torch's name for the group may differ between its members. How many such groups they have made does not.
+        self._created[members := frozenset(ranks)] += 1
+        context = f"group{self._created[members]}"
+        return Adapter(tuple(ranks), self._own_rank, group_name, self._api, context, context)
 
     def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = dist.ReduceOp.SUM) -> dist.Work:
         tensors, op = _listed(tensors), _op(opts, op)
@@ -126,12 +141,12 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> dist.Work:
         value = [each.detach() for each in tensors]
-        pending = self._api.start_message(self._context, "send", self._members[dst], tag, value)
-        return Work(pending, [], lambda result: None)
+        pending = self._api.start_message(self._message_context, "send", self._members[dst], tag, value)
+        return Work.of(pending, [], lambda result: None)
 
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> dist.Work:
-        pending = self._api.start_message(self._context, "recv", self._members[src], tag)
-        return Work(pending, tensors, lambda result: _copy("recv", tensors, result))
+        pending = self._api.start_message(self._message_context, "recv", self._members[src], tag)
+        return Work.of(pending, tensors, lambda result: _copy("recv", tensors, result))
 
     _allgather_base, _reduce_scatter_base, alltoall_base = all_gather_single, reduce_scatter_single, all_to_all_single
 
@@ -143,13 +158,14 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
                 _copy(name, outputs, _listed(result))
 
         limit = getattr(opts, "timeout", None)  # negative unless the caller has set it
-        options |= {"group": self._members, "timeout": limit if limit and limit.total_seconds() > 0 else None}
+        options |= {"group": self._group, "timeout": limit if limit and limit.total_seconds() > 0 else None}
         async_op = getattr(opts, "asyncOp", True)
         with torch.no_grad():
             result = getattr(self._api.collectives, name)(*arguments, **options, async_op=async_op)
-        if not async_op:
-            store(result)
-        return Work(result if async_op else None, outputs, store)
+        if async_op:
+            return Work.of(result, outputs, store)
+        store(result)
+        return Work(outputs)
 
     def _root(self, opts: Any, root: int) -> int:
         """The short forms of torch's methods pass the root or the op in the place of `opts`, or by name."""
@@ -171,7 +187,7 @@ for _method, _what in _LACKING.items():
 
 
 def register_name() -> None:
-    """Or torch would warn of an unknown backend."""
+    """Without this, torch warns of an unknown backend."""
     dist.Backend.register_backend(NAME, _lacking("other way to be made"), devices=["cpu", "cuda"])
 
 
@@ -180,7 +196,7 @@ def _listed(tensors: Any) -> list[torch.Tensor]:
 
 
 def _inner(tensors: Any) -> list[torch.Tensor]:
-    """torch wraps a list in another, for the time when a process had several devices."""
+    """torch wraps a list in another, a remnant of multi-device processes."""
     return _listed(tensors[0] if tensors and not isinstance(tensors[0], torch.Tensor) else tensors)
 
 

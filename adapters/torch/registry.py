@@ -1,4 +1,4 @@
-"""The `Adapter`s of a job, which torch.distributed knows from when they are asked for until they are dropped."""
+"""The `Adapter`s of a job. Each is registered with torch.distributed from its first use until `free` or `shutdown`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from .._base.backend import Members
-from .._base.errors import BackendUnavailableError
+from .._errors.classes import BackendUnavailableError
+from .._transport.backend import Members
 from . import private
 from .process_group import NAME, Adapter, Api, register_name
 
@@ -36,7 +36,7 @@ class Registry:
     def drop(self, members: Members) -> None:
         with self._lock:
             if members in self._adapters:
-                private.withdraw(self._adapters.pop(members))
+                private.remove_from_world(self._adapters.pop(members))
 
     def clear(self) -> None:
         for members in list(self._adapters):
@@ -45,7 +45,7 @@ class Registry:
     def _adapter(self, members: Members, api: Api) -> Adapter:
         if members not in self._adapters or not private.is_registered(self._adapters[members]):
             name = private.unused_name(self._name(members))
-            context = "" if members == self._world else self._name(members)
-            self._adapters[members] = Adapter(members, self._rank, name, context, api)
-            private.enrol(self._adapters[members], dist.HashStore(), members, name, NAME)
+            for_messages = "" if members == self._world else self._name(members)
+            self._adapters[members] = Adapter(members, self._rank, name, api, "", for_messages)
+            private.add_to_world(self._adapters[members], dist.HashStore(), members, name, NAME)
         return self._adapters[members]

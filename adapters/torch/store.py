@@ -7,12 +7,12 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from .._base.waiting import to_timedelta
+from .._concurrency.waiting import to_timedelta
 
 LOOPBACK = "127.0.0.1"
 
-# A blocking read is ended by a write, not by time. This is about the most that poll() takes.
-_PATIENCE = timedelta(days=20)
+# Our blocking reads are meant to end only when the key is written. This is about the longest that poll() accepts.
+_LONGEST_TIMEOUT = timedelta(days=20)
 
 
 def serve(*, loopback: bool, port: int = 0) -> dist.TCPStore:
@@ -29,8 +29,8 @@ def serve(*, loopback: bool, port: int = 0) -> dist.TCPStore:
 
 
 def connect(host: str, port: int, seconds: float) -> dist.Store:
-    client = dist.TCPStore(host, port, timeout=min(to_timedelta(seconds), _PATIENCE))
-    client.set_timeout(_PATIENCE)
+    client = dist.TCPStore(host, port, timeout=min(to_timedelta(seconds), _LONGEST_TIMEOUT))
+    client.set_timeout(_LONGEST_TIMEOUT)
     return client
 
 

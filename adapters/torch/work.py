@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,42 +9,52 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._base import threads
+from .._concurrency import thread_pool
+from .._concurrency.future import Future, completed, drop_tracebacks
 
 
 class Work(dist.Work):
-    """`store` puts the result of `pending` into the caller's `outputs` as the call ends, waited for or not."""
+    """`stored` is done once the call has ended and its result is in `outputs`. It holds the CUDA events of that."""
 
-    def __init__(self, pending: Any, outputs: Sequence[torch.Tensor], store: Callable[[Any], None]) -> None:
+    def __init__(self, outputs: Sequence[torch.Tensor], stored: Future[Any] | None = None) -> None:
         super().__init__()
-        self._pending, self._outputs, self._store = pending, list(outputs), store
-        self._gpus: Any = list({each.device for each in self._outputs if each.is_cuda})
-        self._stored: list[tuple[torch.device, Any]] = []  # CUDA events
-        self._error: Exception | None = None
-        self._settling, self._ended = threading.Lock(), threading.Event()
-        self._ended.set() if pending is None else pending._when_done(self._settle)
+        self._outputs = list(outputs)
+        self._stored = stored or completed(())
+
+    @classmethod
+    def of(cls, pending: Any, outputs: Sequence[torch.Tensor], store: Callable[[Any], None]) -> Work:
+        """`store` copies the result of one of our `Work`s into `outputs` as the call ends, even if nothing waits."""
+        stored: Future[Any] = Future(pending._pending.call.site)
+
+        def finish() -> None:
+            try:
+                store(pending.wait())
+                events = [(gpu, torch.cuda.current_stream(gpu).record_event()) for gpu in _gpus(outputs)]
+            except Exception as error:
+                drop_tracebacks(error)
+                stored.set_error(error)
+            else:
+                stored.set_result(events)
+
+        pending._future.add_done_callback(finish)
+        return cls(outputs, stored)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout and not self._ended.wait(timeout.total_seconds()):
+        if timeout and not self._stored.wait(timeout.total_seconds()):
             raise RuntimeError(f"Work.wait timed out after {timeout.total_seconds():g} s; the call goes on")
-        self._settle()
-        if self._error is not None:
-            raise self._error
-        for gpu, event in self._stored:
+        for gpu, event in self._stored.result():
             event.wait(torch.cuda.current_stream(gpu))
         return True
 
     def is_completed(self) -> bool:
-        with contextlib.suppress(Exception):  # which `wait` raises
-            return self._ended.is_set() and self.wait()
-        return True
+        return self._stored.is_done and (self._stored.error is not None or self.wait())
 
     def result(self) -> list[torch.Tensor]:
         return self._outputs
 
     def get_future(self) -> torch.futures.Future[Any]:
-        ended: torch.futures.Future[Any] = torch.futures.Future(devices=self._gpus)
-        # Only an error raised in a callback is one to DistributedDataParallel's C++.
+        ended: torch.futures.Future[Any] = torch.futures.Future(devices=_gpus(self._outputs))
+        # DistributedDataParallel's C++ recognises an error only if a callback raised it.
         future: torch.futures.Future[Any] = ended.then(lambda done: done.value())
 
         def complete() -> None:
@@ -57,18 +65,12 @@ class Work(dist.Work):
             else:
                 ended.set_result(self._outputs)
 
-        # Not the lane's thread: a callback may make a call on this group, and wait for it.
-        if self._ended.is_set() or not threads.try_start("future", complete):
+        if self._stored.is_done:
             complete()
+        else:  # not on the queue's thread, since the program's callback may make a call on this group and wait for it
+            self._stored.add_done_callback(lambda: thread_pool.submit(complete))
         return future
 
-    def _settle(self) -> None:
-        with self._settling:
-            if self._pending is not None:
-                try:
-                    self._store(self._pending.wait())
-                    self._stored = [(gpu, torch.cuda.current_stream(gpu).record_event()) for gpu in self._gpus]
-                except Exception as error:
-                    self._error = error
-                self._pending = None
-                self._ended.set()
+
+def _gpus(tensors: Sequence[torch.Tensor]) -> Any:
+    return list({each.device for each in tensors if each.is_cuda})

@@ -107,14 +107,14 @@ def test_a_running_static_horovod_means_static_mode():
 
 @pytest.mark.ranks(4, launchers=["horovodrun-mpi", "mpirun"], init=None)
 def test_ranks_on_several_hosts_agree_on_the_launcher(placement):
-    from rankgroup._job import choice
+    from rankgroup._runtime import backend_choice
 
     # What ranks 2 and 3 would see on a second host.
-    original, os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] = choice.descends_from_horovodrun, "2"
+    original, os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] = backend_choice.descends_from_horovodrun, "2"
     if int(os.environ["OMPI_COMM_WORLD_RANK"]) >= 2:
-        choice.descends_from_horovodrun = lambda: False
+        backend_choice.descends_from_horovodrun = lambda: False
     rg.init()
-    choice.descends_from_horovodrun, os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] = original, "4"
+    backend_choice.descends_from_horovodrun, os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] = original, "4"
     assert rg.backend() == placement.launcher.backend
 
 

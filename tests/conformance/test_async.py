@@ -1,5 +1,7 @@
 import gc
 import time
+import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -98,3 +100,84 @@ def test_different_groups_from_different_threads():
     with ThreadPoolExecutor(len(OVERLAPPING)) as pool:
         list(pool.map(use, [ranks for ranks in OVERLAPPING if rg.rank() in ranks]))
     assert_usable()
+
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "negative view": lambda x: (-x)._neg_view(),
+}
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_later_call_sees_what_an_async_in_place_call_writes(layout):
+    def own():
+        return LAYOUTS[layout](torch.full((4, 2, 2, 2), rg.rank() + 1.0))
+
+    replicated = rg.Layout(range(4), rg.Replicate())
+    later_calls = [
+        (lambda x: rg.all_reduce_(x, async_op=True), 4),
+        (lambda x: rg.all_reduce_([x[:3], x[1:]], async_op=True), 4),
+        (lambda x: rg.broadcast_(x, 3, async_op=True), 1),
+        (lambda x: rg.all_reduce(x, async_op=True), 4),
+        (lambda x: rg.reduce_scatter(x, dim=1, sizes=[1, 0, 0, 1], async_op=True), 4),
+        (lambda x: rg.broadcast(x, 3, async_op=True), 1),
+        (lambda x: rg.all_gather(x, dim=0, async_op=True), 1),
+        (lambda x: rg.all_to_all([x] * 4, async_op=True), 1),
+        (lambda x: rg.redistribute(x, replicated, replicated, async_op=True), 1),
+    ]
+    if rg.rank() == 0:
+        sync()  # so the others have made all their calls before any can run
+    works = []
+    for call, _ in later_calls:
+        rg.broadcast_(x := own(), async_op=True)
+        works.append(call(x))
+    if rg.rank() > 0:
+        sync()
+    for work, (_, expected) in zip(works, later_calls, strict=True):
+        result = work.wait()
+        assert all(each.eq(expected).all() for each in (result if isinstance(result, list) else [result]))
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("dropped", ["before it fails", "afterwards"])
+def test_an_error_that_nobody_waits_for_becomes_a_warning(dropped):
+    with pytest.warns(RuntimeWarning, match="MismatchError: all_reduce_ #.* disagree on value") as caught:  # noqa: PT031
+        work = rg.all_reduce_(torch.ones(1 + rg.rank()), async_op=True)
+        if dropped == "before it fails":
+            work = None
+        assert_usable()
+        del work
+    assert [each.filename for each in caught] == [__file__]
+
+
+@pytest.mark.ranks(4)
+def test_an_error_that_the_program_gets_is_no_warning():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with pytest.raises(rg.MismatchError):
+            rg.all_reduce(torch.ones(1 + rg.rank()), async_op=True).wait()
+        with pytest.raises(TypeError if rg.rank() else rg.MismatchError):
+            rg.all_reduce("text" if rg.rank() else 1)
+        assert_usable()
+        gc.collect()
+    assert caught == []
+
+
+@pytest.mark.ranks(4, restart=True)
+def test_a_failed_call_lets_go_of_its_input():
+    def check(call, error):
+        x = torch.ones(BULK + rg.rank())
+        reference, work = weakref.ref(x), call(x)
+        del x
+        with pytest.raises(error):
+            work.wait()
+        assert reference() is None  # with the Work and its error still alive, and without a collection
+
+    for collective in (rg.all_reduce, rg.all_reduce_, rg.broadcast_, rg.reduce_scatter):
+        check(lambda x, collective=collective: collective(x, async_op=True), rg.MismatchError)
+    if rg.rank() == 1:
+        check(lambda x: rg.all_gather(x, group=[1, 2], timeout=0.05, async_op=True), rg.PeerTimeoutError)
+        check(lambda x: rg.send(x, 2, timeout=0.05, async_op=True), rg.PeerTimeoutError)
+    sync()

@@ -1,4 +1,4 @@
-"""The routes of groups above `MOST_PEERS`, on four ranks by lowering that."""
+"""The routes of groups above `MAX_SMALL_GROUP`, on four ranks by lowering that."""
 
 from unittest import mock
 
@@ -13,7 +13,7 @@ from ..oracle import BULK, OPS, assert_same, assert_usable, my_groups, reduced, 
 from ..steps import NAMES, Step, run_steps
 
 pytestmark = pytest.mark.ranks(4, launchers=NATURAL)
-as_if_large = mock.patch.multiple(limits, MOST_PEERS=2, BRANCHES=2)
+as_if_large = mock.patch.multiple(limits, MAX_SMALL_GROUP=2, BRANCHES=2)
 
 
 @as_if_large

@@ -11,8 +11,8 @@ from unittest import mock
 import pytest
 
 import rankgroup as rg
-from rankgroup._control import control
-from rankgroup._job import current
+from rankgroup._control import status_store
+from rankgroup._runtime import current
 from rankgroup._testing import rank as harness
 from rankgroup._testing.rank import sync
 
@@ -93,14 +93,14 @@ def test_a_signal_handler_may_shut_down_in_the_middle_of_a_call():
 
 
 @pytest.mark.ranks(4, restart=True, launchers=["torchrun"])
-@mock.patch.multiple(control, _BETWEEN_QUESTIONS=0.05, _LEAST_PATIENCE=0.2)
+@mock.patch.multiple(status_store, _SECONDS_BETWEEN_QUESTIONS=0.05, _LEAST_PATIENCE=0.2)
 @pytest.mark.parametrize("answers", [True, False])
 def test_a_finished_rank_waits_only_for_a_peer_that_answers(answers, tmp_path):
     job = current.job()
     job.settings = dataclasses.replace(job.settings, timeout=0.2)
     if rg.rank() == 0:
         if not answers:
-            job.lanes._control.agent.stop()
+            job.communicators._control.agent.stop()
         sync()
         deadline = time.monotonic() + (1 if answers else 30)
         while len(list(tmp_path.iterdir())) < 3 and time.monotonic() < deadline:

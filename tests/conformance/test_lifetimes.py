@@ -1,18 +1,23 @@
 """Groups never leak."""
 
-import threading
+import contextlib
+import math
+import os
+import resource
+import time
+from unittest import mock
 
 import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._job import current
+from rankgroup._runtime import current
 from rankgroup._testing.rank import sync
 
 from ..matrix import NATURAL
 from ..natives import native_sum
 from ..oracle import assert_usable
-from ..resources import MOST_LANES_AT_ONCE, assert_flat, held
+from ..resources import MAX_WORKERS, assert_flat, held, workers
 
 BYTES_A_GROUP = {"torch": 1024, "horovod": 256, "mpi": 64}  # torch and Horovod keep a little of every group themselves
 
@@ -29,7 +34,7 @@ def cycle(times):
 
 @pytest.mark.ranks(3, launchers=NATURAL, restart=True, timeout=600)
 @pytest.mark.parametrize("cycles", [60, pytest.param(1000, marks=pytest.mark.soak)])
-def test_making_using_and_freeing_leaves_nothing(cycles):
+def test_creating_using_and_freeing_leaves_nothing(cycles):
     cycle(12 if cycles < 100 else 300)  # until the allocator has settled on its arenas
     for _ in range(2 * cycles):  # to fill PyTorch's own recorder, a ring of 2,000
         rg.barrier(async_op=True).wait()
@@ -48,9 +53,9 @@ def test_async_calls_start_no_thread_each():
     seen = set()
     for _ in range(100):
         work = rg.barrier(async_op=True)
-        seen |= {thread for thread in threading.enumerate() if thread.name == "rankgroup-lane"}
+        seen |= workers()
         work.wait()
-    assert 0 < len(seen) <= MOST_LANES_AT_ONCE
+    assert 0 < len(seen) <= MAX_WORKERS
 
 
 @pytest.mark.soak
@@ -79,11 +84,84 @@ def test_init_and_shutdown_leave_nothing():
 @pytest.mark.ranks(3, launchers=NATURAL, restart=True)
 def test_asking_ten_thousand_times_makes_one_native_group():
     backend, made = current.job().backend, []
-    make = backend.make
-    backend.make = lambda blueprint, seconds: made.append(blueprint.members) or make(blueprint, seconds)
+    connect = backend.connect
+    backend.connect = lambda spec, seconds: made.append(spec.members) or connect(spec, seconds)
     sync()
     if rg.rank() > 0:
         natives = [rg.Group([[1, 2], [2, 1]][turn % 2]).native for turn in range(10_000)]
         assert all(native is natives[0] for native in natives)
         assert_usable([2, 1])
         assert made == [(1, 2)]
+
+
+@pytest.mark.ranks(4, launchers=NATURAL)
+def test_threads_do_not_grow_with_pending_calls_or_tags():
+    other, tags = rg.rank() ^ 1, range(200)
+    rg.send_recv(None, other, other)
+    receives = [rg.recv(other, tag=tag, async_op=True) for tag in tags]
+    sends = [rg.send(-tag, other, tag=1000 + tag, async_op=True) for tag in tags]
+    own = [rg.recv(rg.rank(), tag=tag, async_op=True) for tag in tags]
+    barriers = [rg.barrier(async_op=True) for _ in tags]
+    seen = workers()
+    for tag in reversed(tags):
+        rg.send(tag, rg.rank(), tag=tag)
+        rg.send(tag, other, tag=tag)
+        assert rg.recv(other, tag=1000 + tag) == -tag
+    assert [work.wait() for work in receives] == [work.wait() for work in own] == list(tags)
+    assert [work.wait() for work in sends + barriers] == [None] * 400
+    assert len(seen | workers()) <= MAX_WORKERS + 4  # on Gloo, a thread waits for each direction's transfer
+
+
+@contextlib.contextmanager
+def descriptors_left(count):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + 20, limits[1]))
+    taken = []
+    try:
+        with contextlib.suppress(OSError):
+            while True:
+                taken.append(os.open(os.devnull, os.O_RDONLY))
+        for _ in range(count):
+            os.close(taken.pop())
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        for descriptor in taken:
+            os.close(descriptor)
+
+
+@pytest.mark.ranks(4, launchers=NATURAL, restart=True)
+def test_a_member_that_is_out_of_descriptors_is_named_at_once(placement):
+    # MPI opens none for a group. On Horovod a pair is always Gloo's.
+    uses_gloo = placement.launcher.name in ("torchrun", "horovodrun-gloo")
+    cases = [
+        (0, [0, 1], uses_gloo, lambda: rg.barrier(group=[0, 1], timeout=math.inf)),
+        (3, [1, 2, 3], uses_gloo, lambda: rg.barrier(group=[1, 2, 3], timeout=math.inf)),
+        (1, [1, 2], rg.backend() != "mpi", lambda: rg.send_recv(0, *[3 - rg.rank()] * 2, timeout=math.inf)),
+    ]
+    for spare, members, fails, call in cases:
+        sync()
+        started = time.monotonic()
+        with contextlib.ExitStack() as stack:
+            if rg.rank() == 1:
+                stack.enter_context(descriptors_left(spare))
+            if rg.rank() in members and fails:
+                with pytest.raises(rg.PeerFailedError, match=r"rank 1 cannot open .*ulimit -n") as caught:
+                    call()
+                assert caught.value.ranks == (1,)
+            elif rg.rank() in members:
+                call()
+        assert time.monotonic() - started < 5
+    assert_usable()
+
+
+@pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
+def test_a_member_whose_backend_fails_to_connect_is_named_at_once():
+    backend, started = current.job().backend, time.monotonic()
+    if rg.rank() == 2:
+        backend.connect = mock.Mock(side_effect=RuntimeError("no memory"))
+    if rg.rank() in (1, 2):
+        with pytest.raises(rg.PeerFailedError, match="on rank 2, torch raised RuntimeError: no memory") as caught:
+            rg.barrier(group=[1, 2], timeout=30)
+        assert (caught.value.ranks, time.monotonic() - started < 5) == ((2,), True)
+    assert_usable()

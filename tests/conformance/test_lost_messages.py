@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._job import current
+from rankgroup._runtime import current
 from rankgroup._testing import rank as harness
 from rankgroup._testing.rank import sync
 

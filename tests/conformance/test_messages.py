@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._job import current
-from rankgroup._lanes.lane import Stream
 from rankgroup._operations import limits
+from rankgroup._runtime import current
 from rankgroup._testing.rank import sync
 from rankgroup._values.encoding import encode
 
+from ..internals import communicator_of
 from ..matrix import STATIC
 from ..oracle import BULK, DTYPES, Pair, Record, assert_same, assert_usable, noise, rankgroup_trace, sample, tiny_limits
 
@@ -56,27 +56,28 @@ def test_strides_do_not_matter_and_nothing_is_shared():
 @pytest.mark.parametrize("beyond", [-1, 0, 1])
 def test_around_every_size_at_which_the_route_changes(beyond):
     def head(value):
-        return len(encode(value, allow_pickle=False).head)
+        return len(encode(value, allow_pickle=False).header)
 
-    count = limits.room(2) - head(noise(0, (limits.room(2),), torch.uint8)) + beyond
+    count = limits.eager_bytes(2) - head(noise(0, (limits.eager_bytes(2),), torch.uint8)) + beyond
     check_ring(lambda rank: noise(rank, (count,), torch.uint8))
     check_ring(lambda rank: [noise(rank + n, (limits.PACKED + beyond * (n % 2),), torch.uint8) for n in range(6)])
     with tiny_limits(chunk=1200), mock.patch.object(limits, "PACKED", 500):
-        check_ring(lambda rank: str(rank) * (limits.room(2) - head("") + beyond))
+        check_ring(lambda rank: str(rank) * (limits.eager_bytes(2) - head("") + beyond))
         check_ring(lambda rank: noise(rank, (3 * 1200 + beyond,), torch.uint8))
         check_ring(
             lambda rank: {f"leaf {n}": noise(rank + n, (n * 37 % 700 + beyond + 1,), torch.int8) for n in range(90)}
         )
 
 
-def test_large_tensors_go_from_where_they_lie_and_small_ones_together():
+@pytest.mark.ranks(4)
+def test_large_tensors_are_sent_without_a_copy_and_small_ones_together():
     after, before = neighbours()
     rg.send_recv(None, after, before)
-    channel = current.job().lanes._lanes[Stream("send", rg.rank(), after, 0)].bond.channel
+    transport = communicator_of([rg.rank(), after], "pair").connection.transport
     large = torch.ones(limits.PACKED)
-    with mock.patch.object(channel, "send", wraps=channel.send) as spy:
+    with mock.patch.object(transport, "isend", wraps=transport.isend) as spy:
         rg.send_recv([large, *(torch.ones(256) for _ in range(1000))], after, before)
-    _envelope, packed, direct = [message for call in spy.call_args_list for message in call.args[0]]
+    _first, packed, direct = [message for call in spy.call_args_list for message in call.args[0]]
     assert (packed.nbytes, direct.data_ptr()) == (1024 * 1000, large.data_ptr())
 
 

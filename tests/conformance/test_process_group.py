@@ -1,5 +1,6 @@
 """torch.distributed's own calls and tools, over any backend."""
 
+import time
 from datetime import timedelta
 
 import pytest
@@ -12,8 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 import rankgroup as rg
 from rankgroup._testing.rank import sync
 
+from ..internals import communicator_of
 from ..matrix import NATURAL
 from ..oracle import assert_same, sample
+from ..resources import MAX_WORKERS, workers
 
 pytestmark = pytest.mark.ranks(4, launchers=NATURAL, restart=True)
 without_torchs_own = pytest.mark.ranks(4, launchers=["mpirun", "horovodrun-gloo", "horovodrun-mpi"], restart=True)
@@ -163,6 +166,56 @@ def test_each_group_keeps_its_messages_apart():
     dist.all_reduce(numbers, group=made)
     assert numbers.tolist() == [0, 2, 4]
     dist.destroy_process_group(made)
+
+
+def test_groups_of_the_same_ranks_each_have_their_own_order():
+    rg.as_process_group()
+    groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
+    if rg.rank() < 2:
+        values = [torch.tensor([1.0]), torch.tensor([100.0]), torch.tensor([5.0])]
+        calls = [
+            lambda: dist.all_reduce(values[0], group=groups[0], async_op=True),
+            lambda: dist.all_reduce(values[1], group=groups[1], async_op=True),
+            lambda: rg.all_reduce_(values[2], group=[0, 1], async_op=True),
+        ]
+        for work in [call() for call in calls[:: 1 if rg.rank() else -1]]:
+            work.wait()
+        assert [each.item() for each in values] == [2, 200, 10]
+
+        rg.Group([0, 1]).free()  # on Horovod, all three share a process set
+        dist.destroy_process_group(groups[0])
+        dist.all_reduce(values[1], group=groups[1])
+        assert values[1] == 400
+
+
+@without_torchs_own
+def test_destroying_a_group_releases_it_and_futures_start_no_thread_each():
+    rg.as_process_group()
+    group = dist.new_group([0, 1, 2, 3])
+    dist.barrier(group=group)
+    communicator = communicator_of(range(4), "group1")
+    if rg.rank() == 0:
+        sync()
+    futures = [dist.all_reduce(torch.ones(2), group=group, async_op=True).get_future() for _ in range(50)]
+    seen = workers()
+    if rg.rank() > 0:
+        sync()
+    assert [future.wait()[0].tolist() for future in futures] == [[4, 4]] * 50
+    assert len(seen | workers()) <= MAX_WORKERS
+
+    dist.destroy_process_group(group)
+    deadline = time.monotonic() + 30
+    while communicator.connection is not None:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@without_torchs_own
+def test_an_error_in_a_work_that_is_dropped_becomes_a_warning():
+    rg.as_process_group()
+    with pytest.warns(RuntimeWarning, match="disagree on value"):  # noqa: PT031
+        dist.all_reduce(torch.ones(2 + rg.rank()), async_op=True)
+        dist.barrier()
 
 
 def test_dtensor_on_a_mesh():

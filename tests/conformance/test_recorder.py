@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._job import current
-from rankgroup._lanes.recorder import RING
+from rankgroup._communicator.recorder import RING
+from rankgroup._runtime import current
 from rankgroup._testing.rank import sync
 
 from ..matrix import NATURAL

@@ -12,7 +12,7 @@ import torch
 
 import rankgroup as rg
 from rankgroup import Layout, Partial, Replicate, Shard
-from rankgroup._operations.link import Link
+from rankgroup._operations.channel import Channel
 
 from ..layouts import numbered, pieces, without_partial
 from ..matrix import NATURAL, STATIC
@@ -110,9 +110,9 @@ def test_a_state_dict_goes_to_ranks_that_know_no_key():
 
 
 def test_each_rank_receives_the_fewest_elements():
-    whole = numbered((11, 5))  # a shape of its own, or the data would ride with the opening
+    whole = numbered((11, 5))  # a shape of its own, or the data would be sent with the handshake
     for src, dst in [MOVES[index] for index in (0, 1, 2, 3, 8)]:
-        with mock.patch.object(Link, "all_to_all", autospec=True, side_effect=Link.all_to_all) as spy:
+        with mock.patch.object(Channel, "all_to_all", autospec=True, side_effect=Channel.all_to_all) as spy:
             check(src, dst, whole)
         received = sum(each.nbytes for call in spy.call_args_list for each in call.args[2]) // whole.itemsize
         wanted, had = (pieces(whole, each).get(rg.rank(), whole[:0]) for each in (dst, src))
@@ -122,7 +122,7 @@ def test_each_rank_receives_the_fewest_elements():
 def test_a_move_like_the_last_takes_one_round_and_one_that_only_seems_so_is_still_right():
     def rounds(lengths):
         whole = numbered((sum(lengths), 3))
-        with mock.patch.object(Link, "all_to_all", autospec=True, side_effect=Link.all_to_all) as spy:
+        with mock.patch.object(Channel, "all_to_all", autospec=True, side_effect=Channel.all_to_all) as spy:
             result = rg.redistribute(whole.split(lengths)[rg.rank()] if rg.rank() < 2 else None, ROWS, dst)
         assert_same(result, pieces(whole, dst).get(rg.rank(), whole.new_empty(0)))
         return 1 + spy.call_count

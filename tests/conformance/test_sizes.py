@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._job import current
 from rankgroup._operations import limits
 from rankgroup._values.encoding import encode
 
+from ..internals import communicator_of
 from ..matrix import NATURAL
 from ..oracle import assert_same, my_groups, noise, reduced, sample, tiny_limits
 
@@ -31,23 +31,23 @@ def check_moves(ranks, make):
 
 
 @pytest.mark.parametrize("beyond", [-1, 0, 1])
-def test_around_what_rides_with_the_opening(beyond):
+def test_around_what_is_sent_with_the_handshake(beyond):
     for ranks in my_groups():
-        room = limits.room(len(ranks))
+        room = limits.eager_bytes(len(ranks))
         check_reductions(ranks, room + beyond, torch.uint8)
         check_reductions(ranks, room // 4 + beyond, torch.float32)
         # Numbers and headers take their share of the room.
         total = rg.all_reduce((torch.ones(room - len("[1]") + beyond, dtype=torch.uint8), 1), group=ranks)
         assert (total[0].unique().tolist(), total[1]) == ([len(ranks)], len(ranks))
-        count = room - len(encode(noise(0, (room,), torch.uint8), allow_pickle=False).head) + beyond
+        count = room - len(encode(noise(0, (room,), torch.uint8), allow_pickle=False).header) + beyond
         check_moves(ranks, lambda rank, count=count: noise(rank, (count - rank % 2,), torch.uint8))
 
 
 @pytest.mark.parametrize("beyond", [-1, 0, 1])
-def test_around_the_longest_header_that_rides(beyond):
+def test_around_the_longest_eager_header(beyond):
     with tiny_limits():
         for ranks in my_groups():
-            count = limits.room(len(ranks)) - len(encode("", allow_pickle=False).head) + beyond
+            count = limits.eager_bytes(len(ranks)) - len(encode("", allow_pickle=False).header) + beyond
             check_moves(ranks, lambda rank, count=count: str(rank) * (count - rank % 2))
 
 
@@ -86,13 +86,10 @@ def test_leaves_that_straddle_chunks_and_headers_longer_than_one():
 
 def count_rounds(call):
     """How many times a call on the world uses the backend."""
-    job = current.job()
-    bond = job.lanes._lanes[job.world].bond
-    with mock.patch.object(
-        bond,
-        "channel",
-        mock.Mock(wraps=bond.channel, reducible=bond.channel.reducible, is_slow_to_reduce=False, chunks_at_once=1),
-    ) as spy:
+    communicator = communicator_of(range(rg.world_size()))
+    transport = communicator.connection.transport
+    spy = mock.Mock(wraps=transport, reducible=transport.reducible, is_slow_to_reduce=False, chunks_per_reduce=1)
+    with mock.patch.object(communicator, "connection", communicator.connection._replace(transport=spy)):
         call()
     return len(spy.method_calls)
 
@@ -107,12 +104,12 @@ def test_rounds_do_not_grow_with_the_number_of_leaves(name):
 
 
 @pytest.mark.ranks(4, init={"checks": False})
-def test_without_checks_a_large_call_saves_its_opening():
+def test_without_checks_a_large_call_saves_its_handshake():
     for ranks in my_groups():
-        for count in (5, limits.OPENING):
+        for count in (5, limits.EAGER):
             check_reductions(ranks, count, torch.float32)
             check_reductions(ranks, count, torch.bfloat16)
             check_moves(ranks, lambda rank, count=count: sample(rank, (count,)))
             assert rg.all_reduce([torch.ones(count), 1], group=ranks)[1] == len(ranks)
-    large = torch.ones(limits.OPENING)
+    large = torch.ones(limits.EAGER)
     assert [count_rounds(lambda f=f: f(large)) for f in (rg.all_reduce, rg.all_reduce_, rg.broadcast_)] == [2, 1, 1]

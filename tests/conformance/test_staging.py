@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._job import current
-from rankgroup._operations.link import Link
-from rankgroup._operations.opening import Opening
-from rankgroup._values.parcel import Body, Parcel
+from rankgroup._operations.channel import Channel
+from rankgroup._operations.handshake import Handshake
+from rankgroup._runtime import current
+from rankgroup._values.message import Message, Payload
 
 from ..oracle import assert_same, noise, tiny_limits
 
@@ -16,25 +16,30 @@ class Exchange:
     def __init__(self, root):
         self.root = root
 
-    def body(self, rank):
+    def payload(self, rank):
         sends = self.root in (None, rank)
-        return Body(*([noise(rank + size, (size * (rank + 1) * sends,), torch.uint8)] for size in (7, 900)))
+        return Payload(*([noise(rank + size, (size * (rank + 1) * sends,), torch.uint8)] for size in (7, 900)))
 
-    def communicate(self, watch):
-        link = Link(watch)
-        self.expected = [self.body(rank) for rank in range(link.size)]
-        self.sinks = [Body(*([torch.zeros_like(part[0])] for part in body)) for body in self.expected]
-        self.sinks[link.me] = self.expected[link.me]
-        Opening(link, [Parcel(b"", self.expected[link.me])] * link.size).deliver(self.sinks, self.root)
+    def communicate(self, watchdog):
+        channel = Channel(watchdog)
+        self.expected = [self.payload(rank) for rank in range(channel.size)]
+        self.sinks = [
+            Payload(*([torch.zeros_like(part[0])] for part in (each.host, each.device))) for each in self.expected
+        ]
+        self.sinks[channel.position] = self.expected[channel.position]
+        Handshake(channel, [Message(b"", self.expected[channel.position])] * channel.size).receive_payloads(
+            self.sinks, self.root
+        )
 
     def result(self):
-        assert_same(self.sinks, self.expected)
+        assert_same(*([(each.host, each.device) for each in side] for side in (self.sinks, self.expected)))
 
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("root", [None, 2])
-def test_a_device_body_is_staged_through_the_host(root):
+def test_a_device_payload_is_staged_through_the_host(root):
     job = current.job()
     with tiny_limits(chunk=2000):
-        job.lanes.run(job.world, job.call("exchange", job.world).describe({}, (), 0), Exchange(root))
+        call = job.new_call("exchange", job.resolve(None))
+        job.communicators.queue_for(call).run(call, Exchange(root))
     assert rg.all_reduce(1) == 4

@@ -34,7 +34,7 @@ def pythons(tmp_path_factory):
     folder = tmp_path_factory.mktemp("installs")
     source = folder / "source"
     shutil.copytree(ROOT / "adapters", source / "adapters", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE", "pytest_rankgroup.py", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "pytest_rankgroup.py", "rankgroup_command.py", ".gitignore"):
         shutil.copy(ROOT / name, source)
     identity = ("-c", "user.name=tests", "-c", "user.email=tests@example.invalid", "-c", "commit.gpgsign=false")
     for arguments in (("init", "-q"), ("add", "."), (*identity, "commit", "-qm", "Copy")):

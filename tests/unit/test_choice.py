@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import rankgroup as rg
-from rankgroup._base.launcher import Launch, detect
+from rankgroup._environment.launcher import Launch, detect
 from rankgroup.torch import private
 
 from ..matrix import ROOT
@@ -37,7 +37,7 @@ def test_the_innermost_launcher_is_found(environment, launch):
 
 
 @pytest.mark.parametrize(
-    ("environment", "backend", "missing", "mend"),
+    ("environment", "backend", "missing", "hint"),
     [
         (TORCHRUN, "horovod", None, "horovodrun -np 2"),
         (TORCHRUN, "mpi", None, "mpirun -np 2"),
@@ -58,12 +58,12 @@ def test_the_innermost_launcher_is_found(environment, launch):
         ({"WORLD_SIZE": "many", "RANK": "0"}, None, None, "not a rank"),
     ],
 )
-def test_what_cannot_work_says_how_to_mend_it(environment, backend, missing, mend, monkeypatch):
+def test_what_cannot_work_says_how_to_fix_it(environment, backend, missing, hint, monkeypatch):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     if missing:
         monkeypatch.setitem(sys.modules, missing, None)
-    with pytest.raises(rg.BackendUnavailableError, match=mend):
+    with pytest.raises(rg.BackendUnavailableError, match=hint):
         rg.init(backend)
     assert not rg.is_initialized()
 

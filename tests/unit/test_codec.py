@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_strategies
 
-from rankgroup._base import buffers
-from rankgroup._values.decoding import Arrival
+from rankgroup._transport import buffers
+from rankgroup._values.decoding import Decoder
 from rankgroup._values.encoding import encode
 from rankgroup._values.nest import MAX_DEPTH, Nest
 
@@ -46,11 +46,12 @@ def with_records(children):
 
 def carried(value, *, allow_pickle=True, chunk=7):
     """The value after a trip in chunks, as between two ranks."""
-    parcel = encode(value, allow_pickle=allow_pickle)
-    arrival = Arrival(parcel.head)
-    for sent, place in zip(buffers.cut(parcel.body.host, chunk), buffers.cut(arrival.body.host, chunk), strict=True):
+    message = encode(value, allow_pickle=allow_pickle).message()
+    decoder = Decoder(message.header)
+    decoder.allocate()
+    for sent, place in zip(*(buffers.chunks(each.payload.host, chunk) for each in (message, decoder)), strict=True):
         buffers.unpack(buffers.packed(sent, torch.device("cpu")).clone(), place)
-    return arrival.value(allow_pickle=allow_pickle, records={})
+    return decoder.value(allow_pickle, {})
 
 
 @seeded
@@ -82,8 +83,8 @@ def test_equal_keys_match_whatever_their_type():
 
 def test_tensors_are_never_inside_a_pickle_nor_copied():
     tensor, parameter = torch.ones(10_000), torch.nn.Parameter(torch.ones(10_000))
-    parcel = encode(SimpleNamespace(a=tensor, again=tensor, b=parameter), allow_pickle=True)
-    *data, pickled = parcel.body.host
+    encoded = encode(SimpleNamespace(a=tensor, again=tensor, b=parameter), allow_pickle=True)
+    *data, pickled = encoded.message().payload.host
     assert [each.data_ptr() for each in data] == [tensor.data_ptr(), parameter.data_ptr()]
     assert len(pickled) < 500
 

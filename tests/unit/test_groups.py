@@ -6,6 +6,8 @@ import pytest
 
 import rankgroup as rg
 
+from ..matrix import ROOT
+
 
 def test_groups_are_values():
     group = rg.Group([2, 0])
@@ -69,3 +71,15 @@ def test_errors_derive_from_ours_and_from_pythons():
     timeout = pickle.loads(pickle.dumps(rg.PeerTimeoutError("late", missing=[2])))
     assert (str(timeout), timeout.missing) == ("late", (2,))
     assert pickle.loads(pickle.dumps(rg.PeerFailedError("gone", ranks=[1]))).ranks == (1,)
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_the_pickles_that_a_release_wrote_open(protocol):
+    def load(name):
+        return pickle.loads((ROOT / "tests/stored/pickles-0.1.0" / f"{name}-protocol{protocol}.pickle").read_bytes())
+
+    group, mesh, layout = map(load, ["group", "mesh", "layout"])
+    assert group.ranks == (2, 0, 5)
+    assert (mesh.shape, mesh.ranks) == ({"dp": 2, "tp": 2}, (7, 5, 3, 1))
+    assert (layout.ranks, layout.shape) == ((0, 1, 3, 2), (2, 2, 1))
+    assert layout.placements == (rg.Partial(), rg.Shard(-1, [2, 5]), rg.Replicate())

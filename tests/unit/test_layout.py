@@ -16,10 +16,13 @@ HOMES = {"torch.distributed": "torch", "horovod": "horovod", "mpi4py": "mpi", "i
 
 # From the bottom up. A folder may import from those on earlier lines.
 LAYERS = [
-    ["_base"],
-    ["torch", "horovod", "mpi", "_control", "_launching", "_layouts", "_trace", "_values"],
-    ["_lanes"],
-    ["_job"],
+    ["_cache", "_errors"],
+    ["_concurrency", "_environment"],
+    ["_launching", "_trace", "_transport"],
+    ["_control", "_values"],
+    ["torch", "horovod", "mpi", "_layouts"],
+    ["_communicator"],
+    ["_runtime"],
     ["_operations"],
     ["_gradients"],
     ["_api"],

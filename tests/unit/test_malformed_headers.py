@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rankgroup as rg
-from rankgroup._base.errors import MalformedError
-from rankgroup._values.decoding import Arrival
+from rankgroup._errors.classes import MalformedError
+from rankgroup._values.decoding import Decoder
 from rankgroup._values.encoding import encode
 
 from ..matrix import ROOT
@@ -29,9 +29,22 @@ GOOD = encode(
         9**99,
     ],
     allow_pickle=False,
-).head
+).header
 
-TAGS = ["list", "tuple", "dict", "OrderedDict", "buffer", "str", "str_", "bytes", "bytearray", "int", "complex"]
+TAGS = [
+    "list",
+    "tuple",
+    "dict",
+    "OrderedDict",
+    "buffer",
+    "str",
+    "str_",
+    "bytes",
+    "bytearray",
+    "int",
+    "float",
+    "complex",
+]
 KINDS = ["cpu", "cuda", "meta", "array", "scalar", "bytes"]
 DTYPES = ["float32", "qint8", "int4", "<f8", "|O", "|O8", "|V0", "<U9", "<M8[x]", "[('a', 'O')]", "[[[", "[1]", "[]"]
 sizes = st.integers(-1, 3) | st.sampled_from([2**31, 2**63, 10**30])
@@ -44,9 +57,10 @@ specs = st.tuples(st.sampled_from(KINDS), st.sampled_from(DTYPES), st.lists(size
 
 
 def decode(head):
-    arrival = Arrival(head, BUDGET)
-    assert sum(buffer.nbytes for part in arrival.body for buffer in part) <= BUDGET
-    return arrival.value(allow_pickle=False, records={})
+    decoder = Decoder(head)
+    decoder.allocate(BUDGET)
+    assert sum(buffer.nbytes for buffer in (*decoder.payload.host, *decoder.payload.device)) <= BUDGET
+    return decoder.value(allow_pickle=False, local_classes={})
 
 
 def survives(head):

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import rankgroup as rg
 from rankgroup._layouts import boxes, tiling
 from rankgroup._layouts.placements import Grid
-from rankgroup._layouts.plan import transfers
 from rankgroup._layouts.schedule import Route, schedule
+from rankgroup._layouts.transfers import transfers
 
 from ..layouts import numbered, pieces
 
@@ -112,10 +112,6 @@ def test_a_plan_that_is_a_collective_uses_it():
     _, sums = plan_of(rg.Layout(range(4), rg.Partial()), everyone)
     _, broadcast = plan_of(rg.Layout([2], rg.Replicate()), everyone)
     assert (sums.sums, sums.rounds, len(broadcast.broadcasts), broadcast.rounds) == ([0], [], 1, [])
-
-
-def test_the_caches_are_bounded():
-    assert all(each.cache_info().maxsize for each in (tiling.from_pieces, tiling.from_whole, transfers, schedule))
 
 
 def test_a_layout_is_a_value():

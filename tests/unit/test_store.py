@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from rankgroup._base.store import dequeue, enqueue
+from rankgroup._control.store import dequeue, enqueue
 from rankgroup.torch import store
 
 from ..resources import heap

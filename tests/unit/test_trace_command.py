@@ -39,7 +39,7 @@ def test_bad_files_are_named_and_the_rest_are_read(folder, capsys):
         "model.pt": ("PK\x03\x04", "not a rankgroup trace"),
         "deep.json": ('{"a":' + "[" * 100_000, "damaged"),
         "future.json": (text.replace('"version": 1', '"version": 2'), "needs a newer rankgroup"),
-        "state.json": (text.replace('"running"', "7"), "malformed at ['calls'][7]['state']"),
+        "state.json": (text.replace('"running"', "7"), "$.calls[7].state"),
         "rank.json": (text.replace('"rank": 2', '"rank": 5'), "ranks do not fit"),
         "time.json": (text.replace('"met": null', '"met": NaN'), "not times"),
     }

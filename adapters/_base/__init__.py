@@ -1,1 +1,0 @@
-"""What every layer shares: errors, deadlines, the backend interface, launchers and the store."""

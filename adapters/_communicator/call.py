@@ -1,0 +1,74 @@
+"""One call of a collective, send or recv: its state while it runs, and its entry in the flight recorder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import msgspec
+
+from .._errors.call_site import Site
+from .._errors.wording import show_group
+from .._trace.files import State
+from .identity import ResolvedGroup
+from .signature import Fields, Signature
+
+Direction: TypeAlias = Literal["send", "recv"]
+
+LeafSpec: TypeAlias = Sequence[Any]
+"""A leaf's kind, dtype and shape."""
+
+LEAVES_RECORDED = 16
+
+
+class Envelope(NamedTuple):
+    """The address of a send or recv."""
+
+    direction: Direction
+    peer: int
+    tag: int
+    context: str = ""
+
+    def __str__(self) -> str:
+        tag = f" with tag {self.tag}" if self.tag else ""
+        return f"{'to' if self.direction == 'send' else 'from'} rank {self.peer}{tag}"
+
+
+class Call(msgspec.Struct, eq=False):
+    """It never refers to the data, since the recorder keeps it. Times are monotonic, and 0 until they are reached."""
+
+    signature: Signature
+    fields: Fields  # emptied when it ends, since they can be long
+    group: ResolvedGroup
+    site: Site
+    called: float
+    timeout: float
+    leaves: Sequence[LeafSpec]
+    leaf_count: int
+    envelope: Envelope | None = None
+    counts: bool = True  # False for a call that not every member has to make, such as reading `native`
+    sequence: str = ""  # the name of the series of calls in which it matches the peers' by order
+    number: int = 0  # in its sequence, from 1; given when it begins
+    generation: str | None = None
+    state: State = "queued"
+    waiter: int | None = None  # the thread that is blocked on it
+    began: float = 0.0
+    met: float = 0.0  # when all members were known to have arrived
+    ended: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return self.signature.name
+
+    @property
+    def deadline(self) -> float:
+        return self.called + self.timeout
+
+    @property
+    def title(self) -> str:
+        """`all_reduce #3 on [0, 2]`, or `recv #1 from rank 2`."""
+        return f"{self.name} #{self.number} {self.peers}"
+
+    @property
+    def peers(self) -> str:
+        return str(self.envelope) if self.envelope else f"on {show_group(self.group.ranks)}"

@@ -1,0 +1,156 @@
+"""Running a communicator's calls in the order in which they were made.
+
+A synchronous call on an idle queue runs inline, on the caller's thread. Any other call is queued, and a worker from
+the thread pool runs the queued calls until none is left.
+
+A signal handler can raise between any two steps of the main thread. So the code that callers run changes shared state
+only by single assignments, and holds locks only through `with`. No interrupt can then leave the queue stuck.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from threading import Lock, get_ident
+from typing import Any
+
+from .._concurrency import thread_pool
+from .._concurrency.future import drop_tracebacks
+from .._errors.classes import MismatchError, NotInitializedError
+from .call import Call
+from .communicator import Communicator
+from .watchdog import Watchdog
+from .work import PendingCall, Runnable, Work
+
+
+class CallQueue:
+    def __init__(self, communicator: Communicator) -> None:
+        self.communicator = communicator
+        self._rank = communicator.rank
+        self._inline: Call | None = None  # the latest call that ran inline
+        self._inline_running = Lock()  # held by that call's thread for as long as it runs
+        self._pending: OrderedDict[Call, PendingCall] = OrderedDict()  # queued, or running on the worker
+        self._working = Lock()  # held by the worker
+        self._has_worker = False  # for the calls that are pending now
+
+    def run(self, call: Call, operation: Runnable) -> Any:
+        """Make a synchronous call, and return its result."""
+        call.waiter = get_ident()
+        running, work = Lock(), None
+        with running:
+            try:
+                with self._rank.lock:
+                    previous = self._inline
+                    if not (self._pending or self._inline_running.locked() or (previous and not previous.ended)):
+                        self._accept(call)
+                        self._inline, self._inline_running = call, running
+                if self._inline is call and (work := self._run_inline(call, operation)) is None:
+                    return operation.result()
+            except BaseException as error:
+                if self._inline is call:
+                    self._fail(call, error)
+                raise
+        try:
+            return (work or self.start(call, operation)).wait()
+        except BaseException as error:
+            if call in self._pending and not call.ended:  # interrupted, so the result would be lost
+                Watchdog(self.communicator, next((each for each in self.calls() if each.number), call)).give_up(error)
+            raise
+
+    def start(self, call: Call, operation: Runnable, finish: Callable[[Any], Any] | None = None) -> Work[Any]:
+        """Make an async call. `finish` turns the operation's result into the call's, on the thread that waits."""
+        if self._inline and self.is_running_on_this_thread():
+            raise RuntimeError(f"{call.name} was called in the middle of {self._inline.title}, as by a signal handler")
+        pending = PendingCall(call, operation, finish)
+        try:
+            with self._rank.lock:
+                self._accept(call)
+                self._has_worker &= bool(self._pending)
+                self._pending[call] = pending
+            self._ensure_worker()
+        except BaseException:
+            self._ensure_worker()  # an interrupt must not leave the call queued without one
+            raise
+        return Work(pending.future, pending)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._pending or self._inline_running.locked())
+
+    def calls(self) -> list[Call]:
+        """The calls that are running or queued."""
+        with self._rank.lock:
+            calls = dict.fromkeys([self._inline if self._inline_running.locked() else None, *self._pending])
+        return [call for call in calls if call and not call.ended]
+
+    def is_running_on_this_thread(self) -> bool:
+        """True in a signal handler that has interrupted a call. That call cannot end before the handler does."""
+        with self._rank.lock:
+            return self._inline is not None and self._inline.waiter == get_ident() and self._inline_running.locked()
+
+    def _accept(self, call: Call) -> None:
+        if self._rank.is_closed:
+            raise NotInitializedError("rankgroup is shutting down.")
+        if call.counts or self.communicator.connection is None:  # reading `native` in a loop must not flush the ring
+            self._rank.recorder.add(call)
+
+    def _ensure_worker(self) -> None:
+        if self._pending and not self._has_worker:
+            thread_pool.submit(self._work)  # if an interrupt makes this happen twice, the second finds nothing to do
+            self._has_worker = True
+
+    def _run_next(self) -> bool:
+        """Run one of the queued calls. Returns whether more are left."""
+        with self._rank.lock:
+            pending = next(iter(self._pending.values()))
+        return self._complete(pending)
+
+    def _communicate(self, call: Call, operation: Runnable) -> Work[Any] | None:
+        communicator = self.communicator
+        if not call.number:
+            communicator.begin(call)
+        watchdog = Watchdog(communicator, call)
+        if communicator.failure:
+            raise watchdog.error_for(communicator.failure)
+        operation.communicate(watchdog)
+        communicator.end(call, None)
+        return None
+
+    # Runs a call on its caller's thread. `MessageQueue`'s may move it to the worker instead, and return its `Work`.
+    _run_inline = _communicate
+
+    def _fail(self, call: Call, error: BaseException) -> None:
+        """End a call that has raised. That breaks the communicator, unless all members raise at the same point."""
+        if call.ended:
+            return  # only `result` has raised, and the peers no longer need this rank
+        if call.number and not isinstance(error, MismatchError):
+            Watchdog(self.communicator, call).give_up(error)
+        self.communicator.end(call, error)
+        self._rank.recorder.dump_on_failure()
+
+    def _work(self) -> None:
+        with self._working:
+            if not self._pending:
+                return
+            with self._inline_running:  # no other call starts inline while any is pending
+                last = self._inline
+            if last and not last.ended and last not in self._pending:
+                self._fail(last, RuntimeError("the call was interrupted while it was handling an error"))
+            while self._run_next():
+                pass
+
+    def _complete(self, pending: PendingCall, error: BaseException | None = None) -> bool:
+        """Run a queued call, or fail it with `error`. Returns whether more calls are left."""
+        result = None
+        if error is None:
+            try:
+                result = pending.execute(self._communicate)
+            except BaseException as raised:
+                error = raised
+        if error is not None:
+            self._fail(pending.call, error)
+            drop_tracebacks(error)
+        pending.resolve(result, error)
+        with self._rank.lock:
+            del self._pending[pending.call]
+            return bool(self._pending)

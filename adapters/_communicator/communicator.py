@@ -1,0 +1,102 @@
+"""The state that some ranks share: their connection, how far their calls have got, and whether they can go on."""
+
+from __future__ import annotations
+
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from .._control.control_plane import ControlPlane
+from .._control.records import Failure
+from .._errors.classes import GroupBrokenError, MismatchError, PeerTimeoutError
+from .._trace.files import State
+from .._transport.backend import Connection
+from .._transport.row_buffer import RowBuffer
+from .call import Call, Direction
+from .identity import CommunicatorId
+from .matching import Matcher
+from .recorder import Recorder
+from .signature import REFUSED
+
+if TYPE_CHECKING:
+    from .call_queue import CallQueue
+
+_STATES: dict[type, State] = {
+    MismatchError: "mismatched",
+    PeerTimeoutError: "timed out",
+    GroupBrokenError: "broken",
+}
+
+
+@dataclass(eq=False, slots=True)
+class RankState:
+    """What all communicators of this rank have in common."""
+
+    control: ControlPlane
+    recorder: Recorder
+    local_rank: int
+    lock: threading.RLock = field(default_factory=threading.RLock)  # held briefly, never while waiting
+    retained: dict[CommunicatorId, Communicator] = field(default_factory=dict)  # see `Communicators`
+    is_closed: bool = False  # new calls are refused
+    failure: str | None = None  # what ended this rank; its calls give up
+
+
+class Communicator:
+    """It connects at its first call, and is marked broken after a timeout or a failure.
+
+    A group's communicator has one queue of collectives. A pair's has one queue of sends and one of receives.
+    """
+
+    def __init__(self, id: CommunicatorId, name: str, rank: RankState, *, is_pair: bool) -> None:
+        self.id = id
+        self.name = name
+        self.members = id.members
+        self.rank = rank
+        self.is_pair = is_pair
+        self.creator = rank.control.creator_for(id.members, is_pair=is_pair)
+        self.queues: dict[Direction | None, CallQueue] = {}
+        self.matcher: Matcher | None = None  # of a pair, once it is connected
+        self.row_buffer = RowBuffer()
+
+        self.connecting = threading.Lock()
+        self.generation: str | None = None  # known slightly before the connection is
+        self.connection: Connection | None = None
+
+        # Numbers of calls, by sequence. They start again with each generation.
+        self.begun: dict[str, int] = {}
+        self.finished: dict[str, int] = {}
+
+        self.failure: Failure | None = None
+        self.broken_at = 0.0
+        self.timed_out: Call | None = None
+        # Sequences of messages whose peer has shut down. What it sent under other tags can still be received.
+        self.closed_sequences: dict[str, Failure] = {}
+
+    def failure_of(self, call: Call) -> Failure | None:
+        return self.failure or self.closed_sequences.get(call.sequence)
+
+    def begin(self, call: Call) -> None:
+        call.began = time.monotonic()
+        call.generation = self.generation
+        call.number = self.begun[call.sequence] = self.begun.get(call.sequence, 0) + 1
+        call.state = "running"
+
+    def end(self, call: Call, error: BaseException | None) -> None:
+        state = "completed" if error is None else _STATES.get(type(error), "failed")
+        if call.fields and call.fields[0][0] == REFUSED and state in ("completed", "mismatched"):
+            state = "refused"
+        with self.rank.lock:
+            if call.number and self.failure is None and call.sequence not in self.closed_sequences:
+                count = call.number - (not call.counts) if self.connection or self.matcher else 0
+                self.begun[call.sequence] = self.finished[call.sequence] = count
+            call.state, call.fields, call.ended = state, (), time.monotonic()
+
+    def mark_broken(self, failure: Failure) -> None:
+        self.rank.retained[self.id] = self
+        self.broken_at = self.broken_at or time.monotonic()
+        self.failure = failure
+
+    def calls(self) -> list[Call]:
+        """Those that are running or queued."""
+        return [call for queue in self.queues.values() for call in queue.calls()]

@@ -1,0 +1,84 @@
+"""The flight recorder: a ring of this rank's recent calls, without their data."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .._environment.signals import reraise_if_from_handler
+from .._errors.call_site import main_thread_site
+from .._trace import files
+from .call import Call
+
+RING = 2000
+
+
+class Recorder:
+    def __init__(self, job: str, backend: str, rank: int, job_ranks: Sequence[int]) -> None:
+        self._job = job
+        self._backend = backend
+        self._rank = rank
+        self._job_ranks = job_ranks
+        self._ring: deque[Call] = deque(maxlen=RING)
+        self.add = self._ring.append
+        self.unfinished_calls: Callable[[], Sequence[Call]] = list
+
+    def dump(self, folder: Path) -> Path:
+        """Unfinished calls are written even if the ring has moved past them."""
+        unfinished, recent = self.unfinished_calls(), dict.fromkeys(self._ring.copy())
+        to_epoch = time.time() - time.monotonic()
+        calls = [*(call for call in unfinished if call not in recent), *recent]
+        trace = files.Trace(
+            format=files.FORMAT,
+            version=files.VERSION,
+            job=self._job,
+            backend=self._backend,
+            host=socket.gethostname(),
+            rank=self._rank,
+            job_ranks=list(self._job_ranks),
+            calls=[_record(call, to_epoch) for call in calls],
+            line=str(main_thread_site()),
+            written=time.monotonic() + to_epoch,
+        )
+        return files.write(trace, folder)
+
+    def dump_on_failure(self) -> None:
+        if folder := failure_folder():
+            try:
+                self.dump(folder)
+            except OSError as error:  # it must not hide the failure itself
+                reraise_if_from_handler(error)
+                print(f"rankgroup: cannot write a trace to RANKGROUP_TRACE_DIR: {error}", file=sys.stderr)
+
+
+def failure_folder() -> Path | None:
+    folder = os.environ.get("RANKGROUP_TRACE_DIR", "").strip()
+    return Path(folder).expanduser() if folder else None
+
+
+def _record(call: Call, to_epoch: float) -> files.Record:
+    def when(moment: float) -> float | None:
+        return moment + to_epoch if moment else None
+
+    return files.Record(
+        group=call.sequence,
+        making=call.generation,
+        number=call.number if call.counts or call.state != "completed" else 0,
+        ranks=list(call.group.ranks),
+        operation=call.name,
+        arguments=dict(call.signature.arguments),
+        leaves=[files.Leaf(kind=kind, dtype=dtype, shape=list(shape)) for kind, dtype, shape in call.leaves],
+        leaf_count=call.leaf_count,
+        file=call.site.file,
+        line=call.site.line,
+        state=call.state,
+        called=call.called + to_epoch,
+        began=when(call.began),
+        met=when(call.met),
+        ended=when(call.ended),
+    )

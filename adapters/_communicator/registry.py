@@ -1,0 +1,152 @@
+"""This rank's communicators: finding the one for a call, reporting on them, and ending them all at shutdown."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from .._concurrency.waiting import polled
+from .._control.control_plane import ControlPlane
+from .._control.records import Departure, Report
+from .._control.status_store import StatusStore
+from .._control.store import Connect
+from .._environment.exit_status import FailedExit
+from .._errors.call_site import main_thread_site
+from .._errors.wording import summarize
+from .._transport.backend import Backend
+from .call import Call
+from .call_queue import CallQueue
+from .communicator import Communicator, RankState
+from .identity import CommunicatorId
+from .message_queue import MessageQueue
+from .recorder import Recorder, failure_folder
+from .wait_graph import activities
+
+_SECONDS_TO_ABANDON = 3.0
+_SECONDS_TO_EXIT = 2.0
+
+
+class Communicators:
+    def __init__(
+        self,
+        backend: Backend,
+        connect: Connect,
+        policy: type[StatusStore],
+        group_name: Callable[[Sequence[int]], str],
+        recorder: Recorder,
+        local_rank: int,
+    ) -> None:
+        self._group_name = group_name
+        # One that is neither connected nor broken lives only as long as a call uses it.
+        self._all: WeakValueDictionary[CommunicatorId, Communicator] = WeakValueDictionary()
+        self._lock = threading.RLock()
+        recorder.unfinished_calls = self._unfinished_calls
+        self._control = ControlPlane(backend, connect, policy, self._report, recorder.dump_on_failure)
+        self._rank = RankState(self._control, recorder, local_rank, self._lock)
+
+    def queue_for(self, call: Call) -> CallQueue:
+        """The queue in which the call takes its turn. It also names the call's sequence."""
+        id, envelope = call.group.id, call.envelope
+        communicator = self._rank.retained.get(id) or self._open(id, is_pair=envelope is not None)
+        if envelope is None:
+            call.sequence = communicator.name
+            return communicator.queues[None]
+        # Both ends list the sender first, so they get the same name, and the other direction gets another.
+        suffix = envelope.context and f"-in-{envelope.context}"
+        call.sequence = f"{self._group_name(call.group.ranks)}-tag{envelope.tag}{suffix}"
+        return communicator.queues[envelope.direction]
+
+    def dump_trace(self, folder: Path) -> Path:
+        return self._rank.recorder.dump(folder)
+
+    def is_in_a_call(self) -> bool:
+        """Whether this thread is in the middle of a call, as it can be in a signal handler."""
+        return any(queue.is_running_on_this_thread() for queue in self._queues())
+
+    def depart(self, handling: BaseException | None = None) -> None:
+        """Refuse new calls, and tell the peers so. Calls that were already made go on."""
+        if not self._rank.is_closed:
+            self._rank.is_closed = True
+            self._control.status.post_departure(self._departure(handling))
+
+    def fail(self, failure: BaseException) -> None:
+        """Tell the peers that this rank has failed, and make all of its calls give up."""
+        if self._rank.failure:
+            return
+        if failure_folder():  # first, since the launcher may kill every rank as soon as one peer has heard
+            self._rank.recorder.dump_on_failure()
+            self._control.agent.request_traces(self._control.backend.size)
+        self._rank.is_closed, self._rank.failure = True, _explain(failure)
+        self._control.status.post_departure(self._departure(None))
+
+    def close(self, failure: BaseException | None, timeout: float) -> None:
+        try:
+            if failure is None:
+                self.depart()
+                self._drain(math.inf)  # each call has its own deadline
+        except BaseException as interruption:
+            failure = interruption
+            raise
+        finally:
+            if failure is not None:
+                self.fail(failure)
+            # If all ranks call sys.exit(2), each gets time to print why before the launcher kills it.
+            linger = None if not self._rank.failure else _SECONDS_TO_EXIT if isinstance(failure, SystemExit) else 0.0
+            self._control.close(timeout, is_idle=self._drain(_SECONDS_TO_ABANDON), linger=linger)
+
+    def _open(self, id: CommunicatorId, *, is_pair: bool) -> Communicator:
+        with self._lock:
+            if (communicator := self._all.get(id)) is None:
+                communicator = Communicator(id, id.name(self._group_name(id.members)), self._rank, is_pair=is_pair)
+                if is_pair:
+                    communicator.queues["send"] = MessageQueue(communicator, "send")
+                    communicator.queues["recv"] = MessageQueue(communicator, "recv")
+                else:
+                    communicator.queues[None] = CallQueue(communicator)
+                self._all[id] = communicator
+            if len(id.members) == 1:  # it needs no connection, and so would never be retained
+                self._rank.retained[id] = communicator
+        return communicator
+
+    def _communicators(self) -> list[Communicator]:
+        with self._lock:
+            return list(self._all.values())
+
+    def _queues(self) -> list[CallQueue]:
+        return [queue for communicator in self._communicators() for queue in communicator.queues.values()]
+
+    def _unfinished_calls(self) -> list[Call]:
+        return [call for queue in self._queues() for call in queue.calls()]
+
+    def _drain(self, seconds: float) -> bool:
+        queues = self._queues()
+        return polled(lambda: all(queue.is_idle for queue in queues), longest_sleep=0.05)(seconds)
+
+    def _departure(self, handling: BaseException | None) -> Departure:
+        finished: dict[str, int] = {}
+        with self._lock:
+            for communicator in self._communicators():
+                still_to_run = [] if self._rank.failure else communicator.calls()
+                if communicator.connection or communicator.matcher or still_to_run:
+                    finished |= {communicator.name: 0, **communicator.finished}
+                    for call in still_to_run:
+                        finished[call.sequence] = finished.get(call.sequence, 0) + call.counts
+        return Departure(
+            failure=self._rank.failure, handling=None if handling is None else summarize(handling), finished=finished
+        )
+
+    def _report(self) -> Report:
+        with self._lock:
+            communicators = self._communicators()
+            calls = [activity for each in communicators for activity in activities(each)]
+            begun = {sequence: count for each in communicators for sequence, count in each.begun.copy().items()}
+        return Report(calls=calls, begun=begun, line=str(main_thread_site()))
+
+
+def _explain(failure: BaseException) -> str:
+    if isinstance(failure, FailedExit):
+        return f"called sys.exit({failure.code!r}) at {failure.site}"
+    return f"raised {summarize(failure)}"

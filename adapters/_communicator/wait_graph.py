@@ -1,0 +1,121 @@
+"""Who is waiting for whom, worked out from the ranks' reports."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+from .._control.records import Activity, Report
+from .._errors.wording import name_ranks
+from .call import Call
+from .communicator import Communicator
+
+Reports: TypeAlias = Mapping[int, Report | None]
+
+_PLURAL = {"is": "are", "does": "do"}
+
+# The ranks of a deadlock time out at about the same time. So that the later ones still see the whole cycle,
+# a call that has timed out is reported for this much longer.
+_SECONDS_REPORTED = 1.0
+
+
+def activity(communicator: Communicator, call: Call) -> Activity:
+    return _activity(call, _sequences_blocking_main_thread([call, *communicator.calls()]))
+
+
+def activities(communicator: Communicator) -> list[Activity]:
+    """The running call of each sequence."""
+    calls = communicator.calls()
+    running = {call.sequence: call for call in calls if call.state == "running"}
+    if (timed_out := communicator.timed_out) and time.monotonic() - timed_out.ended < _SECONDS_REPORTED:
+        running[timed_out.sequence] = timed_out
+    blocking = _sequences_blocking_main_thread([*calls, *running.values()])
+    return [_activity(call, blocking) for call in running.values()]
+
+
+def awaited_in(report: Report) -> list[int]:
+    """The ranks that the reporting rank's main thread may be waiting for."""
+    return [rank for call in report["calls"] if call["blocks"] for rank in call["members"]]
+
+
+def missing_from(call: Activity, reports: Reports, seconds_ago: float = 0.0) -> list[int]:
+    """The members that had not reached the call that long ago, or that do not report."""
+
+    def had_arrived(report: Report | None) -> bool:
+        if report is None or report["begun"].get(call["sequence"], 0) < call["number"]:
+            return False
+        ages = {(each["sequence"], each["number"]): each["age"] for each in report["calls"]}
+        return ages.get((call["sequence"], call["number"]), seconds_ago) >= seconds_ago
+
+    return [rank for rank in call["members"] if not had_arrived(reports.get(rank))]
+
+
+def explain_absence(missing: Iterable[int], reports: Reports, if_silent: tuple[str, str]) -> str:
+    """Where the missing ranks are, with those in the same place listed together."""
+    by_place: dict[tuple[str, str], list[int]] = {}
+    for rank in missing:
+        report = reports.get(rank)
+        by_place.setdefault(("is", _place(report)) if report else if_silent, []).append(rank)
+    return "; ".join(
+        f"{name_ranks(ranks)} {verb if len(ranks) == 1 else _PLURAL[verb]} {rest}"
+        for (verb, rest), ranks in by_place.items()
+    )
+
+
+def explain_deadlock(start: int, reports: Reports) -> str | None:
+    """The nearest cycle of waits that rank `start` is in, or is stuck behind."""
+    waits = {
+        rank: {peer: call for call in report["calls"] if call["blocks"] for peer in missing_from(call, reports)}
+        for rank, report in reports.items()
+        if report
+    }
+    # On `start` itself every call counts, whichever thread waits for it, since one of them has timed out.
+    own = reports[start]
+    reachable = [start, *(peer for call in (own["calls"] if own else ()) for peer in missing_from(call, reports))]
+    for rank in reachable:
+        reachable += [peer for peer in waits.get(rank, ()) if peer not in reachable]
+        if cycle := _cycle_through(rank, waits):
+            steps = [
+                f"\n  rank {waiter} waits for rank {peer} in {waits[waiter][peer]['title']}, "
+                f"at {waits[waiter][peer]['site']}"
+                for waiter, peer in zip(cycle, [*cycle[1:], rank], strict=True)
+            ]
+            return f"This is a deadlock:{''.join(steps)}"
+    return None
+
+
+def _sequences_blocking_main_thread(calls: Iterable[Call]) -> set[str]:
+    return {call.sequence for call in calls if call.waiter == threading.main_thread().ident}
+
+
+def _activity(call: Call, blocking: set[str]) -> Activity:
+    return Activity(
+        title=call.title,
+        site=str(call.site),
+        sequence=call.sequence,
+        members=list(call.group.id.members),
+        number=call.number,
+        age=time.monotonic() - call.began,
+        blocks=call.sequence in blocking,
+    )
+
+
+def _cycle_through(start: int, waits: Mapping[int, Iterable[int]]) -> list[int] | None:
+    paths = [[start]]
+    seen = {start}
+    for path in paths:
+        for peer in waits.get(path[-1], ()):
+            if peer == start and len(path) > 1:
+                return path
+            if peer not in seen:
+                seen.add(peer)
+                paths.append([*path, peer])
+    return None
+
+
+def _place(report: Report) -> str:
+    if report["calls"]:
+        return "in " + " and in ".join(f"{call['title']}, at {call['site']}" for call in report["calls"])
+    return f"outside rankgroup, at {report['line']}"

@@ -1,0 +1,129 @@
+"""Every wait of a call goes through its watchdog, which decides when to give up."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from operator import attrgetter
+
+from .._concurrency.waiting import Ready
+from .._control.records import Failure
+from .._environment.signals import reraise_if_from_handler
+from .._errors.classes import Error, GroupBrokenError, PeerFailedError, PeerTimeoutError
+from .._errors.wording import summarize
+from .call import Call
+from .communicator import Communicator
+from .diagnosis import Diagnosis, advice_for
+from .recorder import failure_folder
+
+# A wait that ends within the first pause never touches the store.
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 0.5
+
+
+def next_pause(waited: float) -> float:
+    """How long to wait before the next look at the store."""
+    return min(_FIRST_PAUSE + waited, _LONGEST_PAUSE)
+
+
+class Watchdog:
+    """Whenever it raises, it has marked the communicator as broken and told the other members.
+
+    Use it as a context manager around calls into the backend or the store, to turn their exceptions into ours.
+    """
+
+    helpers: Sequence[int] = ()  # non-members that the current wait depends on
+    peers_may_leave = False  # the call is past the point where it needs them to stay
+
+    def __init__(self, communicator: Communicator, call: Call) -> None:
+        self.communicator = communicator
+        self.call = call
+
+    def wait(self, ready: Ready) -> None:
+        """Return once `ready` is true. Raise if the deadline passes, or if a member fails or leaves."""
+        timeout, waited = self.call.timeout, 0.0
+        pause = _FIRST_PAUSE if timeout > _FIRST_PAUSE else timeout
+        while not ready(pause):
+            waited += pause
+            deadline = self.check(ready)
+            pause = max(min(next_pause(waited), deadline - time.monotonic()), 0.0)
+
+    def check(self, ready: Ready | None = None) -> float:
+        """Raise if waiting is of no use. Otherwise return the earliest deadline in this call's queue."""
+        communicator, rank = self.communicator, self.communicator.rank
+        if rank.failure:
+            raise self.fail_because([rank.control.rank], f"rank {rank.control.rank} {rank.failure}")
+        rank.control.agent.answer_if_asked()
+        if failure := self._posted_failure():
+            raise self._break(failure)
+        if failure := self._diagnosis(self.call).departure():
+            if ready and ready(0):  # it did its part before it left
+                return 0.0
+            raise self._close_sequence(failure) if communicator.matcher else self._break(failure)
+        calls = communicator.queues[self.call.envelope and self.call.envelope.direction].calls() or [self.call]
+        urgent = min(calls, key=attrgetter("deadline"))
+        if urgent.deadline <= time.monotonic():
+            # The call to explain is the one that holds `urgent` up, which may be `urgent` itself.
+            stuck = next((call for call in calls if call.sequence == urgent.sequence and call.number), self.call)
+            raise self._break(self._diagnosis(stuck).timeout(urgent))
+        return urgent.deadline
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, cause: BaseException | None, trace: object) -> None:
+        if cause is not None:
+            self.translate(cause)
+
+    def translate(self, cause: BaseException) -> None:
+        """Raise our error in place of one from the backend or the store, which means that a rank has gone."""
+        if isinstance(cause, Exception) and not isinstance(cause, Error):
+            reraise_if_from_handler(cause)
+            raise self._break(self._posted_failure() or self._diagnosis(self.call).backend_error(cause)) from cause
+
+    def give_up(self, reason: BaseException) -> None:
+        """This rank cannot go on with the call, so the peers must not wait for it."""
+        communicator, me = self.communicator, self.communicator.rank.control.rank
+        if communicator.failure_of(self.call) is None and (len(communicator.members) > 1 or communicator.is_pair):
+            self.fail_because([me], f"rank {me} raised {summarize(reason)}")
+
+    def fail_because(self, ranks: Sequence[int], reason: str) -> Error:
+        """Break the communicator, and return the error to raise."""
+        return self._break(self._diagnosis(self.call).blame(ranks, reason))
+
+    def error_for(self, failure: Failure) -> Error:
+        """The error that this call raises on a communicator with that failure."""
+        call, communicator = self.call, self.communicator
+        message = f"{failure['message']} {advice_for(communicator).aftermath}"
+        # A pair's calls are numbered by tag, so there the failure belongs to every call that was pending.
+        is_involved = call.called <= communicator.broken_at if call.envelope else failure["number"] == call.number
+        if failure["kind"] == "error" and is_involved:
+            return PeerFailedError(message, ranks=failure["ranks"])
+        was_late = communicator.rank.control.rank in failure["ranks"] and call.sequence not in failure["waiting"]
+        if failure["kind"] == "timeout" and not was_late and (is_involved or call.deadline <= time.monotonic()):
+            missing = [call.envelope.peer] if call.envelope and failure["ranks"] else failure["ranks"]
+            return PeerTimeoutError(message, missing=missing)
+        return GroupBrokenError(f"{call.name} {call.peers} cannot run, because {message}")
+
+    def _diagnosis(self, call: Call) -> Diagnosis:
+        return Diagnosis(self.communicator, call, self.helpers, self.peers_may_leave)
+
+    def _posted_failure(self) -> Failure | None:
+        communicator = self.communicator
+        status = communicator.rank.control.status
+        return communicator.failure or status.failure(communicator.name, communicator.generation)
+
+    def _break(self, failure: Failure) -> Error:
+        communicator, control = self.communicator, self.communicator.rank.control
+        if failure_folder() and self._posted_failure() is None:
+            control.agent.request_traces(control.backend.size)
+        failure = control.status.post_failure(communicator.name, communicator.generation, failure)
+        communicator.mark_broken(failure)
+        return self.error_for(failure)
+
+    def _close_sequence(self, failure: Failure) -> Error:
+        """The pair is not broken, so that what the peer sent under other tags is still delivered."""
+        communicator, sequence = self.communicator, self.call.sequence
+        communicator.closed_sequences[sequence] = failure
+        communicator.rank.control.status.post_failure(sequence, None, failure)
+        return PeerFailedError(failure["message"], ranks=failure["ranks"])

@@ -1,0 +1,1 @@
+"""Deadlines, futures, and the one pool from which every helper thread comes."""

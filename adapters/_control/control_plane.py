@@ -1,0 +1,54 @@
+"""This rank's part of the control plane, from start to stop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .._transport.backend import Backend, Members
+from .agent import Agent
+from .creator import Creator, OrderedCreator
+from .records import Report
+from .status_store import StatusStore
+from .store import Connect
+from .store_client import StoreClient
+
+
+class ControlPlane:
+    def __init__(
+        self,
+        backend: Backend,
+        connect: Connect,
+        policy: type[StatusStore],
+        report: Callable[[], Report],
+        dump_trace: Callable[[], None],
+    ) -> None:
+        self.backend = backend
+        self.rank = backend.rank
+        self.client = StoreClient(connect)
+        self.agent = Agent(self.client, backend.rank, report, dump_trace)
+        self.status = policy(connect, self.client, self.agent, backend.rank, backend.size)
+        self._creator = OrderedCreator(backend, self.client, connect) if backend.creates_in_order else Creator(backend)
+        self._fallback = Creator(backend.fallback) if backend.fallback else None
+
+    def creator_for(self, members: Members, *, is_pair: bool) -> Creator:
+        fixed = self.backend.fixed_groups
+        if self._fallback and (is_pair or (fixed is not None and members not in fixed)):
+            return self._fallback
+        return self._creator
+
+    def close(self, timeout: float, *, is_idle: bool, linger: float | None) -> None:
+        """Wait for the peers, and release everything.
+
+        `is_idle` means that no call is running. A rank that is failing waits only for `linger` seconds.
+        """
+        together = False
+        try:
+            together = self.status.await_peers(timeout, linger)
+        finally:
+            self.agent.stop()
+            for creator in filter(None, (self._creator, self._fallback)):
+                if creator.stop() and is_idle and (together or not creator.backend.creates_on_all_ranks):
+                    creator.close_all(broken=self.status.may_have_abandoned_calls(together))
+            self.status.disconnect(together)
+            self.client.stop()
+            self.backend.close()

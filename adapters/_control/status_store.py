@@ -1,0 +1,222 @@
+"""Which communicators are broken, and which ranks have left.
+
+There are two policies. After `init` the job has a store of its own, in which every key can be trusted. Without `init`
+we borrow torch.distributed's, which may hold keys from an earlier run, and which only some ranks use.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import ClassVar
+
+from .._concurrency.waiting import Deadline, Ready, Wait
+from .agent import Agent
+from .records import Departure, Failure
+from .store import Connect, Store, peek
+from .store_client import StoreClient, StoreLostError
+
+_SECONDS_BETWEEN_QUESTIONS = 5.0
+_LEAST_PATIENCE = 60.0
+_SECONDS_FOR_PEERS_TO_READ = 1.0  # before a failing rank 0 exits and takes the store with it
+
+
+class StatusStore(ABC):
+    """Nothing that a call uses here blocks for long: a store that is slow or lost just has no news."""
+
+    host: ClassVar[int | None]
+    """The rank whose process holds the store, if that is known."""
+
+    lost_message: ClassVar[str]
+
+    silence_message: ClassVar[tuple[str, str]]
+    """What it means when a rank does not report, as a verb and the rest of the sentence."""
+
+    def __init__(self, connect: Connect, client: StoreClient, agent: Agent, rank: int, size: int) -> None:
+        self._client = client
+        self._agent = agent
+        self._rank = rank
+        self._size = size
+        self._has_posted_failure = False
+
+    def failure(self, name: str, generation: str | None) -> Failure | None:
+        """Why the communicator with this name is broken, if a member has posted that."""
+        key = self._failure_key(name, generation)
+        text = key and self._client.attempt(lambda store: peek(store, f"{key}/failure"))
+        return json.loads(text) if text else None
+
+    def post_failure(self, name: str, generation: str | None, failure: Failure) -> Failure:
+        """Returns the one that counts, which is the first that any member posted."""
+
+        def post(store: Store) -> bytes:
+            store.set("broken", "1")
+            return store.compare_set(f"{key}/failure", "", json.dumps(failure))
+
+        self._has_posted_failure = True
+        key = self._failure_key(name, generation)
+        text = key and self._client.attempt(post)
+        return json.loads(text) if text else failure
+
+    def leave_group(self, generation: str, size: int, wait: Wait) -> None:
+        """Wait until all members are done with a group. The last one to see that deletes the group's keys."""
+        counter = f"{generation}/left"
+        has_counted = False
+
+        def step(store: Store) -> bool:
+            nonlocal has_counted
+            count, has_counted = store.add(counter, 0 if has_counted else 1), True
+            if count >= size and store.add(counter, 1) == 2 * size:
+                for key in store.list_keys():
+                    if key.startswith(f"{generation}/"):
+                        store.delete_key(key)
+            return count >= size
+
+        wait(self._client.until(step))
+
+    @abstractmethod
+    def departures(self, ranks: Iterable[int]) -> dict[int, Departure]:
+        """Those of `ranks` that will make no more calls."""
+
+    @abstractmethod
+    def first_to_fail(self) -> int | None: ...
+
+    @abstractmethod
+    def post_departure(self, departure: Departure) -> None:
+        """A rank that has left may post again, to say that it has failed since."""
+
+    @abstractmethod
+    def await_peers(self, timeout: float, linger: float | None) -> bool:
+        """After this rank's last call, wait for everyone else's. Returns whether all ranks have left without failing.
+
+        A rank that is failing waits only for `linger` seconds.
+        """
+
+    @abstractmethod
+    def may_have_abandoned_calls(self, left_together: bool) -> bool: ...
+
+    @abstractmethod
+    def disconnect(self, left_together: bool) -> None:
+        """This rank has no more use for the store."""
+
+    @abstractmethod
+    def _failure_key(self, name: str, generation: str | None) -> str | None: ...
+
+
+class OwnedStore(StatusStore):
+    """The store that `init` opened on rank 0. Every rank uses it, and answers questions at any time."""
+
+    host = 0
+    lost_message = "rank 0, which holds the job's store, has failed or been killed"
+    silence_message = ("does", "not answer (stopped, cut off, or in code that holds the GIL)")
+
+    def __init__(self, connect: Connect, client: StoreClient, agent: Agent, rank: int, size: int) -> None:
+        super().__init__(connect, client, agent, rank, size)
+        self._departures: dict[int, Departure] = {}
+        self._posts_seen: dict[int, int] = {}
+        client.start()  # now, since Python 3.12 starts no thread during exit
+        agent.listen(connect)
+
+    def departures(self, ranks: Iterable[int]) -> dict[int, Departure]:
+        asked = list(ranks)
+
+        def refresh(store: Store) -> None:
+            posts = int(peek(store, "left") or 0)
+            for rank in asked:
+                if self._posts_seen.get(rank, 0) < posts and (text := peek(store, f"left/{rank}")):
+                    self._departures[rank] = json.loads(text)
+                self._posts_seen[rank] = posts
+
+        self._client.attempt(refresh)
+        return {rank: self._departures[rank] for rank in asked if rank in self._departures}
+
+    def first_to_fail(self) -> int | None:
+        text = self._client.attempt(lambda store: peek(store, "failed"))
+        return int(text) if text else None
+
+    def post_departure(self, departure: Departure) -> None:
+        def post(store: Store) -> None:
+            store.set(f"left/{self._rank}", json.dumps(departure))
+            if departure["failure"]:
+                store.compare_set("failed", "", str(self._rank))
+            store.add("left", 1)
+
+        self._client.attempt(post, 2.0)
+
+    def await_peers(self, timeout: float, linger: float | None) -> bool:
+        self._client.attempt(lambda store: store.set(f"finished/{self._rank}", "1"))
+        all_finished = self._count_in("finished")
+        with contextlib.suppress(StoreLostError):
+            if linger is not None:
+                all_finished(linger)
+                return False
+            # Peers may go on working for days, so the deadline runs only while the one that we ask does not answer.
+            deadline = Deadline(max(timeout, _LEAST_PATIENCE))
+            while not all_finished(_SECONDS_BETWEEN_QUESTIONS):
+                working = self._client.attempt(self._first_still_working)
+                if working is not None and self._agent.collect_reports([working])[working]:
+                    deadline = Deadline(deadline.seconds)
+                elif deadline.expired:
+                    return False
+            return self._is_unset("failed")
+        return False
+
+    def may_have_abandoned_calls(self, left_together: bool) -> bool:
+        return not left_together or self._has_posted_failure or not self._is_unset("broken")
+
+    def disconnect(self, left_together: bool) -> None:
+        all_disconnected = self._count_in("disconnected")
+        if self._rank == self.host:
+            with contextlib.suppress(StoreLostError):
+                all_disconnected(30.0 if left_together else _SECONDS_FOR_PEERS_TO_READ)
+
+    def _failure_key(self, name: str, generation: str | None) -> str | None:
+        return name
+
+    def _count_in(self, counter: str) -> Ready:
+        """Add this rank to a counter. The result is ready once all ranks have."""
+        self._client.attempt(lambda store: store.add(counter, 1), 2.0)
+        return self._client.until(lambda store: store.add(counter, 0) == self._size)
+
+    def _first_still_working(self, store: Store) -> int | None:
+        return next((rank for rank in range(self._size) if not store.check([f"finished/{rank}"])), None)
+
+    def _is_unset(self, key: str) -> bool:
+        """Every rank must get the same answer, so this waits for a slow store."""
+        return bool(self._client.attempt(lambda store: not store.check([key]), 60.0))
+
+
+class BorrowedStore(StatusStore):
+    """The program's store. Ranks cannot announce that they leave, and answer questions only while they wait."""
+
+    host = None
+    lost_message = "the process that holds torch.distributed's store has gone"
+    silence_message = ("is", "not in any rankgroup call (after rankgroup.init() a rank can also say where it is)")
+
+    def leave_group(self, generation: str, size: int, wait: Wait) -> None:
+        # The store's host may destroy its world, and the store with it, as soon as it has seen that all are done.
+        with contextlib.suppress(StoreLostError):
+            super().leave_group(generation, size, wait)
+
+    def departures(self, ranks: Iterable[int]) -> dict[int, Departure]:
+        return {}
+
+    def first_to_fail(self) -> int | None:
+        return None
+
+    def post_departure(self, departure: Departure) -> None:
+        pass
+
+    def await_peers(self, timeout: float, linger: float | None) -> bool:
+        return False
+
+    def may_have_abandoned_calls(self, left_together: bool) -> bool:
+        return self._has_posted_failure
+
+    def disconnect(self, left_together: bool) -> None:
+        pass
+
+    def _failure_key(self, name: str, generation: str | None) -> str | None:
+        """A key made from the name could be left over from an earlier run. A generation is random."""
+        return generation

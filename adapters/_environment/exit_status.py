@@ -1,0 +1,63 @@
+"""Why the interpreter is exiting, which Python does not tell an exit handler."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from typing import Any, ClassVar, NoReturn
+
+from .._errors.call_site import Site, site_of
+
+
+class FailedExit(SystemExit):
+    """What `sys.exit` raises for a status other than 0, once it is watched."""
+
+    ending: ClassVar[FailedExit | None] = None
+    site: Site
+
+    def __getattribute__(self, name: str) -> Any:
+        # The interpreter reads the status of the exception that nothing has caught, with no Python code running.
+        if name == "code" and sys._getframe().f_back is None:
+            FailedExit.ending = self
+        return super().__getattribute__(name)
+
+
+def failure() -> BaseException | None:
+    """The uncaught exception that is ending this process, or the `sys.exit` with a status other than 0."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    trace = getattr(sys, "last_traceback", None)
+    # pytest and interactive prompts record exceptions there too, and carry on.
+    if trace is None or trace.tb_frame.f_back is not None or hasattr(sys, "ps1"):
+        return FailedExit.ending
+    return error
+
+
+def status(cause: BaseException | None) -> int:
+    if isinstance(cause, FailedExit) and isinstance(cause.code, int):
+        return cause.code
+    return 0 if cause is None else 1
+
+
+def at_once(code: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    os._exit(code)
+
+
+def watch_sys_exit() -> None:
+    """Else a rank that calls `sys.exit(1)` would wait for its peers, while they wait for it in DDP."""
+    original = sys.exit
+
+    @functools.wraps(original)
+    def watched(status: Any = None, /) -> NoReturn:
+        if status in (None, 0) or threading.current_thread() is not threading.main_thread():
+            original(status)
+        leaving = FailedExit(status)
+        leaving.site = site_of(sys._getframe())
+        raise leaving
+
+    sys.exit = watched

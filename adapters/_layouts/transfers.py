@@ -1,0 +1,56 @@
+"""The fewest elements that must move to turn one tiling into another."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._cache import cached
+from . import boxes
+from .boxes import Box
+from .placements import Replicate, Shard
+from .tiling import BYTES_PER_RANK, Tiling
+
+
+class Transfer(NamedTuple):
+    """The receiver gets the sum of what the senders hold of the box. It may be one of them."""
+
+    box: Box
+    senders: tuple[int, ...]
+    receiver: int
+
+
+def size_of(source: Tiling, target: Tiling) -> int:
+    """An upper estimate of the bytes that two tilings and the transfers between them hold."""
+    return BYTES_PER_RANK * (len(source.held) + len(target.held)) + 200 * len(source.held) * len(target.held)
+
+
+@cached(size_of)
+def transfers(source: Tiling, target: Tiling) -> Sequence[Transfer]:
+    """Each element of each target piece is in exactly one. Only the target's boxes count, not its placements."""
+    sent: Counter[int] = Counter()
+    found = []
+    for receiver, box in target.held.items():
+        for transfer in _cover(source, Transfer(box, (), receiver), sent):
+            found.append(transfer)
+            sent.update({sender: boxes.volume(transfer.box) for sender in transfer.senders if sender != receiver})
+    return found
+
+
+def _cover(tiling: Tiling, wanted: Transfer, sent: Counter[int]) -> list[Transfer]:
+    """The part of `wanted` that lies in the tiling, with the tiling's senders added."""
+    box = boxes.overlap(wanted.box, tiling.box)
+    if box is None:
+        return []
+    if tiling.placement is None:
+        return [Transfer(box, (*wanted.senders, *tiling.held), wanted.receiver)]
+    if isinstance(tiling.placement, Shard):
+        return [each for part in tiling.parts for each in _cover(part, wanted, sent)]
+    if isinstance(tiling.placement, Replicate):
+        own = [part for part in tiling.parts if wanted.receiver in part.held]
+        return _cover(min(own or tiling.parts, key=lambda part: sum(sent[rank] for rank in part.held)), wanted, sent)
+    sums = [wanted]
+    for addend in tiling.parts:
+        sums = [each for partial in sums for each in _cover(addend, partial, sent)]
+    return sums

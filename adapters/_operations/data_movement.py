@@ -1,0 +1,193 @@
+"""The collectives that only move values: broadcast, gather, all_gather, scatter and all_to_all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
+from itertools import accumulate, islice, repeat
+from typing import Any
+
+import torch
+
+from .._communicator.call import LEAVES_RECORDED
+from .._communicator.watchdog import Watchdog
+from .._transport import devices
+from .._transport.buffers import allocate
+from .._values.decoding import Decoder
+from .._values.encoding import NOTHING, Encoded, encode
+from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message
+from .._values.nest import Nest
+from .broadcast_handshake import BroadcastHandshake
+from .channel import Channel
+from .concatenation import Concatenation
+from .handshake import Handshake
+from .operation import Operation
+
+_REQUIRES_GRAD = b"grad"  # the metadata of a member that sends a tensor that does
+
+
+class Move(Operation):
+    """Sends each member a value. A rank's own is copied in the same way, so that no result aliases an input."""
+
+    is_differentiable = True
+    _only_sender: int | None = None
+    _is_all_gather = False
+    _receiver: int | None = None  # if a single value goes to one member and not to all
+
+    def __init__(self, values: Sequence[Encoded], allow_pickle: bool) -> None:
+        """`values` has one for each member, or a single one."""
+        self._values, self._allow_pickle = values, allow_pickle
+        specs, self.inputs, self._local_classes = values[0].specs, values[0].tracked, values[0].local_classes
+        if len(values) > 1:
+            specs = [spec for value in values for spec in value.specs]
+            self.inputs = [tensor for value in values for tensor in value.tracked]
+            self._local_classes = {name: kind for value in values for name, kind in value.local_classes.items()}
+        self.leaves, self.leaf_count, self.sends_tracked = specs[:LEAVES_RECORDED], len(specs), bool(self.inputs)
+
+    def communicate(self, watchdog: Watchdog) -> None:
+        channel = Channel(watchdog)
+        messages = self._messages(channel.size)
+        handshake = self._handshake(channel, messages)
+        self._decoders: dict[int, Decoder] = {}
+        has_buffers = False
+        for member, header in enumerate(handshake.headers):
+            if header:
+                decoder = self._decoders[member] = Decoder(header)
+                has_buffers |= bool(decoder.specs)
+        if has_buffers or handshake.has_payloads:
+            self._receive_buffers(channel, handshake, messages[channel.position])
+
+    def result(self) -> Any:
+        """The values that have arrived, in group order."""
+        return [*map(Decoder.value, self._decoders.values(), repeat(self._allow_pickle), repeat(self._local_classes))]
+
+    def outputs_by_member(self, group_size: int) -> list[int]:
+        """How many of the `outputs` came from each member."""
+        return [len(self._decoders[m].tracked) if m in self._decoders else 0 for m in range(group_size)]
+
+    def first_input_by_member(self, group_size: int) -> list[int]:
+        """For each member, the index of the first of the `inputs` that went to it."""
+        starts = list(accumulate((len(value.tracked) for value in self._values[:-1]), initial=0))
+        return starts if len(starts) == group_size else starts * group_size
+
+    def _receive_buffers(self, channel: Channel, handshake: Handshake | BroadcastHandshake, own: Message) -> None:
+        sinks, into = [NO_PAYLOAD] * channel.size, self._destinations(channel, handshake)
+        for member, decoder in self._decoders.items():
+            decoder.allocate(handshake.max_bytes_from(member), channel.accelerator, into[member])
+            sinks[member] = decoder.payload
+        handshake.receive_payloads(sinks, self._only_sender, is_gather=self._is_all_gather)
+        sinks[channel.position].copy_from(own.payload)
+        self.outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.tracked]
+        if not self.outputs and _REQUIRES_GRAD in handshake.metadata:
+            # The peers' backward will need this member, so it needs some result to start its own from.
+            self.outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.differentiable()]
+
+    def _messages(self, group_size: int) -> list[Message]:
+        if len(self._values) > 1:
+            return [value.message() for value in self._values]
+        messages = [self._values[0].message()] * group_size
+        if self._receiver is not None:
+            return [message if member == self._receiver else NO_MESSAGE for member, message in enumerate(messages)]
+        return messages
+
+    def _handshake(self, channel: Channel, messages: Sequence[Message]) -> Handshake | BroadcastHandshake:
+        if channel.is_large and self._only_sender is not None:
+            return BroadcastHandshake(channel, messages[channel.position], self._only_sender)
+        return Handshake(channel, messages, _REQUIRES_GRAD if self.sends_tracked else b"")
+
+    def _destinations(self, channel: Channel, handshake: Handshake | BroadcastHandshake) -> Sequence[Any]:
+        """For each member, a tensor to receive its value into, or None."""
+        return [None] * channel.size
+
+
+class AllToAll(Move):
+    def __init__(self, values: Any, group_size: int, *, allow_pickle: bool) -> None:
+        super().__init__(_encode_each(values, group_size, allow_pickle), allow_pickle)
+
+
+class _FromRoot(Move):
+    def __init__(self, encoded: Sequence[Encoded] | None, value: Any, allow_pickle: bool) -> None:
+        super().__init__(encoded or [NOTHING], allow_pickle)
+        if encoded is None:
+            self.inputs = _unsent_inputs(value)
+
+    def result(self) -> Any:
+        return super().result()[0]
+
+
+class Scatter(_FromRoot):
+    def __init__(self, values: Any, group_size: int, is_root: bool, *, allow_pickle: bool) -> None:
+        super().__init__(_encode_each(values, group_size, allow_pickle) if is_root else None, values, allow_pickle)
+
+
+class Broadcast(_FromRoot):
+    def __init__(self, value: Any, root: int, is_root: bool, *, allow_pickle: bool) -> None:
+        super().__init__([_encode(value, allow_pickle)] if is_root else None, value, allow_pickle)
+        self._only_sender = root
+
+
+class Gather(Move):
+    """To the member at position `root`, or to all if that is None."""
+
+    fields = (("dim", "None"),)
+    _concatenation: Concatenation | None = None
+    _joined: torch.Tensor | None = None
+
+    def __init__(self, value: Any, root: int | None, dim: Any, *, allow_pickle: bool) -> None:
+        if dim is not None:
+            self._concatenation = Concatenation(value, dim)
+            self.fields = (("dim", str(self._concatenation.dim)),)
+        self.root = self._receiver = root
+        self._is_all_gather = root is None
+        super().__init__([_encode(value, allow_pickle)], allow_pickle)
+
+    def result(self) -> Any:
+        if self._joined is not None:
+            return self._joined
+        values = super().result() or None
+        return self.finish(values) if self._concatenation and values and not self.outputs else values
+
+    def finish(self, result: Any) -> Any:
+        return self._concatenation.apply(result) if self._concatenation else result
+
+    def _handshake(self, channel: Channel, messages: Sequence[Message]) -> Handshake | BroadcastHandshake:
+        if self._concatenation is None:
+            return Handshake(channel, messages, _REQUIRES_GRAD if self.sends_tracked else b"")
+        handshake = Handshake(channel, messages, self._concatenation.metadata)
+        self._concatenation.check(channel.call, handshake.metadata)
+        return handshake
+
+    def _destinations(self, channel: Channel, handshake: Handshake | BroadcastHandshake) -> Sequence[Any]:
+        """Lone tensors that are joined along their first dimension are received straight into the result."""
+        if self._concatenation and self._decoders:
+            found = [each.lone_tensor(handshake.max_bytes_from(member)) for member, each in self._decoders.items()]
+            shapes = [each[2] for each in found if each and self._concatenation.is_contiguous_in_result(each[2])]
+            if found[0] and len(shapes) == channel.size:
+                (kind, dtype, _), lengths = found[0], [shape[0] for shape in shapes]
+                device = devices.for_received(kind, channel.accelerator)
+                self._joined = allocate([sum(lengths), *shapes[0][1:]], dtype, device)
+                return self._joined.split_with_sizes(lengths)
+        return super()._destinations(channel, handshake)
+
+
+def _encode(value: Any, allow_pickle: bool) -> Encoded:
+    return encode(value, allow_pickle=allow_pickle, track=torch.is_grad_enabled())
+
+
+def _encode_each(values: Any, count: int, allow_pickle: bool) -> list[Encoded]:
+    unordered = isinstance(values, str | bytes | Mapping | Set)
+    if unordered or not isinstance(values, Iterable) or getattr(values, "ndim", None) == 0:
+        raise TypeError(f"values must be a list with one value for each member, got a {type(values).__name__}")
+    listed = list(islice(values, count + 1))
+    if len(listed) != count:
+        given = len(values) if isinstance(values, Sized) else len(listed) if len(listed) < count else "more"
+        raise ValueError(f"values must hold {count} values, one for each member, got {given}")
+    return [_encode(value, allow_pickle) for value in listed]
+
+
+def _unsent_inputs(value: Any) -> list[torch.Tensor]:
+    """A non-root's value is not sent, but backward must still reach the calls that produced it."""
+    try:
+        leaves = Nest(value).leaves if value is not None and torch.is_grad_enabled() else []
+    except TypeError:  # it is nested too deeply to search
+        return []
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]

@@ -1,0 +1,89 @@
+"""What a reduction or an in-place call works out from its value's structure, dtypes and shapes.
+
+A training loop passes the same again and again, so plans are cached. They hold nothing that can differ between two such
+calls: no addresses, strides or `requires_grad`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from .._cache import Cache
+from .._communicator.call import LEAVES_RECORDED, LeafSpec
+from .._communicator.signature import Fields
+from .._values.nest import Nest
+from .._values.tensors import DTYPES, Spec, describe_spec
+from .arithmetic import result_dtype
+
+NUMBER = "number"
+
+
+class Bucket(NamedTuple):
+    """Tensors of one dtype, all on the host or all on the accelerator, which are reduced as one."""
+
+    dtype: torch.dtype
+    result_dtype: torch.dtype
+    on_device: bool
+    indices: Sequence[int]  # among the value's tensors
+    nbytes: int
+
+
+class Plan(NamedTuple):
+    fields: Fields
+    leaves: Sequence[LeafSpec]
+    leaf_count: int
+    buckets: Sequence[Bucket]
+    order: Sequence[int]  # the tensors' indices, bucket by bucket
+    host_bytes: float  # infinite if any tensor is on the accelerator, since those are never sent eagerly
+
+
+_plans: Cache[Plan] = Cache()
+
+
+def plan_for(nest: Nest | None, specs: tuple[Spec | str, ...], op: str = "", deterministic: bool = False) -> Plan:
+    """`specs` has a spec for each leaf that is to be sent as a tensor, and a description of each other leaf."""
+    key = (nest and tuple(nest.structure), specs, op, deterministic)
+    if plan := _plans.get(key):
+        return plan
+    descriptions = [spec if isinstance(spec, str) else describe_spec(spec) for spec in specs]
+    outline = nest.outline(descriptions) if nest else descriptions[0]
+    fields = {"value": outline, "op": op, "deterministic": "True" * deterministic}
+    leaves = [_recorded(spec) for spec in specs if spec == NUMBER or not isinstance(spec, str)]
+    buckets = buckets_of([spec for spec in specs if not isinstance(spec, str)], op)
+    plan = Plan(
+        tuple((field, text) for field, text in fields.items() if text),
+        leaves[:LEAVES_RECORDED],
+        len(leaves),
+        buckets,
+        [index for bucket in buckets for index in bucket.indices],
+        host_bytes(buckets),
+    )
+    return _plans.put(key, plan, 300 * (len(specs) + len(nest.structure if nest else ())) + 2 * len(outline))
+
+
+def buckets_of(specs: Sequence[Spec], op: str) -> list[Bucket]:
+    """The widest dtypes come first, so that no bucket is misaligned in a message."""
+    groups: dict[tuple[torch.dtype, bool], list[int]] = {}
+    for index, (kind, dtype, _) in enumerate(specs):
+        groups.setdefault((DTYPES[dtype], kind not in ("cpu", "numpy")), []).append(index)
+    return [
+        Bucket(
+            dtype,
+            result_dtype(dtype, op) if op else dtype,
+            on_device,
+            indices,
+            dtype.itemsize * sum(specs[index][2].numel() for index in indices),
+        )
+        for (dtype, on_device), indices in sorted(groups.items(), key=lambda item: -item[0][0].itemsize)
+    ]
+
+
+def host_bytes(buckets: Sequence[Bucket]) -> float:
+    return sum(float("inf") if bucket.on_device else bucket.nbytes for bucket in buckets)
+
+
+def _recorded(spec: Spec | str) -> LeafSpec:
+    return (NUMBER, "", ()) if isinstance(spec, str) else ("cpu" if spec[0] == "numpy" else spec[0], *spec[1:])

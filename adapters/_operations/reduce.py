@@ -1,0 +1,190 @@
+"""all_reduce, reduce and reduce_scatter of nested values.
+
+Tensors and arrays are reduced as payload. Python numbers are sent as JSON in the handshake's metadata, together with
+which tensors require grad.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._communicator.watchdog import Watchdog
+from .._errors.validation import read_json
+from .._layouts import placements
+from .._layouts.placements import Shard
+from .._transport.buffers import Parts, allocate
+from .._values import arrays, tensors
+from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
+from .._values.nest import Nest
+from .._values.scalars import check_dim
+from . import tree_reduce
+from .arithmetic import Number, check_number, finish_number, reduce_numbers, result_dtype
+from .channel import Channel
+from .handshake import Handshake, compare_fingerprints
+from .operation import Operation
+from .plan import NUMBER, buckets_of, host_bytes, plan_for
+from .reduce_algorithms import reduce_in_chunks, reduce_payloads, reduce_scatter_in_chunks
+
+# A member's numbers, with a complex one as a pair; and the indices of its tensors that require grad.
+_Metadata = tuple[list[bool | int | float | tuple[float, float]], list[int]]
+_to_json = json.JSONEncoder(separators=(",", ":"), default=lambda z: [z.real, z.imag]).encode
+_LONGEST_NUMBER = 56  # in JSON
+
+
+class _Reduction(Operation):
+    is_differentiable = True
+
+    def __init__(self, value: Any, op: str, deterministic: bool) -> None:
+        self.op = op
+        self.deterministic = deterministic
+        self._nest = Nest(value)
+        self._tensors: list[torch.Tensor] = []
+        self._own_numbers: list[Number] = []
+        self.inputs: list[torch.Tensor] = []
+        self._specs = tuple(self._nest.map(self._add_leaf))
+        self._plan = plan = plan_for(self._nest, self._specs, op, deterministic)
+        self.fields, self.leaves, self.leaf_count = plan.fields, plan.leaves, plan.leaf_count
+        self._metadata = _write(self._own_numbers, [i for i, each in enumerate(self.inputs) if each.requires_grad])
+
+    def result(self) -> Any:
+        results, columns = iter(self._results), zip(*self._numbers, strict=True)
+        leaves: list[Any] = []
+        for original, spec in zip(self._nest.leaves, self._specs, strict=True):
+            if spec is NUMBER:
+                leaves.append(finish_number(reduce_numbers(next(columns), self.op), self.op, self._group_size))
+            elif isinstance(original, torch.Tensor):
+                leaves.append(next(results))
+            else:
+                leaves.append(arrays.like(original, next(results)))
+        return self._nest.rebuild(leaves)
+
+    def _add_leaf(self, leaf: Any) -> tensors.Spec | str:
+        if isinstance(leaf, torch.Tensor):
+            tensor = tensors.plain(leaf)
+            self.inputs.append(leaf if tensors.is_tracked(leaf) else tensor)
+            spec = tensors.spec(tensor)
+        elif type(leaf) is float or (isinstance(leaf, int | float | complex) and not isinstance(leaf, np.generic)):
+            self._own_numbers.append(check_number(leaf, self.op))
+            return NUMBER
+        elif arrays.is_numpy(leaf):
+            tensor = arrays.to_tensor(leaf)
+            self.inputs.append(tensor)
+            spec = ("numpy", *tensors.spec(tensor)[1:])
+        else:
+            raise TypeError(
+                f"a {type(leaf).__name__} cannot be reduced, only tensors, arrays and numbers; try all_gather"
+            )
+        result_dtype(tensor.dtype, self.op)  # raises for a dtype that the op does not take
+        self._tensors.append(tensor)
+        return spec
+
+    def _allocate_results(self, like: Parts) -> None:
+        self._results = [allocate(each.shape, result_dtype(each.dtype, self.op), each.device) for each in like]
+
+    def _eager_message(self, sources: Parts) -> Message:
+        """It needs no header, since the fingerprint covers the dtypes and shapes."""
+        return Message(b"", Payload([sources[index] for index in self._plan.order], []))
+
+    def _read_metadata(self, metadata: Sequence[bytes], group_size: int) -> None:
+        self._group_size = group_size
+        self._numbers, self.tracked = _read(metadata)
+        self.outputs = [self._results[index] for index in self.tracked]
+
+
+class Reduce(_Reduction):
+    """To the member at position `root`, or to all if that is None."""
+
+    def __init__(self, value: Any, op: str, root: int | None, *, deterministic: bool) -> None:
+        super().__init__(value, op, deterministic)
+        self.root = root
+
+    def communicate(self, watchdog: Watchdog) -> None:
+        channel, plan, sources = Channel(watchdog), self._plan, [*map(tensors.dense, self._tensors)]
+        self._receives = self.root in (None, channel.position)
+        self._allocate_results(sources)
+        if plan.host_bytes <= channel.eager_bytes and not channel.is_large:
+            message = self._eager_message(sources)
+            messages = [message if self.root in (None, member) else NO_MESSAGE for member in range(channel.size)]
+            handshake = Handshake(channel, messages, self._metadata)
+            metadata = handshake.metadata
+            if self._receives:
+                reduce_payloads(channel, handshake.payloads(int(plan.host_bytes)), plan.buckets, self._results, self.op)
+            else:
+                handshake.receive_payloads([NO_PAYLOAD] * channel.size)
+        else:
+            metadata = self._exchange_metadata(channel)
+            reduce_in_chunks(channel, plan.buckets, sources, self._results, self.op, deterministic=self.deterministic)
+        self._read_metadata(metadata if self._receives else (), channel.size)
+
+    def result(self) -> Any:
+        return super().result() if self._receives else None
+
+    def _exchange_metadata(self, channel: Channel) -> list[bytes]:
+        """Each member's. A large group merges them on the way where that gives the same result."""
+        if channel.is_large:
+            if not compare_fingerprints(channel, len(self._metadata))[0]:
+                return []
+            # A partial product of ints can outgrow any fixed length, even if a later zero ends it.
+            if not (self._own_numbers and (self.deterministic or self.op == "prod")):
+                longest = _LONGEST_NUMBER * (self.leaf_count + 1)
+                return [tree_reduce.merge_texts(channel, self._metadata, longest, self._merge)]
+        return Handshake(channel, metadata=self._metadata).metadata
+
+    def _merge(self, metadata: Sequence[bytes]) -> bytes:
+        rows, tracked = _read(metadata)
+        return _write([reduce_numbers(column, self.op) for column in zip(*rows, strict=True)], tracked)
+
+
+class ReduceScatter(_Reduction):
+    """Each member receives its part of every input, and reduces them in group order. So it is always deterministic."""
+
+    def __init__(self, value: Any, op: str, dim: Any, sizes: Any, size: int, *, deterministic: bool) -> None:
+        super().__init__(value, op, deterministic)
+        shard = Shard(dim, sizes)
+        placements.check_count(shard, size)
+        self.dim = shard.dim
+        self.fields += (("dim", str(shard.dim)), ("sizes", str(shard.sizes and list(shard.sizes))))
+        self._parts = [_split(tensor, shard, size) for tensor in self._tensors]
+
+    def communicate(self, watchdog: Watchdog) -> None:
+        channel = Channel(watchdog)
+        me = channel.position
+        shares = [[tensors.dense(parts[member]) for parts in self._parts] for member in range(channel.size)]
+        buckets = [buckets_of([*map(tensors.spec, share)], self.op) for share in shares]
+        self._allocate_results(shares[me])
+        if max(map(host_bytes, buckets)) <= channel.eager_bytes:
+            handshake = Handshake(channel, [*map(self._eager_message, shares)], self._metadata)
+            reduce_payloads(
+                channel, handshake.payloads(int(host_bytes(buckets[me]))), buckets[me], self._results, self.op
+            )
+        else:
+            handshake = Handshake(channel, metadata=self._metadata)
+            reduce_scatter_in_chunks(channel, buckets[me], shares, self._results, self.op)
+        self._read_metadata(handshake.metadata, channel.size)
+
+
+def _write(numbers: Sequence[Number], tracked: Sequence[int]) -> bytes:
+    return _to_json([numbers, tracked]).encode() if numbers or tracked else b""
+
+
+def _read(metadata: Sequence[bytes]) -> tuple[list[list[Number]], list[int]]:
+    """Each member's numbers, and the indices of the tensors that require grad on any member."""
+    rows, tracked = [], set()
+    for text in filter(None, metadata):
+        numbers, indices = read_json(text, _Metadata, "a member's numbers")
+        rows.append([complex(*number) if type(number) is tuple else number for number in numbers])
+        tracked.update(indices)
+    return rows, sorted(tracked)
+
+
+def _split(tensor: torch.Tensor, shard: Shard, count: int) -> Sequence[torch.Tensor]:
+    """A 0-d tensor goes to every member whole."""
+    if tensor.ndim == 0:
+        return [tensor] * count
+    check_dim(shard.dim, tensor.shape)
+    return tensor.split_with_sizes(placements.lengths(shard, tensor.shape[shard.dim], count), shard.dim)

@@ -1,0 +1,188 @@
+"""The process's job: the one that `init` joined, or else one on the program's own torch.distributed world."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import traceback
+import weakref
+from types import TracebackType
+
+from .._control.status_store import BorrowedStore
+from .._environment import exit_status
+from .._environment.launcher import detect
+from .._errors.classes import AlreadyInitializedError, Error, NotInitializedError
+from ..torch.backend import TorchBackend, connect_to_running_world, running_world, world_identity
+from . import startup
+from .job import Job
+from .settings import Settings
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.joined: Job | None = None
+        self.departed: Job | None = None  # `shutdown` was called during an exception; it is closed later
+        self.alone: Job | None = None  # for calls without `init` in a process that no launcher started
+        # Closes the job on torch's world when that world is destroyed. Our groups would otherwise keep its store alive.
+        self.finalizer: weakref.finalize[[Job], object] | None = None
+        self.owner: int | None = None  # the process that has called `init`
+
+    def job_on(self, world: object) -> Job | None:
+        """The job that was set up, without `init`, on this torch world."""
+        watched = self.finalizer.peek() if self.finalizer else None
+        return watched[2][0] if watched and watched[0] is world else None
+
+
+_process = _Process()
+
+
+def joined() -> Job | None:
+    return _process.joined
+
+
+def established() -> Job | None:
+    """The job, if `init` has been called or the program has initialised torch.distributed."""
+    return _process.joined or _job_on_torch_world()
+
+
+def job() -> Job:
+    if found := _process.joined or _job_on_torch_world():
+        return found
+    launch = detect()
+    if launch.launcher != "python":
+        raise NotInitializedError(
+            f"{launch.launcher} started this process, but it has not joined the job. "
+            "Call rankgroup.init() on every rank first."
+        )
+    with _process.lock:
+        if _process.alone is None or _process.alone.is_forked:
+            _process.alone = startup.alone(Settings())
+            atexit.register(_close_at_exit, _process.alone)
+        return _process.alone
+
+
+def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
+    """`explicit` means that the backend is an argument of `init`, and not from the environment."""
+    with _process.lock:
+        if running := _process.joined:
+            same_backend = not explicit or backend == running.backend.name
+            if not (same_backend and settings == running.settings) and (explicit or settings != Settings()):
+                raise AlreadyInitializedError(
+                    f"init: rankgroup is already running on {running.backend.name} with {running.settings}. "
+                    "Call shutdown() before an init with other arguments."
+                )
+            return
+        stop()
+        if _process.alone:
+            _process.alone.process_groups.clear()
+        if _process.owner is None:
+            _install_hooks()
+        _process.owner = os.getpid()
+        try:
+            _process.joined = startup.join(backend, settings)
+        finally:
+            # Handlers run last to first, and this one must come before those that Horovod has just added.
+            atexit.unregister(_at_exit)
+            atexit.register(_at_exit)
+
+
+def stop(failure: BaseException | None = None) -> None:
+    with _process.lock:
+        leaving = _process.joined or _process.departed
+        if leaving is not None and not leaving.is_forked:
+            try:
+                leaving.close(failure)
+            finally:
+                _process.joined = _process.departed = None
+
+
+def leave(propagating: BaseException | None) -> None:
+    """What `shutdown` does. While an exception is propagating or a call is running, it only tells the peers."""
+    with _process.lock:
+        running = _process.joined
+        if running is None or running.is_forked:
+            if propagating is None:
+                stop()
+        elif (interrupted := running.communicators.is_in_a_call()) or propagating is not None:
+            _process.departed, _process.joined = running, None
+            running.communicators.depart(None if interrupted else propagating)
+        else:
+            stop()
+
+
+def _job_on_torch_world() -> Job | None:
+    with _process.lock:
+        departed = _process.departed and _process.departed.backend
+        world = None if isinstance(departed, TorchBackend) and departed.owns_world else running_world()
+        if borrowing := _process.job_on(world):
+            return borrowing
+        if _process.finalizer is not None:
+            _process.finalizer()  # the world is destroyed, but the program still refers to it
+        if world is None:
+            return None
+        settings, launch = Settings(), detect()
+        backend = TorchBackend(world.rank(), world.size(), connect_to_running_world, settings.timeout)
+        local_rank = launch.local_rank if launch.local_rank is not None and launch.size > 1 else backend.rank
+        borrowing = Job(backend, connect_to_running_world, BorrowedStore, settings, local_rank, world_identity())
+        _process.finalizer = weakref.finalize(world, _close_at_exit, borrowing)
+        return borrowing
+
+
+def _close_at_exit(unjoined: Job) -> None:
+    """A helper thread that is still inside torch when the interpreter stops would abort the process."""
+    unjoined.close(exit_status.failure())
+
+
+def _install_hooks() -> None:
+    """Report a failure at once. Exit handlers run only after the program's threads end, too late for the peers."""
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        running = _process.joined or _process.departed
+        if running and running.size > 1 and previous is sys.__excepthook__:
+            # In one write, or the tracebacks of ranks that fail together are shuffled letter by letter.
+            lines = "".join(traceback.format_exception(kind, error, trace)).splitlines(keepends=True)
+            sys.stderr.write("".join(f"[rank{running.rank}]: {line}" for line in lines))
+        else:
+            previous(kind, error, trace)
+        if running and not running.is_forked and exit_status.failure() is error:
+            running.communicators.fail(error)
+
+    sys.excepthook = hook
+    exit_status.watch_sys_exit()
+
+
+def _at_exit() -> None:
+    failure, running = exit_status.failure(), _process.joined or _process.departed
+    status = exit_status.status(failure)
+    if _process.owner != os.getpid():
+        if running is None or running.backend.name != "single":
+            exit_status.at_once(status)  # the backends' own clean-up would hang or crash without their threads
+        return
+    if isinstance(failure, exit_status.FailedExit) and running and running.size > 1:
+        sys.stderr.write(f"rankgroup: rank {running.rank} called sys.exit({status}) at {failure.site}\n")
+    if failure is not None and sys.modules.get("mpi4py.MPI"):
+        from ..mpi.backend import abort_at_exit
+
+        abort_at_exit(status)
+    stop(failure)
+
+
+def _before_fork() -> None:
+    """A child must find its parent's job, or it would take the parent's torch world for its own."""
+    with contextlib.suppress(Error):
+        established()
+
+
+def _after_fork() -> None:
+    _process.lock = threading.RLock()
+    for inherited in (_process.joined, _process.departed, _process.job_on(running_world())):
+        if inherited:
+            inherited.outlive_interpreter()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

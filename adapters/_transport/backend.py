@@ -1,0 +1,111 @@
+"""What a backend implements to start a job and to create groups."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from .._concurrency.waiting import Wait
+from .interface import Transport
+
+Members: TypeAlias = tuple[int, ...]
+"""World ranks in ascending order. Groups that list the same ranks in different orders have equal members."""
+
+
+class Bootstrap(ABC):
+    """How the ranks first exchange a few bytes, before there is a store or a group."""
+
+    rank: int
+    size: int
+
+    @abstractmethod
+    def all_gather(self, mine: bytes, wait: Wait) -> list[bytes]: ...
+
+    def absent(self) -> Sequence[int]:
+        """The ranks that `all_gather` is waiting for, where that can be known."""
+        return ()
+
+    @abstractmethod
+    def close(self, wait: Wait) -> None: ...
+
+
+@dataclass(frozen=True)
+class GroupSpec:
+    """A group that all of its members have agreed to create."""
+
+    members: Members
+    name: str
+    generation: str  # random, and different each time that a group with this name is created
+    has_native: bool  # whether the program can ask for `Group.native`
+
+
+class NativeGroup:
+    """The backend's own group object, which `Group.native` returns. Our traffic never mixes with the program's on it.
+
+    This base class is for an object that needs no clean-up.
+    """
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+
+    def get(self) -> Any:
+        """It must not need the peers, since one member may read `native` alone."""
+        return self._group
+
+    def close(self) -> None:
+        pass
+
+
+class Connection(NamedTuple):
+    """What a backend has created for one generation of a communicator."""
+
+    spec: GroupSpec
+    transport: Transport
+    native: NativeGroup
+
+    def close(self, *, broken: bool) -> None:
+        self.native.close()
+        self.transport.close(broken=broken)
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+
+    creates_in_order: ClassVar[bool] = False
+    """Whether all ranks must create and close overlapping groups in the same order."""
+
+    creates_on_all_ranks: ClassVar[bool] = False
+    """Whether non-members must also take part in creating and closing every group."""
+
+    rank: int
+    size: int
+
+    fixed_groups: Sequence[Members] | None = None
+    """The only groups that can be created, if the backend has such a limit."""
+
+    fallback: Backend | None = None
+    """For a backend without send and recv: the one that creates pairs, and groups outside `fixed_groups`."""
+
+    subgroup_warning: str | None = None
+
+    def descriptors_needed(self, group_size: int) -> int:
+        """An upper bound on the file descriptors that `connect` opens."""
+        return 0
+
+    @abstractmethod
+    def connect(self, spec: GroupSpec, seconds: float) -> Connection:
+        """Called only once every member is known to be present, since it cannot be cancelled."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop what this object started, and nothing that it borrowed."""
+
+
+class GroupInfo(NamedTuple):
+    """What a backend can tell about a native group that the program has passed in."""
+
+    ranks: Sequence[int] | None  # None if this process is not a member
+    alive: bool
+    world: tuple[int, int] | None = None  # this process's rank, and the size, in the world that `ranks` refer to

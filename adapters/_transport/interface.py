@@ -1,0 +1,92 @@
+"""What a backend implements to move data. A transport moves bytes and numbers, and applies none of our rules."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, Protocol
+
+import torch
+
+from .._concurrency.waiting import Wait
+
+CPU = torch.device("cpu")
+EMPTY = torch.empty(0, dtype=torch.uint8, device=CPU)
+
+
+class Transport(ABC):
+    """The connections of one communicator. Ranks are positions among its sorted members.
+
+    Tensors are flat and contiguous. One thread at a time runs collectives on it, and none does after `wait` has raised.
+    """
+
+    reducible: frozenset[tuple[torch.dtype, str]] = frozenset(
+        [(dtype, op) for dtype in (torch.float32, torch.float64) for op in ("sum", "prod")]
+        + [(dtype, op) for dtype in (torch.int32, torch.int64) for op in ("sum", "prod", "min", "max")]
+    )
+    """The dtypes and ops that `all_reduce` gets right. Gloo, Horovod and MPI each get some of the others wrong."""
+
+    is_slow_to_reduce: ClassVar[bool] = False
+    """Whether, in a small group, `all_reduce` is slower than an all-to-all followed by an all-gather."""
+
+    chunks_per_reduce: ClassVar[int] = 1
+    """How many chunks one `all_reduce` may take. More than one only if its scratch memory does not grow with them."""
+
+    @abstractmethod
+    def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
+        """Send `messages[i]` to member i, and return what each member sent. This rank's own entries are ignored.
+
+        A message has at most `capacity` bytes. A received one may have garbage after its end, and is valid until the
+        next exchange.
+        """
+
+    @abstractmethod
+    def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
+        """Fill `receives[i]` with the bytes that member i sends here. This rank's own entries are empty."""
+
+    def all_gather(self, parts: Sequence[torch.Tensor], own: int, wait: Wait) -> None:
+        """Fill `parts[i]` with the bytes that member i has in its own `parts[i]`."""
+        nothing = EMPTY if parts[own].is_cpu else parts[own][:0]
+        sends = [nothing if member == own else parts[own] for member in range(len(parts))]
+        self.all_to_all(sends, [*parts[:own], nothing, *parts[own + 1 :]], wait)
+
+    @abstractmethod
+    def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
+        """Overwrite `buffer` with the root's bytes."""
+
+    @abstractmethod
+    def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
+        """Reduce in place. The dtype and `op` are in `reducible`."""
+
+    def staging_device(self, own: torch.device, wait: Wait) -> torch.device:
+        """Where accelerator data must be to be passed in: on this rank's `own` device, or the CPU. A collective."""
+        return CPU
+
+    @abstractmethod
+    def close(self, *, broken: bool) -> None:
+        """Release the connections. `broken` means that some member may have abandoned a transfer."""
+
+
+class Transfer(Protocol):
+    """Sends or receives that have been started. It must be kept until they have ended or the transport is closed."""
+
+    def ready(self, seconds: float, /) -> bool:
+        """Whether they have all ended, after blocking for that long at most."""
+
+    def finish(self) -> None:
+        """A cheaper way to complete sends that the peer is known to have received."""
+
+
+class PointToPointTransport(Transport):
+    """Also moves CPU bytes from one member to another, in order for each tag. Two threads may use it at once.
+
+    `peer_is_ready` says that the peer is at its end of the transfer already, so that waiting will be short.
+    """
+
+    @abstractmethod
+    def isend(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, *, peer_is_ready: bool) -> Transfer:
+        """Start to send each buffer as one message."""
+
+    @abstractmethod
+    def irecv(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, *, peer_is_ready: bool) -> Transfer:
+        """Start to fill each buffer from the next message, which may be shorter."""

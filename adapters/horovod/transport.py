@@ -1,0 +1,64 @@
+"""The transport on Horovod."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import horovod.torch as hvd
+import torch
+
+from .._concurrency.waiting import Wait
+from .._transport import buffers
+from .._transport.backend import GroupSpec
+from .._transport.interface import CPU, Transport
+from . import engine
+
+_OPS = {"sum": hvd.Sum, "prod": hvd.Product, "min": hvd.Min, "max": hvd.Max}
+_FEW = 8
+
+
+class HorovodTransport(Transport):
+    """Names every operation: Horovod's automatic names drift apart between members and non-members.
+
+    Only one collective is in flight at a time, so a name can repeat, and is then served from Horovod's cache.
+    """
+
+    def __init__(self, process_set: Any, spec: GroupSpec) -> None:
+        self._set = process_set
+        self._members, self._rank = spec.members, hvd.rank()
+        self._name = f"rankgroup.{spec.name}.{spec.generation}"
+
+    def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
+        messages = [
+            bytearray() if rank == self._rank else each for rank, each in zip(self._members, messages, strict=True)
+        ]
+        outbox = buffers.from_bytes(bytearray().join(messages))
+        joined, sizes = engine.all_to_all(outbox, [len(each) for each in messages], self._name, self._set, wait)
+        inbox = memoryview(joined.numpy())  # type: ignore[arg-type]
+        return [inbox[end - size : end] for end, size in zip(accumulate(sizes), sizes, strict=True)]
+
+    def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
+        outbox = buffers.packed([each for each in sends if each.numel()], CPU)
+        joined, _ = engine.all_to_all(outbox, [each.nbytes for each in sends], f"{self._name}.data", self._set, wait)
+        buffers.unpack(joined, receives)
+
+    def all_gather(self, parts: Sequence[torch.Tensor], own: int, wait: Wait) -> None:
+        if len(parts) > _FEW:
+            super().all_gather(parts, own, wait)
+        else:  # broadcasts work in place and share one cycle; Horovod's allgather would fill a new tensor
+            engine.run([partial(self._broadcast, each, root) for root, each in enumerate(parts) if each.nbytes], wait)
+
+    def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
+        engine.run([partial(self._broadcast, buffer, root)], wait)
+
+    def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
+        engine.run([lambda: hvd.allreduce_async_(buffer, op=_OPS[op], name=self._name, process_set=self._set)], wait)
+
+    def close(self, *, broken: bool) -> None:
+        pass  # the process set belongs to the native group
+
+    def _broadcast(self, buffer: torch.Tensor, root: int) -> Any:
+        return hvd.broadcast_async_(buffer, self._members[root], name=f"{self._name}.{root}", process_set=self._set)

@@ -1,0 +1,79 @@
+"""The transport on MPI."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import repeat
+
+import torch
+from mpi4py import MPI
+
+from .._concurrency.waiting import Wait, polled
+from .._transport.interface import PointToPointTransport, Transfer
+from .requests import SPIN, MpiTransfer, in_flight, run, test_all
+
+_OPS = {"sum": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
+_TYPES = {
+    torch.uint8: MPI.BYTE,
+    torch.int32: MPI.INT32_T,
+    torch.int64: MPI.INT64_T,
+    torch.float32: MPI.FLOAT,
+    torch.float64: MPI.DOUBLE,
+}
+
+# Data moves only while it is polled, and by then the peers have arrived, so sleeping would only slow it down.
+_TRANSFER_SPIN = 0.5
+
+# Ranks in step arrive within this many polls of each other, which is sooner than a full wait can be set up.
+_QUICK_POLLS = 30
+
+
+class MpiTransport(PointToPointTransport):
+    is_slow_to_reduce = True  # Iallreduce takes twice as long as Allreduce, which cannot be given a deadline
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self._comm = comm
+        self._peers = [peer for peer in range(comm.size) if peer != comm.rank]
+        self._inboxes = [memoryview(b"")] * comm.size
+
+    def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
+        comm, inboxes = self._comm, self._inboxes
+        in_flight[self], requests = messages, []  # not an `MpiTransfer`: this is the path of every small call
+        for peer in self._peers:
+            if len(inboxes[peer]) != capacity:
+                inboxes[peer] = memoryview(bytearray(capacity))
+            requests += [comm.Isend(messages[peer], peer), comm.Irecv(inboxes[peer], peer)]
+        if not any(map(test_all, repeat(requests, _QUICK_POLLS))):
+            wait(polled(partial(test_all, requests), spin=SPIN))
+        del in_flight[self]
+        return inboxes
+
+    def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
+        starts = [partial(self._comm.Irecv, _typed(each), peer) for peer, each in enumerate(receives) if each.nbytes]
+        starts += [partial(self._comm.Isend, _typed(each), peer) for peer, each in enumerate(sends) if each.nbytes]
+        wait(MpiTransfer(starts, (sends, receives), _TRANSFER_SPIN).ready)
+
+    def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
+        run(lambda: self._comm.Ibcast(_typed(buffer), root), buffer, wait, _TRANSFER_SPIN)
+
+    def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
+        run(lambda: self._comm.Iallreduce(MPI.IN_PLACE, _typed(buffer), _OPS[op]), buffer, wait, _TRANSFER_SPIN)
+
+    def isend(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, *, peer_is_ready: bool) -> Transfer:
+        starts = [partial(self._comm.Isend, _typed(buffer), peer, tag) for buffer in buffers]
+        return MpiTransfer(starts, buffers, _TRANSFER_SPIN if peer_is_ready else SPIN)
+
+    def irecv(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, *, peer_is_ready: bool) -> Transfer:
+        starts = [partial(self._comm.Irecv, _typed(buffer), peer, tag) for buffer in buffers]
+        return MpiTransfer(starts, buffers, _TRANSFER_SPIN if peer_is_ready else SPIN)
+
+    def close(self, *, broken: bool) -> None:
+        # A new communicator could inherit a freed one's identity, and with it the messages that nobody received.
+        if not (broken or MPI.Is_finalized()):
+            self._comm.Free()
+
+
+def _typed(tensor: torch.Tensor) -> tuple[MPI.buffer, MPI.Datatype]:
+    # By address, because going through NumPy would forbid the tensor's storage ever to be resized.
+    return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes), _TYPES[tensor.dtype]

@@ -1,0 +1,50 @@
+"""torch's `ProcessGroup`: the one that `Group.native` returns, and those that a program passes in."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from .._transport.backend import GroupInfo, GroupSpec, NativeGroup
+from . import private
+
+
+class WorldGroup(NativeGroup):
+    def get(self) -> Any:
+        return dist.group.WORLD
+
+
+class TorchNativeGroup(NativeGroup):
+    """It has its own Gloo context, since our async calls would interleave with the program's calls on a shared one."""
+
+    def __init__(self, store: dist.Store, spec: GroupSpec, rank: int, gloo: private.Engine, timeout: timedelta) -> None:
+        super().__init__()
+        self._store, self._gloo, self._timeout = store, gloo, timeout
+        self._identity = (spec.members, rank, spec.name)
+        self._registrations = 0
+
+    def get(self) -> Any:
+        # Register it only when asked: each registered group changes the names that torch gives the program's own.
+        if self._group is None or not private.is_registered(self._group):
+            self._registrations += 1  # NCCL must not find the keys of an earlier registration
+            store = dist.PrefixStore(f"registered{self._registrations}", self._store)
+            self._group = private.register(store, *self._identity, self._timeout, self._gloo)
+        return self._group
+
+    def close(self) -> None:
+        if self._group is not None:
+            private.unregister(self._group)
+        del self._group, self._gloo, self._store
+
+
+def read_group(candidate: object) -> GroupInfo | None:
+    if type(candidate) is int and candidate == dist.GroupMember.NON_GROUP_MEMBER:
+        return GroupInfo(None, alive=True)
+    if not isinstance(candidate, dist.ProcessGroup):
+        return None
+    if not private.is_registered(candidate):
+        return GroupInfo((), alive=False)
+    world = (dist.get_rank(), dist.get_world_size())
+    return GroupInfo(dist.get_process_group_ranks(candidate), alive=True, world=world)

@@ -1,0 +1,8 @@
+"""Reaching into the library, for the few tests that count what a call asks of its transport."""
+
+from rankgroup._communicator.identity import CommunicatorId
+from rankgroup._runtime import current
+
+
+def communicator_of(ranks, context=""):
+    return current.job().communicators._rank.retained[CommunicatorId(tuple(sorted(ranks)), context)]
