@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 4 examples/contrastive_loss.py
 
-Each rank's loss is its rows' share of the whole. The gather hands each rank the gradient that all those losses
-have for its keys. The ranks' batches need not be equally long.
+Each rank computes the loss of its own rows, and the total loss is their sum. The gather's backward gives each rank
+the gradient of that total with respect to its keys. Batch sizes may differ between ranks.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""Sum over groups of ranks. The same file, with the same output, under every launcher:
+"""Sum over groups of ranks. This file runs unchanged, with the same results, under every launcher:
 
 python examples/group_all_reduce.py
 torchrun --nproc-per-node 4 examples/group_all_reduce.py
@@ -21,7 +21,7 @@ rg.init(groups=GROUPS if parser.parse_args().static else None)
 x = torch.tensor([rg.rank() + 1.0])
 results = []
 for ranks in GROUPS:
-    if max(ranks) < rg.world_size() and rg.rank() in ranks:  # only members have to get here
+    if max(ranks) < rg.world_size() and rg.rank() in ranks:  # only members need to make the call
         results.append(f"{ranks} -> {rg.all_reduce(x, group=ranks).item():g}")
 results.append(f"world -> {rg.all_reduce(x).item():g}")
 

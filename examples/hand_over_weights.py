@@ -1,8 +1,8 @@
-"""Ranks 0 and 1 train a model sharded by rows, and hand its weights to ranks 2 and 3, which want columns.
+"""Ranks 0 and 1 train a model sharded by rows, and send its weights to ranks 2 and 3, sharded by columns.
 
     torchrun --nproc-per-node 4 examples/hand_over_weights.py
 
-The inference ranks know no key or shape beforehand, and the hand-over puts no whole matrix on any rank.
+The inference ranks need no keys or shapes in advance, and the transfer never assembles a full matrix on any rank.
 """
 
 import torch
@@ -29,7 +29,7 @@ def batch(step: int) -> torch.Tensor:
 
 
 def train(shards: Weights, step: int) -> None:
-    """Each trainer takes half of the batch, so each has only its share of the whole weights' gradient."""
+    """Each trainer takes half of the batch, so its gradient for the full weights is a partial sum."""
     whole = rg.redistribute(shards, TRAINING, rg.Layout(TRAINERS, rg.Replicate()), grad=rg.Partial())
     x = batch(step).chunk(TRAINERS.size)[TRAINERS.rank]
     loss = nn.functional.mse_loss(nn.functional.linear(x, **whole), x) / TRAINERS.size

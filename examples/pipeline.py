@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 4 examples/pipeline.py
 
-Sequences have another length at every step, and no stage is told: each message describes itself.
+The sequence length changes at every step. No stage needs to be told, because each message carries its own shapes.
 """
 
 from collections import deque
@@ -19,7 +19,7 @@ Batch = dict[str, torch.Tensor]
 
 
 class Stage(nn.Module):
-    """One block. The first stage also embeds, and the last also scores."""
+    """One transformer block. The first stage also has the embedding, and the last also computes the loss."""
 
     def __init__(self, index: int) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class Stage(nn.Module):
 
 
 def microbatches(step: int) -> list[Batch]:
-    """Counting, from random starts."""
+    """Sequences of consecutive tokens, each from a random start."""
     starts = torch.randint(VOCABULARY, (MICROBATCHES, 4, 1), generator=torch.Generator().manual_seed(step))
     tokens = (starts + torch.arange(5 + step * 7 % 23)).to(rg.device()) % VOCABULARY
     return [{"x": each[:, :-1], "targets": each[:, 1:]} for each in tokens]

@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 4 examples/tensor_parallel.py
 
-Within a tp group every rank computes the same loss, so the layers use `redistribute`, whose gradients are those
-of one logical tensor. Between dp replicas the losses differ, and the gradients are averaged.
+Within a tp group every rank computes the same loss, so the layers use `redistribute`, which computes gradients
+as for a single unsharded tensor. Between dp replicas the losses differ, and the gradients are averaged.
 """
 
 import torch
@@ -24,7 +24,7 @@ def batch(step: int) -> torch.Tensor:
 
 
 class ParallelMLP(nn.Module):
-    """Each rank of `tp` has some of the hidden units."""
+    """Each rank of `tp` holds a slice of the hidden units."""
 
     def __init__(self, up: nn.Linear, down: nn.Linear, tp: rg.Group) -> None:
         super().__init__()

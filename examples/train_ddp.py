@@ -1,4 +1,4 @@
-"""Stock DistributedDataParallel on any backend: on the odd ranks alone, and then on the world.
+"""Stock DistributedDataParallel on any backend: first on the odd ranks only, then on all ranks.
 
 mpirun -np 4 python examples/train_ddp.py
 """
