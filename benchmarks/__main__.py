@@ -1,6 +1,7 @@
 """Launch the benchmarks, and print their tables."""
 
 import argparse
+import itertools
 import json
 import statistics
 import tempfile
@@ -15,6 +16,7 @@ from .job import SUITES
 from .measuring import Row
 
 ALONE = {"import": start_up.report, "counts": growth.counts, "groups": growth.groups}  # these need no launcher
+HEADLINES = ["all_reduce", "workloads"]  # on 2 ranks, these run several times, each in a new job
 
 Results = dict[str, list[Row]]
 
@@ -34,22 +36,37 @@ def measure(launcher: Launcher, size: int, suites: list[str]) -> Results:
     return results
 
 
-def cell(row: Row | None) -> str:
-    if row is None:
+def cell(rows: list[Row]) -> str:
+    """The median of one row's runs, with their range if there are several."""
+    if not rows:
         return ""
-    if row.work.startswith(("memory", "an idle")):
-        return f"{row.ours / row.theirs:.0%}"
-    time = f"{row.ours * 1e3:.1f} ms" if row.ours >= 1e-3 else f"{row.ours * 1e6:.0f} µs"
-    return f"{row.ours / row.theirs:.2g} ({time})" if row.ours < row.theirs else f"{row.ours / row.theirs:.2f} ({time})"
+    ratios, ours = sorted(row.ours / row.theirs for row in rows), statistics.median(row.ours for row in rows)
+    ratio = statistics.median(ratios)
+    if rows[0].work.startswith("Python calls"):
+        return f"{ours:.0f}"
+    if rows[0].work.startswith(("memory", "an idle")):
+        return f"{ratio:.0%}"
+    spread = f" [{show_ratio(ratios[0])} to {show_ratio(ratios[-1])}]" if len(rows) > 1 else ""
+    return f"{show_ratio(ratio)}{spread} ({f'{ours * 1e3:.1f} ms' if ours >= 1e-3 else f'{ours * 1e6:.0f} µs'})"
 
 
-def table(by_launcher: dict[Launcher, Results], suites: list[str]) -> str:
+def show_ratio(ratio: float) -> str:
+    return f"{ratio:.2g}" if ratio < 0.1 else f"{ratio:.2f}"
+
+
+def table(by_launcher: dict[Launcher, list[Results]], suites: list[str]) -> str:
     lines = [["Work", "Beside", *map(str, by_launcher)], ["---"] * (2 + len(by_launcher))]
     for suite in suites:
-        columns = [{row[:2]: row for row in results[suite]} for results in by_launcher.values()]
-        for key in dict.fromkeys(key for column in columns for key in column):
-            lines.append([*key, *(cell(column.get(key)) for column in columns)])
+        columns = [[row for run in runs for row in run.get(suite, ())] for runs in by_launcher.values()]
+        for key in dict.fromkeys(row[:2] for column in columns for row in column):
+            lines.append([*key, *(cell([row for row in column if row[:2] == key]) for column in columns)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def median_rows(runs: list[Results]) -> list[Row]:
+    """For each size of `all_reduce_`, the run with the median ratio."""
+    by_size = zip(*(run["all_reduce"][:-1] for run in runs), strict=True)
+    return [sorted(rows, key=lambda row: row.ours / row.theirs)[len(rows) // 2] for rows in by_size]
 
 
 def main() -> None:
@@ -57,6 +74,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join([*SUITES, *ALONE]))
     parser.add_argument("--launchers", default=",".join(NATURAL), help="default: %(default)s")
     parser.add_argument("--ranks", default="2,4", help="default: %(default)s")
+    parser.add_argument("--runs", type=int, default=5, help=f"of {' and '.join(HEADLINES)}; default: %(default)s")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw all_reduce_ on 2 ranks, time against size")
     options = parser.parse_args()
     if unknown := set(options.suites) - {*SUITES, *ALONE}:
@@ -67,12 +85,13 @@ def main() -> None:
     suites = [name for name in SUITES if name in options.suites or not options.suites]
     launchers = named(options.launchers)
     for size in map(int, options.ranks.split(",") if suites else ()):
-        by_launcher = {launcher: measure(launcher, size, suites) for launcher in launchers}
+        by_launcher = {launcher: [measure(launcher, size, suites)] for launcher in launchers}
+        repeated = [name for name in suites if name in HEADLINES and size == 2]
+        for _, launcher in itertools.product(range(options.runs - 1 if repeated else 0), launchers):
+            by_launcher[launcher].append(measure(launcher, size, repeated))
         print(f"\n{size} ranks: our time over the rival's, and our time\n\n{table(by_launcher, suites)}", flush=True)
         if options.plot and size == 2 and "all_reduce" in suites:
-            plot.draw(
-                {str(launcher): results["all_reduce"][:-1] for launcher, results in by_launcher.items()}, options.plot
-            )
+            plot.draw({str(launcher): median_rows(runs) for launcher, runs in by_launcher.items()}, options.plot)
 
 
 main()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import statistics
 import threading
 import time
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import torch
 
 import rankgroup as rg
 from rankgroup._runtime import current
+from tests.resources import python_calls
 
 from . import bare
 from .measuring import KIB, MIB, Row, medians, peak_memory, race, show_size
@@ -29,6 +31,13 @@ def rules() -> Iterator[Row]:
         )
         for name, seconds in zip(["bfloat16", "`max`", "`deterministic`"], strict, strict=True):
             yield Row(f"{name}, {show_size(size)}", "our float32 sum of as many bytes", seconds, plain)
+
+
+def calls() -> Iterator[Row]:
+    """The median of many counts, since a long wait makes more calls. On Horovod they include polling it."""
+    x = torch.zeros(1)
+    counts = [len(python_calls(lambda: rg.all_reduce_(x))) for _ in range(101)]
+    yield Row("Python calls in a repeated `all_reduce_`", "", statistics.median(counts), 1)
 
 
 def checks() -> Iterator[Row]:

@@ -56,7 +56,7 @@ def groups() -> str:
 def counts() -> str:
     def program(count: Count) -> None:
         half = range(0, rg.world_size(), 2)
-        with count("making a group of half the ranks"):
+        with count("creating a group of half the ranks"):
             rg.barrier(group=half)
         with count("`all_reduce`, one float32"):
             rg.all_reduce(torch.ones(1))

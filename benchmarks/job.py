@@ -10,6 +10,7 @@ from . import collectives, costs, growth, messages, redistribution, training, wo
 
 SUITES = {
     "all_reduce": collectives.all_reduce,
+    "calls": costs.calls,
     "collectives": collectives.others,
     "workloads": workloads.rows,
     "rules": costs.rules,

@@ -9,7 +9,7 @@ import rankgroup as rg
 
 from .measuring import KIB, MIB, Action, Row, medians, peak_memory, race, show_size
 
-LISTS = [(16, 256 * KIB), (1000, KIB), (1, 64 * MIB)]
+LISTS = [(16, 256 * KIB), (1000, KIB), (1, 64 * MIB), (1, 4)]
 
 
 def rows() -> Iterator[Row]:
@@ -19,9 +19,6 @@ def rows() -> Iterator[Row]:
         tensors = [torch.ones(size // 4) for _ in range(count)]
         rivals = {"torch": _on_torch, "mpi": _on_mpi, "horovod": _on_horovod}[rg.backend()](tensors)
         yield from race(f"send {count} x {show_size(size)}", _ours(tensors), rivals)
-    if rg.backend() == "horovod":
-        small = [torch.ones(1)]
-        yield from race("send 1 x 4 B", _ours(small), _on_horovod(small))
     large = torch.ones(64 * MIB // 4)
     yield Row("memory: send 64 MiB", "the tensor", rg.broadcast(peak_memory(_ours([large])), 0), large.nbytes)
 
