@@ -30,19 +30,24 @@ def _install_horovod(arguments: argparse.Namespace) -> None:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    """Fails if a launcher that was named, or that is installed, does not work."""
+    """Returns 1 if a launcher that was named, or that is installed, does not work."""
     versions, findings = examination.versions(), []
     if not arguments.json:
         print(", ".join(f"{name} {number or 'not found'}" for name, number in versions.items()), end="\n\n")
     for launcher in arguments.launchers or launchers.ALL:
         findings.append(finding := examination.examine(launcher))
         if not arguments.json:
-            verdict = finding.problem or ("works, but as root only after this" if finding.mend else "works")
-            verdict += f"\n{'':26}Run: {finding.mend}" if finding.mend else ""
+            verdict = finding.problem or ("works, but root must run this first" if finding.fix else "works")
+            verdict += f"\n{'':26}Run: {finding.fix}" if finding.fix else ""
             print(f"{finding.launcher:17}{finding.backend:9}{verdict}", flush=True)
     if arguments.json:
-        print(json.dumps({"versions": versions, "launchers": [each._asdict() for each in findings]}, indent=2))
+        print(json.dumps({"versions": versions, "launchers": [*map(_as_json, findings)]}, indent=2))
     return int(any(not each.works and (arguments.launchers or each.output is not None) for each in findings))
+
+
+def _as_json(finding: examination.Finding) -> dict[str, object]:
+    # Users' scripts read the fix under this key.
+    return {"mend" if field == "fix" else field: value for field, value in finding._asdict().items()}
 
 
 def _trace(arguments: argparse.Namespace) -> None:
@@ -65,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"rankgroup {version('rankgroup')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    summary = "run two ranks under each launcher; show which work, and the mend for those that do not"
+    summary = "run two ranks under each launcher; show which work, and how to fix those that do not"
     doctor = commands.add_parser("doctor", help=summary, description=summary)
     names = ", ".join(map(str, launchers.ALL))
     doctor.add_argument(

@@ -110,7 +110,7 @@ class CountingBackend(Backend):
     def start_world(self, name):
         pass
 
-    def connect(self, spec, seconds):
+    def create_group(self, spec, seconds):
         return Connection(spec, CountingTransport(self._post, spec, self.rank, self._tally), NativeGroup())
 
     def close(self):

@@ -5,4 +5,4 @@ from rankgroup._runtime import current
 
 
 def communicator_of(ranks, context=""):
-    return current.job().communicators._rank.retained[CommunicatorId(tuple(sorted(ranks)), context)]
+    return current.job().communicators._shared.retained[CommunicatorId(tuple(sorted(ranks)), context)]

@@ -4,7 +4,7 @@ import re
 import time
 from typing import NamedTuple
 
-from rankgroup._launching.processes import Launch
+from rankgroup._launching.processes import LaunchedProcess
 
 from .matrix import ROOT
 
@@ -16,7 +16,7 @@ class Outcome(NamedTuple):
 
 def run(command, environment, timeout=90, cwd=ROOT):
     """Run a job to its end. It must end by itself, and leave no process behind."""
-    with Launch(command, environment, cwd) as launch:
+    with LaunchedProcess(command, environment, cwd) as launch:
         status = launch.status(timeout)
         assert status is not None, f"the job still ran after {timeout} s:\n{launch.output()}"
         assert not launch.survivors(grace=5), f"the job left processes behind:\n{launch.output()}"

@@ -40,7 +40,7 @@ def all_reduce(
         all_reduce({"n": rank() + 1}, group=[0, 2])    # {"n": 4} on ranks 0 and 2
     """
 
-    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> Reduce:
+    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> Reduce:
         return Reduce(value, op, None, deterministic=read_flag(deterministic, "deterministic"))
 
     return dispatch("all_reduce", build, group, timeout, async_op, op=op, for_non_members=value)
@@ -61,7 +61,7 @@ def reduce(
     reduce(rank() + 1, dst=2, group=[0, 2])    # None on rank 0, 4 on rank 2
     """
 
-    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> Reduce:
+    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> Reduce:
         return Reduce(value, op, root, deterministic=read_flag(deterministic, "deterministic"))
 
     return dispatch("reduce", build, group, timeout, async_op, op=op, root=("dst", dst))
@@ -86,9 +86,9 @@ def reduce_scatter(
         reduce_scatter(torch.arange(3), group=[0, 2])    # [0, 2] on rank 0, [4] on rank 2
     """
 
-    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> ReduceScatter:
+    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> ReduceScatter:
         return ReduceScatter(
-            value, op, dim, sizes, len(members.ranks), deterministic=read_flag(deterministic, "deterministic")
+            value, op, dim, sizes, len(resolved.ranks), deterministic=read_flag(deterministic, "deterministic")
         )
 
     return dispatch("reduce_scatter", build, group, timeout, async_op, op=op)
@@ -107,8 +107,8 @@ def broadcast(
     broadcast(f"from {rank()}", src=2, group=[0, 2])    # "from 2" on ranks 0 and 2
     """
 
-    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> Broadcast:
-        return Broadcast(value, root, members.position == root, allow_pickle=settings.allow_pickle)
+    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> Broadcast:
+        return Broadcast(value, root, resolved.position == root, allow_pickle=settings.allow_pickle)
 
     return dispatch("broadcast", build, group, timeout, async_op, root=("src", src), for_non_members=value)
 
@@ -130,7 +130,7 @@ def all_gather(
         all_gather(torch.ones(rank() + 1), dim=0, group=[2, 0])    # four ones
     """
 
-    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> Gather:
+    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> Gather:
         return Gather(value, None, dim, allow_pickle=settings.allow_pickle)
 
     return dispatch("all_gather", build, group, timeout, async_op)
@@ -150,7 +150,7 @@ def gather(
     gather(rank(), group=[2, 0])    # [2, 0] on rank 2, None on rank 0
     """
 
-    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> Gather:
+    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> Gather:
         return Gather(value, root, dim, allow_pickle=settings.allow_pickle)
 
     return dispatch("gather", build, group, timeout, async_op, root=("dst", dst))
@@ -169,8 +169,8 @@ def scatter(
     scatter(["a", "b"], src=0, group=[2, 0])    # "a" on rank 2, "b" on rank 0
     """
 
-    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> Scatter:
-        return Scatter(values, len(members.ranks), members.position == root, allow_pickle=settings.allow_pickle)
+    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> Scatter:
+        return Scatter(values, len(resolved.ranks), resolved.position == root, allow_pickle=settings.allow_pickle)
 
     return dispatch("scatter", build, group, timeout, async_op, root=("src", src))
 
@@ -187,8 +187,8 @@ def all_to_all(
     all_to_all([(rank(), 0), (rank(), 2)], group=[0, 2])    # [(0, 2), (2, 2)] on rank 2
     """
 
-    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> AllToAll:
-        return AllToAll(values, len(members.ranks), allow_pickle=settings.allow_pickle)
+    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> AllToAll:
+        return AllToAll(values, len(resolved.ranks), allow_pickle=settings.allow_pickle)
 
     return dispatch("all_to_all", build, group, timeout, async_op)
 
@@ -215,7 +215,7 @@ def all_reduce_(
         all_reduce_((p.grad for p in model.parameters()), "mean")
     """
 
-    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> AllReduceInPlace:
+    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> AllReduceInPlace:
         return AllReduceInPlace(
             tensors, settings.checks, op, deterministic is not False and read_flag(deterministic, "deterministic")
         )
@@ -236,7 +236,7 @@ def broadcast_(
     broadcast_(model.state_dict(), src=0)
     """
 
-    def build(members: ResolvedGroup, op: str, root: int, settings: Settings) -> BroadcastInPlace:
+    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> BroadcastInPlace:
         return BroadcastInPlace(tensors, settings.checks, root)
 
     return dispatch(

@@ -15,6 +15,7 @@ from .._operations.arguments import read_op, read_root
 from .._operations.barrier import Refusal
 from .._operations.operation import Operation
 from .._runtime import current
+from .._runtime.job import Job
 from .._runtime.settings import Settings
 from .._values.scalars import read_flag
 from .group import GroupLike, ranks_of
@@ -26,7 +27,7 @@ Build: TypeAlias = Callable[[ResolvedGroup, str, int, Settings], Operation]
 
 
 class InContext(NamedTuple):
-    """A `group` argument that selects another communicator than the default one of these ranks."""
+    """A `group` argument that selects a communicator other than the default one for these ranks."""
 
     ranks: tuple[int, ...]
     context: str
@@ -45,10 +46,13 @@ def dispatch(
     is_in_place: bool = False,
     needs_declaration: bool = True,
 ) -> Any:
-    """`root` is the name and the value of the argument `src` or `dst`."""
+    """Check a collective's arguments, call `build` on members, and run the operation that it returns.
+
+    `root` is the name and the value of the argument `src` or `dst`. Non-members return `for_non_members`.
+    """
     job = current.job()
     ranks = group = seconds = operation = None
-    only_value_is_left = False
+    shared_arguments_ok = False
     try:
         if given_group is None:
             group = job.resolve(None)
@@ -60,19 +64,16 @@ def dispatch(
         async_op = async_op is not False and read_flag(async_op, "async_op")
         checked_op = op if op is _SUM else read_op(op)
         root_position = read_root(root[1], root[0], group.ranks) if root and group else 0
-        only_value_is_left = True
+        shared_arguments_ok = True
         if group and group.position is not None:
             operation = build(group, checked_op, root_position, job.settings)
     except Exception as error:
         reraise_if_from_handler(error)
-        # The peers must learn of it, or they would wait, and then match this rank's next call with their current one.
-        # An in-place call with checks=False has no handshake, so telling them breaks the group. Skip that for a bad
-        # op, root or timeout, which every rank probably shares.
         peers_handshake = job.settings.checks or not is_in_place
-        if group and group.position is not None and len(group.ranks) > 1 and (peers_handshake or only_value_is_left):
-            refusal = Refusal(error, peers_handshake=peers_handshake)
-            call = job.new_call(name, group, seconds, refusal.fields)
-            ignore_error(job.communicators.queue_for(call).start(call, refusal))
+        # Without a handshake, telling the peers breaks the group. Skip that for a bad op, root or timeout,
+        # which every rank probably shares.
+        if group and (peers_handshake or shared_arguments_ok):
+            _tell_peers(job, name, group, seconds, Refusal(error, peers_handshake=peers_handshake))
         ranks = group.ranks if group else ranks
         name_the_call(error, f"{name} on {show_group(ranks)}" if ranks else name)
         raise
@@ -80,4 +81,14 @@ def dispatch(
         return finished(for_non_members) if async_op else for_non_members
     fields = (*operation.fields, (root[0], str(group.ranks[root_position]))) if root else operation.fields
     call = job.new_call(name, group, seconds, fields, operation.leaves, operation.leaf_count)
-    return node.run(job, call, operation, async_op)
+    if operation.is_differentiable:
+        return node.run(job, call, operation, async_op)
+    queue = job.communicators.queue_for(call)
+    return queue.start(call, operation) if async_op else queue.run(call, operation)
+
+
+def _tell_peers(job: Job, name: str, group: ResolvedGroup, seconds: float | None, refusal: Refusal) -> None:
+    """A refused call still takes its turn. Or the peers would wait, and then match this rank's next call with it."""
+    if group.position is not None and len(group.ranks) > 1:
+        call = job.new_call(name, group, seconds, refusal.fields)
+        ignore_error(job.communicators.queue_for(call).start(call, refusal))

@@ -66,7 +66,7 @@ class Group:
     def native(self) -> Any:
         """The backend's own `ProcessGroup`, `ProcessSet` or `Comm`, numbered in ascending order of rank.
 
-        It is None on the single backend. Reading it is a use: if the group does not exist yet, it waits for
+        It is None on the single backend. If the group does not exist yet, reading this creates it, and so waits for
         the other members. On a non-member it raises `InvalidGroupError`.
         """
         job = current.job()
@@ -75,7 +75,7 @@ class Group:
             return None
         if job.backend.fixed_groups is not None:
             job.require_declared(members)
-        native = job.connect(members, "native", for_native=True)
+        native = job.ensure_group(members, "native", for_native=True)
         remember(native)
         return native
 

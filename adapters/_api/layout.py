@@ -19,7 +19,7 @@ from .mesh import Mesh
 
 
 class Layout:
-    """How a tensor lies on some ranks. Making one communicates nothing.
+    """How a tensor is distributed over some ranks. Making one communicates nothing.
 
     `ranks` is a group, a nested list, a `Mesh` or a torch `DeviceMesh`. `placements` has one for each of its axes:
     `Shard`, `Replicate`, `Partial`, or torch's of those names. For a nested value it may be a function
@@ -117,4 +117,4 @@ def _read_placement(given: object) -> Placement:
 
 
 def _is_function(placements: object) -> bool:
-    return callable(placements) and not isinstance(placements, type)  # `Replicate` without its brackets
+    return callable(placements) and not isinstance(placements, type)  # a class is a typo for `Replicate()`

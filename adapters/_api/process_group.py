@@ -32,7 +32,7 @@ def as_process_group(group: GroupLike = None) -> Any:
     if job.backend.name == "torch":
         return checked.native
     if len(members) > 1:
-        job.connect(members, "native")
+        job.ensure_group(members, "native")
     return job.process_groups.get(
         members, Api(collectives, InContext, point_to_point.start_message, partial(_release, job))
     )

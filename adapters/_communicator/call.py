@@ -35,24 +35,27 @@ class Envelope(NamedTuple):
 
 
 class Call(msgspec.Struct, eq=False):
-    """It never refers to the data, since the recorder keeps it. Times are monotonic, and 0 until they are reached."""
+    """One call's state. It holds no tensors, because the flight recorder keeps it after the call has ended.
+
+    Times are monotonic, and 0 until they are reached.
+    """
 
     signature: Signature
     fields: Fields  # emptied when it ends, since they can be long
     group: ResolvedGroup
     site: Site
-    called: float
+    called: float  # when the program made the call
     timeout: float
     leaves: Sequence[LeafSpec]
     leaf_count: int
     envelope: Envelope | None = None
-    counts: bool = True  # False for a call that not every member has to make, such as reading `native`
-    sequence: str = ""  # the name of the series of calls in which it matches the peers' by order
-    number: int = 0  # in its sequence, from 1; given when it begins
-    generation: str | None = None
+    is_numbered: bool = True  # whether it uses up a sequence number; False for a call that only connects
+    sequence: str = ""  # its series of calls, which are matched by order; set by `Communicators.queue_for`
+    number: int = 0  # its sequence number, from 1; 0 until it begins
+    generation: str | None = None  # see `GroupSpec.generation`
     state: State = "queued"
     waiter: int | None = None  # the thread that is blocked on it
-    began: float = 0.0
+    began: float = 0.0  # when it left the queue and began to run
     met: float = 0.0  # when all members were known to have arrived
     ended: float = 0.0
 

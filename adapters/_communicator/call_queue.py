@@ -17,6 +17,7 @@ from typing import Any
 from .._concurrency import thread_pool
 from .._concurrency.future import drop_tracebacks
 from .._errors.classes import MismatchError, NotInitializedError
+from . import creation
 from .call import Call
 from .communicator import Communicator
 from .watchdog import Watchdog
@@ -26,12 +27,12 @@ from .work import PendingCall, Runnable, Work
 class CallQueue:
     def __init__(self, communicator: Communicator) -> None:
         self.communicator = communicator
-        self._rank = communicator.rank
+        self._shared = communicator.shared
         self._inline: Call | None = None  # the latest call that ran inline
         self._inline_running = Lock()  # held by that call's thread for as long as it runs
         self._pending: OrderedDict[Call, PendingCall] = OrderedDict()  # queued, or running on the worker
         self._working = Lock()  # held by the worker
-        self._has_worker = False  # for the calls that are pending now
+        self._has_worker = False  # whether a worker has been submitted for the calls that are pending now
 
     def run(self, call: Call, operation: Runnable) -> Any:
         """Make a synchronous call, and return its result."""
@@ -39,7 +40,7 @@ class CallQueue:
         running, work = Lock(), None
         with running:
             try:
-                with self._rank.lock:
+                with self._shared.lock:
                     previous = self._inline
                     if not (self._pending or self._inline_running.locked() or (previous and not previous.ended)):
                         self._accept(call)
@@ -63,13 +64,13 @@ class CallQueue:
             raise RuntimeError(f"{call.name} was called in the middle of {self._inline.title}, as by a signal handler")
         pending = PendingCall(call, operation, finish)
         try:
-            with self._rank.lock:
+            with self._shared.lock:
                 self._accept(call)
                 self._has_worker &= bool(self._pending)
                 self._pending[call] = pending
             self._ensure_worker()
         except BaseException:
-            self._ensure_worker()  # an interrupt must not leave the call queued without one
+            self._ensure_worker()  # an interrupt must not leave the call queued without a worker
             raise
         return Work(pending.future, pending)
 
@@ -79,20 +80,20 @@ class CallQueue:
 
     def calls(self) -> list[Call]:
         """The calls that are running or queued."""
-        with self._rank.lock:
+        with self._shared.lock:
             calls = dict.fromkeys([self._inline if self._inline_running.locked() else None, *self._pending])
         return [call for call in calls if call and not call.ended]
 
     def is_running_on_this_thread(self) -> bool:
         """True in a signal handler that has interrupted a call. That call cannot end before the handler does."""
-        with self._rank.lock:
+        with self._shared.lock:
             return self._inline is not None and self._inline.waiter == get_ident() and self._inline_running.locked()
 
     def _accept(self, call: Call) -> None:
-        if self._rank.is_closed:
+        if self._shared.is_closed:
             raise NotInitializedError("rankgroup is shutting down.")
-        if call.counts or self.communicator.connection is None:  # reading `native` in a loop must not flush the ring
-            self._rank.recorder.add(call)
+        if call.is_numbered or self.communicator.connection is None:  # or `native` in a loop would flood the recorder
+            self._shared.recorder.add(call)
 
     def _ensure_worker(self) -> None:
         if self._pending and not self._has_worker:
@@ -101,7 +102,7 @@ class CallQueue:
 
     def _run_next(self) -> bool:
         """Run one of the queued calls. Returns whether more are left."""
-        with self._rank.lock:
+        with self._shared.lock:
             pending = next(iter(self._pending.values()))
         return self._complete(pending)
 
@@ -112,21 +113,23 @@ class CallQueue:
         watchdog = Watchdog(communicator, call)
         if communicator.failure:
             raise watchdog.error_for(communicator.failure)
+        if communicator.connection is None and operation.connects and len(communicator.members) > 1:
+            creation.connect(watchdog)
         operation.communicate(watchdog)
         communicator.end(call, None)
         return None
 
-    # Runs a call on its caller's thread. `MessageQueue`'s may move it to the worker instead, and return its `Work`.
+    # Runs a call on its caller's thread. `MessageQueue` overrides it, and may queue the call and return its `Work`.
     _run_inline = _communicate
 
     def _fail(self, call: Call, error: BaseException) -> None:
         """End a call that has raised. That breaks the communicator, unless all members raise at the same point."""
         if call.ended:
-            return  # only `result` has raised, and the peers no longer need this rank
+            return  # the error is from `operation.result()`, after the communication has ended
         if call.number and not isinstance(error, MismatchError):
             Watchdog(self.communicator, call).give_up(error)
         self.communicator.end(call, error)
-        self._rank.recorder.dump_on_failure()
+        self._shared.recorder.dump_on_failure()
 
     def _work(self) -> None:
         with self._working:
@@ -151,6 +154,6 @@ class CallQueue:
             self._fail(pending.call, error)
             drop_tracebacks(error)
         pending.resolve(result, error)
-        with self._rank.lock:
+        with self._shared.lock:
             del self._pending[pending.call]
             return bool(self._pending)

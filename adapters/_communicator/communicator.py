@@ -30,40 +30,40 @@ _STATES: dict[type, State] = {
 
 
 @dataclass(eq=False, slots=True)
-class RankState:
+class SharedState:
     """What all communicators of this rank have in common."""
 
     control: ControlPlane
     recorder: Recorder
     local_rank: int
     lock: threading.RLock = field(default_factory=threading.RLock)  # held briefly, never while waiting
-    retained: dict[CommunicatorId, Communicator] = field(default_factory=dict)  # see `Communicators`
+    retained: dict[CommunicatorId, Communicator] = field(default_factory=dict)  # connected or broken ones, kept alive
     is_closed: bool = False  # new calls are refused
     failure: str | None = None  # what ended this rank; its calls give up
 
 
 class Communicator:
-    """It connects at its first call, and is marked broken after a timeout or a failure.
+    """A communicator connects at its first call, and is marked broken after a timeout or a failure.
 
     A group's communicator has one queue of collectives. A pair's has one queue of sends and one of receives.
     """
 
-    def __init__(self, id: CommunicatorId, name: str, rank: RankState, *, is_pair: bool) -> None:
+    def __init__(self, id: CommunicatorId, name: str, shared: SharedState, *, is_pair: bool) -> None:
         self.id = id
         self.name = name
         self.members = id.members
-        self.rank = rank
+        self.shared = shared
         self.is_pair = is_pair
-        self.creator = rank.control.creator_for(id.members, is_pair=is_pair)
+        self.creator = shared.control.creator_for(id.members, is_pair=is_pair)
         self.queues: dict[Direction | None, CallQueue] = {}
         self.matcher: Matcher | None = None  # of a pair, once it is connected
         self.row_buffer = RowBuffer()
 
         self.connecting = threading.Lock()
-        self.generation: str | None = None  # known slightly before the connection is
+        self.generation: str | None = None  # the random id of the connection; set just before it is created
         self.connection: Connection | None = None
 
-        # Numbers of calls, by sequence. They start again with each generation.
+        # How many calls of each sequence have begun and finished. The counts restart with each generation.
         self.begun: dict[str, int] = {}
         self.finished: dict[str, int] = {}
 
@@ -86,17 +86,19 @@ class Communicator:
         state = "completed" if error is None else _STATES.get(type(error), "failed")
         if call.fields and call.fields[0][0] == REFUSED and state in ("completed", "mismatched"):
             state = "refused"
-        with self.rank.lock:
+        with self.shared.lock:
             if call.number and self.failure is None and call.sequence not in self.closed_sequences:
-                count = call.number - (not call.counts) if self.connection or self.matcher else 0
+                count = call.number if call.is_numbered else call.number - 1
+                if self.connection is None and self.matcher is None:
+                    count = 0  # it has been freed, or has never connected
                 self.begun[call.sequence] = self.finished[call.sequence] = count
             call.state, call.fields, call.ended = state, (), time.monotonic()
 
     def mark_broken(self, failure: Failure) -> None:
-        self.rank.retained[self.id] = self
+        self.shared.retained[self.id] = self
         self.broken_at = self.broken_at or time.monotonic()
         self.failure = failure
 
     def calls(self) -> list[Call]:
-        """Those that are running or queued."""
+        """The calls that are running or queued."""
         return [call for queue in self.queues.values() for call in queue.calls()]

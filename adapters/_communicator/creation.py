@@ -14,8 +14,10 @@ from .matching import Matcher, PeerMatcher, SelfMatcher
 from .watchdog import Watchdog
 
 
-class Connect:
+class ConnectOperation:
     """The operation that only connects. With `for_native`, its result is the backend's own group."""
+
+    connects = False  # it does that itself, even for a group of one rank
 
     def __init__(self, *, for_native: bool) -> None:
         self._for_native = for_native
@@ -29,7 +31,7 @@ class Connect:
 
 def connect(watchdog: Watchdog) -> Connection:
     """Creating a backend's group cannot be cancelled, so the members first make sure that all of them are present."""
-    communicator, control = watchdog.communicator, watchdog.communicator.rank.control
+    communicator, control = watchdog.communicator, watchdog.communicator.shared.control
     creator, members = communicator.creator, communicator.members
     shortage = describe_shortage(creator.backend.descriptors_needed(len(members)))
     rendezvous = Rendezvous(communicator.name, members, control.rank, shortage)
@@ -41,10 +43,10 @@ def connect(watchdog: Watchdog) -> Connection:
     def advance(store: Store) -> bool:
         is_complete = rendezvous.advance(store)
         if is_complete and rendezvous.is_leader and not rendezvous.problems:
-            creator.announce(store, "create", spec())
+            creator.add_to_queues(store, "create", spec())
         return is_complete
 
-    with watchdog:
+    with watchdog.translating_errors():
         try:
             watchdog.wait(control.client.until(advance))
         except BaseException:
@@ -55,10 +57,11 @@ def connect(watchdog: Watchdog) -> Connection:
         communicator.generation = watchdog.call.generation = rendezvous.key
         if problems := rendezvous.problems:
             raise watchdog.fail_because([*problems], "; ".join(f"rank {r} {text}" for r, text in problems.items()))
+        # On MPI and Horovod this only fetches the outcome: `add_to_queues` has set off the creation on each rank.
         created = creator.create(spec(), watchdog.call.timeout)
         _wait_for_backend(watchdog, created.wait)
         connection = created.result()
-    communicator.rank.retained[communicator.id] = communicator
+    communicator.shared.retained[communicator.id] = communicator
     communicator.connection = connection
     return connection
 
@@ -79,20 +82,20 @@ def connect_pair(watchdog: Watchdog) -> Matcher:
 
 def release(watchdog: Watchdog) -> None:
     """Close the connection. All members must be known to be freeing the group."""
-    communicator, control = watchdog.communicator, watchdog.communicator.rank.control
+    communicator, control = watchdog.communicator, watchdog.communicator.shared.control
     assert communicator.connection is not None
     creator, spec = communicator.creator, communicator.connection.spec
 
-    def announce(store: Store) -> bool:
-        creator.announce(store, "close", spec)
+    def queue_closing(store: Store) -> bool:
+        creator.add_to_queues(store, "close", spec)
         return True
 
     watchdog.peers_may_leave = True
-    with watchdog:
+    with watchdog.translating_errors():
         # Wait for all members first, so that none closes a connection from which a peer is still reading.
         control.status.leave_group(spec.generation, len(spec.members), watchdog.wait)
         if creator.backend.creates_in_order and control.rank == spec.members[0]:
-            watchdog.wait(control.client.until(announce))
+            watchdog.wait(control.client.until(queue_closing))
         closed = creator.close(spec)
         _wait_for_backend(watchdog, closed.wait)
         closed.result()
@@ -102,16 +105,16 @@ def release(watchdog: Watchdog) -> None:
 def _new_matcher(watchdog: Watchdog) -> Matcher:
     communicator = watchdog.communicator
     if len(communicator.members) == 1:
-        communicator.rank.retained[communicator.id] = communicator
+        communicator.shared.retained[communicator.id] = communicator
         return SelfMatcher()
     transport = connect(watchdog).transport
     assert isinstance(transport, PointToPointTransport)
-    return PeerMatcher(transport, 1 - communicator.members.index(communicator.rank.control.rank))
+    return PeerMatcher(transport, 1 - communicator.members.index(communicator.shared.control.rank))
 
 
 def _wait_for_backend(watchdog: Watchdog, ready: Ready) -> None:
     backend = watchdog.communicator.creator.backend
     if backend.creates_on_all_ranks:
-        watchdog.helpers = sorted(set(range(backend.size)) - set(watchdog.communicator.members))
+        watchdog.non_members = sorted(set(range(backend.size)) - set(watchdog.communicator.members))
     watchdog.wait(ready)
-    watchdog.helpers = ()
+    watchdog.non_members = ()

@@ -44,10 +44,12 @@ def never_comes(departure: Departure, communicator: Communicator, call: Call) ->
 
 
 class Diagnosis:
-    def __init__(self, communicator: Communicator, call: Call, helpers: Sequence[int], peers_may_leave: bool) -> None:
+    def __init__(
+        self, communicator: Communicator, call: Call, non_members: Sequence[int], peers_may_leave: bool
+    ) -> None:
         self._communicator, self._call = communicator, call
-        self._helpers, self._peers_may_leave = helpers, peers_may_leave
-        self._control = communicator.rank.control
+        self._non_members, self._peers_may_leave = non_members, peers_may_leave
+        self._control = communicator.shared.control
         self._members = communicator.members
 
     def blame(self, ranks: Sequence[int], reason: str) -> Failure:
@@ -59,7 +61,7 @@ class Diagnosis:
         status = self._control.status
         gone = {
             rank: departure
-            for rank, departure in status.departures([*self._members, *self._helpers]).items()
+            for rank, departure in status.departures([*self._members, *self._non_members]).items()
             if never_comes(departure, self._communicator, self._call)
             and (departure["failure"] or (rank in self._members and not self._peers_may_leave))
         }
@@ -85,11 +87,11 @@ class Diagnosis:
     def timeout(self, expired: Call) -> Failure:
         """`expired` is the call whose deadline has passed: this one, or one that is queued behind it."""
         communicator, call, control = self._communicator, self._call, self._control
-        communicator.timed_out, awaited = call, [*self._members, *self._helpers]
+        communicator.timed_out, awaited = call, [*self._members, *self._non_members]
         reports = control.agent.collect_reports(awaited, wait_graph.awaited_in)
         overdue = time.monotonic() - expired.deadline
         missing = wait_graph.missing_from(wait_graph.activity(communicator, call), reports, overdue)
-        missing = [rank for rank in missing if rank != control.rank] or [r for r in self._helpers if not reports[r]]
+        missing = [rank for rank in missing if rank != control.rank] or [r for r in self._non_members if not reports[r]]
         waiting = [each["sequence"] for rank in missing if (report := reports[rank]) for each in report["calls"]]
         waiting = [sequence for sequence in waiting if sequence != call.sequence]
         advice, host = advice_for(communicator).absence, control.status.host
@@ -98,7 +100,7 @@ class Diagnosis:
             missing, waiting, reason = [control.rank], [call.sequence], "this rank has not sent it"
         elif control.client.is_stalled and host is not None:
             missing = [host] if host in awaited else missing
-            reason = f"rank {host} does not answer, and it holds the store through which the other ranks would"
+            reason = f"rank {host} does not answer, and it hosts the store, so no other rank can be asked"
         elif missing:
             reason = wait_graph.explain_absence(missing, reports, control.status.silence_message)
             if deadlock := wait_graph.explain_deadlock(control.rank, reports):

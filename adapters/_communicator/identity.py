@@ -18,7 +18,7 @@ class CommunicatorId(NamedTuple):
     epoch: int = 0  # separates a communicator from a broken one that it replaces
 
     def name(self, group_name: str) -> str:
-        """Its name in the store and in traces, given that of its members."""
+        """The communicator's name in the store and in traces. `group_name` is the name of its sorted members."""
         return "-".join(filter(None, (group_name, self.context, f"epoch{self.epoch}" if self.epoch else "")))
 
 

@@ -32,7 +32,7 @@ _PREFIX_CAPACITY = 64
 
 
 class Matcher(ABC):
-    """One thread at a time uses the methods for sending, and one those for receiving."""
+    """Matches one pair's sends and receives. At most one thread sends and one thread receives at any time."""
 
     @abstractmethod
     def poll_sends(self, tags: Set[int], seconds: float) -> int | None:
@@ -98,13 +98,13 @@ class PeerMatcher(Matcher):
         self._next_first = None
         (tag,) = _TAG.unpack_from(self._first)
         self._open_requests.pop(tag).finish()
-        return tag if tag in tags else None  # its recv has already given up, because the peer failed
+        return tag if tag in tags else None  # None: its recv has given up, because the peer failed
 
     def take_first(self, tag: int) -> memoryview:
         return self._first
 
     def send_data(self, messages: Parts, wait: Wait) -> None:
-        """What follows the first message that was sent last."""
+        """Send the data that did not fit in the latest first message."""
         wait(self._transport.isend(messages, self._peer, _DATA, peer_is_ready=True).ready)
 
     def receive_data(self, messages: Parts, wait: Wait) -> None:
@@ -115,7 +115,7 @@ class PeerMatcher(Matcher):
 
 
 class SelfMatcher(Matcher):
-    """For what a rank sends to itself. A send that waited for its recv would hang, so all goes in a first message."""
+    """For sends to oneself. Waiting for the recv would hang, so the whole value is buffered in the first message."""
 
     def __init__(self) -> None:
         self._sent: SimpleQueue[bytearray] = SimpleQueue()

@@ -19,7 +19,7 @@ from .matching import Matcher
 from .watchdog import Watchdog, next_pause
 from .work import PendingCall, Runnable, Work
 
-# The longest that a wait for the peer keeps a newly made call from beginning.
+# Poll for at most this many seconds at a time, so that a newly queued call can begin promptly.
 _LONGEST_POLL = 0.002
 
 
@@ -30,10 +30,10 @@ class MessageQueue(CallQueue):
         # These are used only by the thread that runs calls: the inline caller, or else the worker.
         self._by_tag: dict[int, deque[Call]] = {}  # the pending calls that the worker has seen
         self._seen: set[Call] = set()
-        self._to_begin: deque[Call] = deque()  # the first of their tags
+        self._to_begin: deque[Call] = deque()  # calls that are first in line for their tag, and have not begun
         self._waiting: dict[int, Call] = {}  # by tag: begun, and not yet matched
         self._check_at = 0.0
-        self._subject: Call  # the call that an error raised while waiting belongs to
+        self._blamed_call: Call  # the call that an error raised while waiting belongs to
 
     def _run_inline(self, call: Call, operation: Runnable) -> Work[Any] | None:
         try:
@@ -46,7 +46,7 @@ class MessageQueue(CallQueue):
             return None
         # Another thread has made a call, which must not wait for this one. Its worker takes over both.
         pending = PendingCall(call, operation)
-        with self._rank.lock:
+        with self._shared.lock:
             self._pending[call] = pending
             self._pending.move_to_end(call, last=False)
         return Work(pending.future, pending)
@@ -60,12 +60,12 @@ class MessageQueue(CallQueue):
             if (call := self._await_match()) is None:
                 return True
         except BaseException as raised:
-            call, error = self._subject, raised
+            call, error = self._blamed_call, raised
         self._remove(call)
         return self._complete(self._pending[call], error)
 
     def _sort_new_calls(self) -> None:
-        with self._rank.lock:
+        with self._shared.lock:
             new = list(takewhile(lambda call: call not in self._seen, reversed(self._pending)))
         for call in reversed(new):
             self._seen.add(call)
@@ -85,15 +85,15 @@ class MessageQueue(CallQueue):
             del self._by_tag[tag]
 
     def _begin(self, call: Call) -> None:
-        self._subject, communicator = call, self.communicator
-        if not call.number:  # or else it began inline
+        self._blamed_call, communicator = call, self.communicator
+        if not call.number:  # a call that began inline already has its number
             communicator.begin(call)
             watchdog = Watchdog(communicator, call)
             if failure := communicator.failure_of(call):
                 raise watchdog.error_for(failure)
             matcher = communicator.matcher or creation.connect_pair(watchdog)
             if self._direction == "recv":
-                with watchdog:
+                with watchdog.translating_errors():
                     matcher.post_receive(_tag(call))
         check_at = min(time.monotonic() + next_pause(0), call.deadline)
         self._check_at = min(self._check_at, check_at) if self._waiting else check_at
@@ -104,14 +104,14 @@ class MessageQueue(CallQueue):
         communicator, started = self.communicator, time.monotonic()
         matcher: Matcher = communicator.matcher  # type: ignore[assignment]
         poll = matcher.poll_sends if self._direction == "send" else matcher.poll_receives
-        self._subject = next(iter(self._waiting.values()))
-        watchdog = Watchdog(communicator, self._subject)
+        self._blamed_call = next(iter(self._waiting.values()))
+        watchdog = Watchdog(communicator, self._blamed_call)
         while True:
             if communicator.failure:
                 raise watchdog.error_for(communicator.failure)
             if (now := time.monotonic()) >= self._check_at:
                 self._check_at = self._check(now - started)
-            with watchdog:
+            with watchdog.translating_errors():
                 tag = poll(self._waiting.keys(), _LONGEST_POLL)
             if tag is not None:
                 return self._waiting[tag]
@@ -120,14 +120,14 @@ class MessageQueue(CallQueue):
 
     def _check(self, waited: float) -> float:
         """Raise if a waiting call has to give up. Returns when to check again."""
-        communicator, usual = self.communicator, self._subject
-        departures = self._rank.control.status.departures(communicator.members).values()
+        communicator, usual = self.communicator, self._blamed_call
+        departures = self._shared.control.status.departures(communicator.members).values()
         deserted = (
             call for each in departures for call in self._waiting.values() if never_comes(each, communicator, call)
         )
-        self._subject = next(deserted, usual)
-        deadline = Watchdog(communicator, self._subject).check()
-        self._subject = usual
+        self._blamed_call = next(deserted, usual)
+        deadline = Watchdog(communicator, self._blamed_call).check()
+        self._blamed_call = usual
         return min(time.monotonic() + next_pause(waited), deadline)
 
 

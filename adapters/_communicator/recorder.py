@@ -68,7 +68,7 @@ def _record(call: Call, to_epoch: float) -> files.Record:
     return files.Record(
         group=call.sequence,
         making=call.generation,
-        number=call.number if call.counts or call.state != "completed" else 0,
+        number=call.number if call.is_numbered or call.state != "completed" else 0,
         ranks=list(call.group.ranks),
         operation=call.name,
         arguments=dict(call.signature.arguments),

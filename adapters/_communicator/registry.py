@@ -12,14 +12,14 @@ from .._concurrency.waiting import polled
 from .._control.control_plane import ControlPlane
 from .._control.records import Departure, Report
 from .._control.status_store import StatusStore
-from .._control.store import Connect
+from .._control.store import StoreFactory
 from .._environment.exit_status import FailedExit
 from .._errors.call_site import main_thread_site
 from .._errors.wording import summarize
 from .._transport.backend import Backend
 from .call import Call
 from .call_queue import CallQueue
-from .communicator import Communicator, RankState
+from .communicator import Communicator, SharedState
 from .identity import CommunicatorId
 from .message_queue import MessageQueue
 from .recorder import Recorder, failure_folder
@@ -33,24 +33,24 @@ class Communicators:
     def __init__(
         self,
         backend: Backend,
-        connect: Connect,
-        policy: type[StatusStore],
+        connect: StoreFactory,
+        status_class: type[StatusStore],
         group_name: Callable[[Sequence[int]], str],
         recorder: Recorder,
         local_rank: int,
     ) -> None:
         self._group_name = group_name
-        # One that is neither connected nor broken lives only as long as a call uses it.
+        # Weak, so that a communicator that is not in `SharedState.retained` lives only as long as a call uses it.
         self._all: WeakValueDictionary[CommunicatorId, Communicator] = WeakValueDictionary()
         self._lock = threading.RLock()
         recorder.unfinished_calls = self._unfinished_calls
-        self._control = ControlPlane(backend, connect, policy, self._report, recorder.dump_on_failure)
-        self._rank = RankState(self._control, recorder, local_rank, self._lock)
+        self._control = ControlPlane(backend, connect, status_class, self._report, recorder.dump_on_failure)
+        self._shared = SharedState(self._control, recorder, local_rank, self._lock)
 
     def queue_for(self, call: Call) -> CallQueue:
-        """The queue in which the call takes its turn. It also names the call's sequence."""
+        """The queue that runs this call. Also sets `call.sequence`, and opens the communicator if necessary."""
         id, envelope = call.group.id, call.envelope
-        communicator = self._rank.retained.get(id) or self._open(id, is_pair=envelope is not None)
+        communicator = self._shared.retained.get(id) or self._open(id, is_pair=envelope is not None)
         if envelope is None:
             call.sequence = communicator.name
             return communicator.queues[None]
@@ -60,7 +60,7 @@ class Communicators:
         return communicator.queues[envelope.direction]
 
     def dump_trace(self, folder: Path) -> Path:
-        return self._rank.recorder.dump(folder)
+        return self._shared.recorder.dump(folder)
 
     def is_in_a_call(self) -> bool:
         """Whether this thread is in the middle of a call, as it can be in a signal handler."""
@@ -68,18 +68,18 @@ class Communicators:
 
     def depart(self, handling: BaseException | None = None) -> None:
         """Refuse new calls, and tell the peers so. Calls that were already made go on."""
-        if not self._rank.is_closed:
-            self._rank.is_closed = True
+        if not self._shared.is_closed:
+            self._shared.is_closed = True
             self._control.status.post_departure(self._departure(handling))
 
     def fail(self, failure: BaseException) -> None:
         """Tell the peers that this rank has failed, and make all of its calls give up."""
-        if self._rank.failure:
+        if self._shared.failure:
             return
         if failure_folder():  # first, since the launcher may kill every rank as soon as one peer has heard
-            self._rank.recorder.dump_on_failure()
+            self._shared.recorder.dump_on_failure()
             self._control.agent.request_traces(self._control.backend.size)
-        self._rank.is_closed, self._rank.failure = True, _explain(failure)
+        self._shared.is_closed, self._shared.failure = True, _explain(failure)
         self._control.status.post_departure(self._departure(None))
 
     def close(self, failure: BaseException | None, timeout: float) -> None:
@@ -94,13 +94,13 @@ class Communicators:
             if failure is not None:
                 self.fail(failure)
             # If all ranks call sys.exit(2), each gets time to print why before the launcher kills it.
-            linger = None if not self._rank.failure else _SECONDS_TO_EXIT if isinstance(failure, SystemExit) else 0.0
+            linger = None if not self._shared.failure else _SECONDS_TO_EXIT if isinstance(failure, SystemExit) else 0.0
             self._control.close(timeout, is_idle=self._drain(_SECONDS_TO_ABANDON), linger=linger)
 
     def _open(self, id: CommunicatorId, *, is_pair: bool) -> Communicator:
         with self._lock:
             if (communicator := self._all.get(id)) is None:
-                communicator = Communicator(id, id.name(self._group_name(id.members)), self._rank, is_pair=is_pair)
+                communicator = Communicator(id, id.name(self._group_name(id.members)), self._shared, is_pair=is_pair)
                 if is_pair:
                     communicator.queues["send"] = MessageQueue(communicator, "send")
                     communicator.queues["recv"] = MessageQueue(communicator, "recv")
@@ -108,7 +108,7 @@ class Communicators:
                     communicator.queues[None] = CallQueue(communicator)
                 self._all[id] = communicator
             if len(id.members) == 1:  # it needs no connection, and so would never be retained
-                self._rank.retained[id] = communicator
+                self._shared.retained[id] = communicator
         return communicator
 
     def _communicators(self) -> list[Communicator]:
@@ -129,13 +129,13 @@ class Communicators:
         finished: dict[str, int] = {}
         with self._lock:
             for communicator in self._communicators():
-                still_to_run = [] if self._rank.failure else communicator.calls()
+                still_to_run = [] if self._shared.failure else communicator.calls()
                 if communicator.connection or communicator.matcher or still_to_run:
                     finished |= {communicator.name: 0, **communicator.finished}
                     for call in still_to_run:
-                        finished[call.sequence] = finished.get(call.sequence, 0) + call.counts
+                        finished[call.sequence] = finished.get(call.sequence, 0) + call.is_numbered
         return Departure(
-            failure=self._rank.failure, handling=None if handling is None else summarize(handling), finished=finished
+            failure=self._shared.failure, handling=None if handling is None else summarize(handling), finished=finished
         )
 
     def _report(self) -> Report:

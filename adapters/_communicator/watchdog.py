@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from .._concurrency.waiting import Ready
@@ -27,13 +28,13 @@ def next_pause(waited: float) -> float:
 
 
 class Watchdog:
-    """Whenever it raises, it has marked the communicator as broken and told the other members.
+    """Before it raises, a watchdog breaks the communicator (or closes one tag of a pair) and tells the other members.
 
     Use it as a context manager around calls into the backend or the store, to turn their exceptions into ours.
     """
 
-    helpers: Sequence[int] = ()  # non-members that the current wait depends on
-    peers_may_leave = False  # the call is past the point where it needs them to stay
+    non_members: Sequence[int] = ()  # non-members that the current wait depends on
+    peers_may_leave = False  # True once a member's clean shutdown no longer fails the call
 
     def __init__(self, communicator: Communicator, call: Call) -> None:
         self.communicator = communicator
@@ -49,15 +50,15 @@ class Watchdog:
             pause = max(min(next_pause(waited), deadline - time.monotonic()), 0.0)
 
     def check(self, ready: Ready | None = None) -> float:
-        """Raise if waiting is of no use. Otherwise return the earliest deadline in this call's queue."""
-        communicator, rank = self.communicator, self.communicator.rank
-        if rank.failure:
-            raise self.fail_because([rank.control.rank], f"rank {rank.control.rank} {rank.failure}")
-        rank.control.agent.answer_if_asked()
+        """Raise if a deadline has passed or a rank has failed or left. Otherwise return the queue's next deadline."""
+        communicator, shared = self.communicator, self.communicator.shared
+        if shared.failure:
+            raise self.fail_because([shared.control.rank], f"rank {shared.control.rank} {shared.failure}")
+        shared.control.agent.answer_if_asked()
         if failure := self._posted_failure():
             raise self._break(failure)
         if failure := self._diagnosis(self.call).departure():
-            if ready and ready(0):  # it did its part before it left
+            if ready and ready(0):  # the peer finished its part before it left
                 return 0.0
             raise self._close_sequence(failure) if communicator.matcher else self._break(failure)
         calls = communicator.queues[self.call.envelope and self.call.envelope.direction].calls() or [self.call]
@@ -68,22 +69,24 @@ class Watchdog:
             raise self._break(self._diagnosis(stuck).timeout(urgent))
         return urgent.deadline
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, cause: BaseException | None, trace: object) -> None:
-        if cause is not None:
+    @contextlib.contextmanager
+    def translating_errors(self) -> Iterator[None]:
+        """For calls into the backend or the store; see `translate`."""
+        try:
+            yield
+        except Exception as cause:
             self.translate(cause)
+            raise
 
-    def translate(self, cause: BaseException) -> None:
+    def translate(self, cause: Exception) -> None:
         """Raise our error in place of one from the backend or the store, which means that a rank has gone."""
-        if isinstance(cause, Exception) and not isinstance(cause, Error):
+        if not isinstance(cause, Error):
             reraise_if_from_handler(cause)
             raise self._break(self._posted_failure() or self._diagnosis(self.call).backend_error(cause)) from cause
 
     def give_up(self, reason: BaseException) -> None:
         """This rank cannot go on with the call, so the peers must not wait for it."""
-        communicator, me = self.communicator, self.communicator.rank.control.rank
+        communicator, me = self.communicator, self.communicator.shared.control.rank
         if communicator.failure_of(self.call) is None and (len(communicator.members) > 1 or communicator.is_pair):
             self.fail_because([me], f"rank {me} raised {summarize(reason)}")
 
@@ -99,22 +102,22 @@ class Watchdog:
         is_involved = call.called <= communicator.broken_at if call.envelope else failure["number"] == call.number
         if failure["kind"] == "error" and is_involved:
             return PeerFailedError(message, ranks=failure["ranks"])
-        was_late = communicator.rank.control.rank in failure["ranks"] and call.sequence not in failure["waiting"]
+        was_late = communicator.shared.control.rank in failure["ranks"] and call.sequence not in failure["waiting"]
         if failure["kind"] == "timeout" and not was_late and (is_involved or call.deadline <= time.monotonic()):
             missing = [call.envelope.peer] if call.envelope and failure["ranks"] else failure["ranks"]
             return PeerTimeoutError(message, missing=missing)
         return GroupBrokenError(f"{call.name} {call.peers} cannot run, because {message}")
 
     def _diagnosis(self, call: Call) -> Diagnosis:
-        return Diagnosis(self.communicator, call, self.helpers, self.peers_may_leave)
+        return Diagnosis(self.communicator, call, self.non_members, self.peers_may_leave)
 
     def _posted_failure(self) -> Failure | None:
         communicator = self.communicator
-        status = communicator.rank.control.status
+        status = communicator.shared.control.status
         return communicator.failure or status.failure(communicator.name, communicator.generation)
 
     def _break(self, failure: Failure) -> Error:
-        communicator, control = self.communicator, self.communicator.rank.control
+        communicator, control = self.communicator, self.communicator.shared.control
         if failure_folder() and self._posted_failure() is None:
             control.agent.request_traces(control.backend.size)
         failure = control.status.post_failure(communicator.name, communicator.generation, failure)
@@ -125,5 +128,5 @@ class Watchdog:
         """The pair is not broken, so that what the peer sent under other tags is still delivered."""
         communicator, sequence = self.communicator, self.call.sequence
         communicator.closed_sequences[sequence] = failure
-        communicator.rank.control.status.post_failure(sequence, None, failure)
+        communicator.shared.control.status.post_failure(sequence, None, failure)
         return PeerFailedError(failure["message"], ranks=failure["ranks"])

@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 import torch
 
@@ -24,11 +24,13 @@ T = TypeVar("T")
 class Runnable(Protocol):
     """The part of an operation that a queue runs."""
 
+    connects: ClassVar[bool]  # whether the communicator has to be connected first, if this is its first call
+
     def communicate(self, watchdog: Watchdog) -> None:
         """Any error breaks the communicator, except a `MismatchError`, which all members raise at the same point."""
 
     def result(self) -> Any:
-        """The peers no longer need this rank by now, so an error here affects only this rank."""
+        """Build the call's result. The communication has ended, so an error here affects only this rank."""
 
 
 class PendingCall:
@@ -125,5 +127,5 @@ def finished(result: T) -> Work[T]:
 
 
 def ignore_error(work: Work[Any]) -> None:
-    """For a call whose error the program hears of in another way, or has no use for."""
+    """Suppress the warning about a failed call that nothing waits for."""
     work._future.ignore_error()

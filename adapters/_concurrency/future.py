@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Future(Generic[T]):
-    """Unlike `concurrent.futures.Future`, it holds no lock that a KeyboardInterrupt could leave for the producer.
+    """Unlike with `concurrent.futures.Future`, a KeyboardInterrupt in a waiter can never block the producer.
 
     With a `site`, an error that nobody ever retrieves becomes a warning at that line of the program.
     """

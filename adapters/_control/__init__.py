@@ -1,1 +1,1 @@
-"""What ranks tell each other through the key-value store. It carries no data, and is idle while calls succeed."""
+"""What ranks tell each other through the key-value store. It is used to connect, shut down and watch slow calls."""

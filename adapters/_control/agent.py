@@ -11,10 +11,10 @@ from .._concurrency.future import Future
 from .._concurrency.thread_pool import JOIN_SECONDS
 from .._concurrency.waiting import Deadline
 from .records import Report
-from .store import Connect, Store, peek
+from .store import Store, StoreFactory, peek
 from .store_client import StoreClient, listen
 
-# Together these stay under the 3 s by which a timeout error may be late.
+# A timeout error may be raised at most 3 s late, so these must add up to less than that.
 _SECONDS_TO_ANSWER = 1.5
 _SECONDS_TO_DUMP = 0.75
 
@@ -31,7 +31,7 @@ class Agent:
         self._listener: Future[None] | None = None
         self._is_stopping = False
 
-    def listen(self, connect: Connect) -> None:
+    def listen(self, connect: StoreFactory) -> None:
         def step(store: Store) -> bool:
             store.wait([self._question])
             self._answer(store)

@@ -9,7 +9,7 @@ from .agent import Agent
 from .creator import Creator, OrderedCreator
 from .records import Report
 from .status_store import StatusStore
-from .store import Connect
+from .store import StoreFactory
 from .store_client import StoreClient
 
 
@@ -17,8 +17,8 @@ class ControlPlane:
     def __init__(
         self,
         backend: Backend,
-        connect: Connect,
-        policy: type[StatusStore],
+        connect: StoreFactory,
+        status_class: type[StatusStore],
         report: Callable[[], Report],
         dump_trace: Callable[[], None],
     ) -> None:
@@ -26,7 +26,7 @@ class ControlPlane:
         self.rank = backend.rank
         self.client = StoreClient(connect)
         self.agent = Agent(self.client, backend.rank, report, dump_trace)
-        self.status = policy(connect, self.client, self.agent, backend.rank, backend.size)
+        self.status = status_class(connect, self.client, self.agent, backend.rank, backend.size)
         self._creator = OrderedCreator(backend, self.client, connect) if backend.creates_in_order else Creator(backend)
         self._fallback = Creator(backend.fallback) if backend.fallback else None
 

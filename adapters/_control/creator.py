@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias
 from .._concurrency import thread_pool
 from .._concurrency.future import Future
 from .._transport.backend import Backend, Connection, GroupSpec
-from .store import Connect, Store, dequeue, enqueue
+from .store import Store, StoreFactory, dequeue, enqueue
 from .store_client import StoreClient, listen
 
 Action: TypeAlias = Literal["create", "close"]
@@ -30,7 +30,7 @@ class Creator:
         self.backend = backend
         self._connections: dict[str, Connection] = {}  # by generation
 
-    def announce(self, store: Store, action: Action, spec: GroupSpec) -> None:
+    def add_to_queues(self, store: Store, action: Action, spec: GroupSpec) -> None:
         """Called on the group's lowest rank only, before `create` or `close`."""
 
     def create(self, spec: GroupSpec, seconds: float) -> Future[Connection]:
@@ -48,7 +48,7 @@ class Creator:
             self._connections.popitem()[1].close(broken=broken)
 
     def _create(self, spec: GroupSpec, seconds: float = 0.0) -> Connection:
-        connection = self.backend.connect(spec, max(seconds, _LEAST_SECONDS_TO_CONNECT))
+        connection = self.backend.create_group(spec, max(seconds, _LEAST_SECONDS_TO_CONNECT))
         self._connections[spec.generation] = connection
         return connection
 
@@ -63,13 +63,13 @@ class OrderedCreator(Creator):
     all queues have them in the same order. Non-members can thus take part too, without their programs knowing.
     """
 
-    def __init__(self, backend: Backend, client: StoreClient, connect: Connect) -> None:
+    def __init__(self, backend: Backend, client: StoreClient, connect: StoreFactory) -> None:
         super().__init__(backend)
         self._client = client
         self._outcomes: dict[tuple[Action, str], Future[Any]] = {}
         self._listener = listen(connect, self._run_next_entry)
 
-    def announce(self, store: Store, action: Action, spec: GroupSpec) -> None:
+    def add_to_queues(self, store: Store, action: Action, spec: GroupSpec) -> None:
         entry = json.dumps([action, *astuple(spec)])
         ranks: Iterable[int] = range(self.backend.size) if self.backend.creates_on_all_ranks else spec.members
         me = str(self.backend.rank)

@@ -15,7 +15,7 @@ from typing import ClassVar
 from .._concurrency.waiting import Deadline, Ready, Wait
 from .agent import Agent
 from .records import Departure, Failure
-from .store import Connect, Store, peek
+from .store import Store, StoreFactory, peek
 from .store_client import StoreClient, StoreLostError
 
 _SECONDS_BETWEEN_QUESTIONS = 5.0
@@ -24,7 +24,7 @@ _SECONDS_FOR_PEERS_TO_READ = 1.0  # before a failing rank 0 exits and takes the 
 
 
 class StatusStore(ABC):
-    """Nothing that a call uses here blocks for long: a store that is slow or lost just has no news."""
+    """The methods that calls use never block for long. If the store is slow or lost, they report nothing new."""
 
     host: ClassVar[int | None]
     """The rank whose process holds the store, if that is known."""
@@ -34,7 +34,7 @@ class StatusStore(ABC):
     silence_message: ClassVar[tuple[str, str]]
     """What it means when a rank does not report, as a verb and the rest of the sentence."""
 
-    def __init__(self, connect: Connect, client: StoreClient, agent: Agent, rank: int, size: int) -> None:
+    def __init__(self, connect: StoreFactory, client: StoreClient, agent: Agent, rank: int, size: int) -> None:
         self._client = client
         self._agent = agent
         self._rank = rank
@@ -48,7 +48,7 @@ class StatusStore(ABC):
         return json.loads(text) if text else None
 
     def post_failure(self, name: str, generation: str | None, failure: Failure) -> Failure:
-        """Returns the one that counts, which is the first that any member posted."""
+        """Post a failure. Returns the first one that any member posted, which all members then report."""
 
         def post(store: Store) -> bytes:
             store.set("broken", "1")
@@ -98,20 +98,20 @@ class StatusStore(ABC):
 
     @abstractmethod
     def disconnect(self, left_together: bool) -> None:
-        """This rank has no more use for the store."""
+        """Tell the store's host that this rank no longer needs the store."""
 
     @abstractmethod
     def _failure_key(self, name: str, generation: str | None) -> str | None: ...
 
 
-class OwnedStore(StatusStore):
+class OwnedStatusStore(StatusStore):
     """The store that `init` opened on rank 0. Every rank uses it, and answers questions at any time."""
 
     host = 0
     lost_message = "rank 0, which holds the job's store, has failed or been killed"
     silence_message = ("does", "not answer (stopped, cut off, or in code that holds the GIL)")
 
-    def __init__(self, connect: Connect, client: StoreClient, agent: Agent, rank: int, size: int) -> None:
+    def __init__(self, connect: StoreFactory, client: StoreClient, agent: Agent, rank: int, size: int) -> None:
         super().__init__(connect, client, agent, rank, size)
         self._departures: dict[int, Departure] = {}
         self._posts_seen: dict[int, int] = {}
@@ -187,7 +187,7 @@ class OwnedStore(StatusStore):
         return bool(self._client.attempt(lambda store: not store.check([key]), 60.0))
 
 
-class BorrowedStore(StatusStore):
+class BorrowedStatusStore(StatusStore):
     """The program's store. Ranks cannot announce that they leave, and answer questions only while they wait."""
 
     host = None

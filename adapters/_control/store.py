@@ -22,7 +22,7 @@ class Store(Protocol):
     def queue_pop(self, key: str, block: bool, /) -> bytes: ...
 
 
-Connect: TypeAlias = Callable[[], Store]
+StoreFactory: TypeAlias = Callable[[], Store]
 """Opens a new client. A blocking read holds its client, so each thread that blocks needs its own."""
 
 _UNSET = "\x00"

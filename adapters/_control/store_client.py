@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from .._concurrency import thread_pool
 from .._concurrency.future import Future
 from .._concurrency.waiting import Ready, polled
-from .store import Connect, Store
+from .store import Store, StoreFactory
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class StoreLostError(Exception):
 class StoreClient:
     """Runs requests, which are functions of the store, one after another on its own thread."""
 
-    def __init__(self, connect: Connect) -> None:
+    def __init__(self, connect: StoreFactory) -> None:
         self._connect = connect
         self._requests: SimpleQueue[tuple[Callable[[Store], Any], Future[Any]] | None] = SimpleQueue()
         self._thread: Future[None] | None = None
@@ -92,10 +92,10 @@ class StoreClient:
             self._busy_since = None
 
 
-def listen(connect: Connect, step: Callable[[Store], bool]) -> Future[None]:
+def listen(connect: StoreFactory, step: Callable[[Store], bool]) -> Future[None]:
     """Repeat a step that blocks on the store, until it returns False or the store is lost.
 
-    Wake the step and wait for the future before exit: a thread that is still inside the store aborts the process.
+    Before exit, wake the step and wait for the future: a thread that is still inside the store aborts the process.
     """
 
     def repeat() -> None:

@@ -1,4 +1,4 @@
-"""Running two ranks under a launcher, and saying what mends it."""
+"""Running two ranks under a launcher, and suggesting a fix if that fails."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .._errors.hints import GET_HOROVOD, GET_OPEN_MPI
 from .._launching.launchers import AS_ROOT, Launcher, find_program
-from .._launching.processes import Launch
+from .._launching.processes import LaunchedProcess
 
 SUCCESS = "rankgroup works on {backend} with {size}"
 
@@ -20,12 +20,12 @@ _PATIENCE = 120
 
 _ERROR_LINE = re.compile(r"[\w.]*(?:Error|Exception): .*")
 _REBUILD = f"{GET_HOROVOD} --rebuild"
-_MENDS = {
+_FIXES = {
     "MPI support has not been built": f"{GET_OPEN_MPI} && {_REBUILD}",
     "undefined symbol": _REBUILD,
     "Framework pytorch installed with version": _REBUILD,
 }
-_USUAL_MENDS = {"horovod": _REBUILD, "mpi": f"{GET_OPEN_MPI} && pip install -U mpi4py"}
+_USUAL_FIXES = {"horovod": _REBUILD, "mpi": f"{GET_OPEN_MPI} && pip install -U mpi4py"}
 
 
 class Finding(NamedTuple):
@@ -33,8 +33,8 @@ class Finding(NamedTuple):
     backend: str
     works: bool
     problem: str | None = None
-    mend: str | None = None  # if it works, what the doctor did that the user must do too
-    output: str | None = None  # the end of it
+    fix: str | None = None  # the command that fixes it; or, if it works, a setting that the user needs too
+    output: str | None = None  # the end of the job's output, if it was run and failed
 
 
 def versions() -> dict[str, str | None]:
@@ -57,29 +57,29 @@ def examine(launcher: Launcher) -> Finding:
         return Finding(*subject, False, f"{' and '.join(lacks)} not found", " && ".join(dict.fromkeys(lacks.values())))
     size = 1 if launcher.backend == "single" else 2
     try:
-        with Launch(launcher.command(size, "-m", f"{__package__}.probe"), launcher.environment()) as launch:
+        with LaunchedProcess(launcher.command(size, "-m", f"{__package__}.probe"), launcher.environment()) as launch:
             status, output = launch.status(_PATIENCE), launch.output()
     except OSError as error:  # as from a script whose interpreter has moved
-        return Finding(*subject, False, f"it cannot be started ({error})", _mend(launcher, ""), "")
+        return Finding(*subject, False, f"it cannot be started ({error})", _fix(launcher, ""), "")
     if status == 0 and output.count(SUCCESS.format(backend=launcher.backend, size=size)) == size:
-        return Finding(*subject, True, mend=_for_root(launcher))
+        return Finding(*subject, True, fix=_for_root(launcher))
     ending = f"it still ran after {_PATIENCE} s" if status is None else f"it ended with status {status}"
     problem = next(
         iter(_ERROR_LINE.findall(output)), ending if status != 0 else "its ranks did not give the right answer"
     )
-    return Finding(*subject, False, problem, _mend(launcher, output), output[-4000:])
+    return Finding(*subject, False, problem, _fix(launcher, output), output[-4000:])
 
 
-def _mend(launcher: Launcher, output: str) -> str:
+def _fix(launcher: Launcher, output: str) -> str:
     if advised := re.search(r"BackendUnavailableError: .*\b(?:[Rr]un|Try): (.*)", output):
         return advised[1]
-    known = [mend for symptom, mend in _MENDS.items() if symptom in output]
+    known = [fix for symptom, fix in _FIXES.items() if symptom in output]
     to_see_why = f"rankgroup doctor --json --launchers {launcher}"
-    return known[0] if known else _USUAL_MENDS.get(launcher.backend, to_see_why)
+    return known[0] if known else _USUAL_FIXES.get(launcher.backend, to_see_why)
 
 
 def _for_root(launcher: Launcher) -> str | None:
-    """horovodrun allows root by itself."""
+    """The `export` that Open MPI's mpirun needs to run as root, if it is missing. horovodrun needs none."""
     is_refused = launcher.prefix.startswith("mpirun") and os.geteuid() == 0 and AS_ROOT.keys() - os.environ.keys()
     if is_refused and "Open MPI" in (versions()["mpirun"] or ""):
         return f"export {' '.join(map('='.join, AS_ROOT.items()))}"

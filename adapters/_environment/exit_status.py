@@ -13,13 +13,13 @@ from .._errors.call_site import Site, site_of
 
 
 class FailedExit(SystemExit):
-    """What `sys.exit` raises for a status other than 0, once it is watched."""
+    """What `sys.exit` raises for a status other than 0, after `watch_sys_exit`."""
 
     ending: ClassVar[FailedExit | None] = None
     site: Site
 
     def __getattribute__(self, name: str) -> Any:
-        # The interpreter reads the status of the exception that nothing has caught, with no Python code running.
+        # If `code` is read with no calling frame, the interpreter is reading it, so nothing has caught this exception.
         if name == "code" and sys._getframe().f_back is None:
             FailedExit.ending = self
         return super().__getattribute__(name)
@@ -49,7 +49,7 @@ def at_once(code: int) -> NoReturn:
 
 
 def watch_sys_exit() -> None:
-    """Else a rank that calls `sys.exit(1)` would wait for its peers, while they wait for it in DDP."""
+    """Wrap `sys.exit` to record a failure. Otherwise `sys.exit(1)` would wait for peers that wait for it in DDP."""
     original = sys.exit
 
     @functools.wraps(original)

@@ -78,7 +78,7 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch:
 def descends_from_horovodrun() -> bool:
     """On its MPI controller horovodrun sets no variable, and replaces itself with an mpirun.
 
-    All that is left of it is the way in which it writes that command.
+    So look for an ancestor process with the mpirun command line that horovodrun generates.
     """
     import psutil
 

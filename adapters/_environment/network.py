@@ -23,7 +23,7 @@ def host_identity() -> str:
 
 
 def own_addresses(launch: Launch, size: int) -> list[str]:
-    """Where other hosts may reach this one, best first, if it has rank 0 of a world of that size."""
+    """Addresses at which other hosts may reach this one, best first. Called on rank 0 of a world of `size` ranks."""
     variable = {"torchrun": "MASTER_ADDR", "horovodrun": "HOROVOD_HOSTNAME"}.get(launch.launcher, "")
     known = os.environ.get(variable) if (launch.rank, launch.size) == (0, size) else None
     outward = [address for address in _interfaces() if not _is_loopback(address)]
@@ -31,10 +31,10 @@ def own_addresses(launch: Launch, size: int) -> list[str]:
 
 
 def find_route(names: Sequence[str], port: int) -> tuple[str, str] | None:
-    """The first of another host's addresses that answers, and this host's own on the way to it."""
+    """The first of another host's addresses that accepts a connection, and the local address of that connection."""
     own = _interfaces()
-    # This host's own come last. Bridges for containers have the same address on every host,
-    # but containers with names of their own may also share one host's network.
+    # Try this host's own addresses last, since a container bridge has the same address on every host.
+    # They must still be tried, since containers with different host names may share one host's network.
     for is_own in (False, True):
         for address in (each for name in names for each in _resolve(name)):
             if (address in own) == is_own and not _is_loopback(address):
@@ -44,7 +44,7 @@ def find_route(names: Sequence[str], port: int) -> tuple[str, str] | None:
 
 
 def has_outward_name() -> bool:
-    """Debian maps a host's own name to loopback."""
+    """Whether this host's name resolves to a non-loopback address. On Debian it often does not."""
     return not all(map(_is_loopback, _resolve(socket.gethostname())[:1]))
 
 
@@ -53,7 +53,7 @@ def interface_of(address: str) -> str | None:
 
 
 def _interfaces() -> dict[str, str]:
-    """Their names, by address. Link-local addresses mean nothing without one, and are left out."""
+    """The network interfaces' names, by address. Link-local IPv6 addresses are left out, since they need a scope."""
     import psutil
 
     return {

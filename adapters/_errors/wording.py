@@ -8,7 +8,7 @@ from .classes import Error
 
 
 def name_the_call(refusal: Exception, call: str) -> None:
-    """Prefix the error's message with the call's name. Classes that may not keep it in `args` are left alone."""
+    """Prefix the error's message with the call's name. Other classes may not build it from `args`, so skip them."""
     if type(refusal) in (TypeError, ValueError, OverflowError) or isinstance(refusal, Error):
         refusal.args = (f"{call}: {refusal}",)
 

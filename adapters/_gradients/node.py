@@ -21,13 +21,11 @@ from . import rules
 
 
 def run(job: Job, call: Call, operation: Operation, async_op: bool) -> Any:
-    """Run a collective on its communicator. Returns its result, or with `async_op` its `Work`."""
+    """Run a differentiable collective on its communicator. Returns its result, or with `async_op` its `Work`."""
     queue = job.communicators.queue_for(call)
     if not async_op:
         result = queue.run(call, operation)
         return _Node(job, call, operation).attach(operation, result) if operation.outputs else result
-    if not operation.is_differentiable:
-        return queue.start(call, operation)
     node = _Node(job, call, operation)  # even if no input here requires grad, since a peer's may
     return queue.start(call, operation, lambda result: node.attach(operation, result) if operation.outputs else result)
 

@@ -84,7 +84,7 @@ def _reduce_scatter(
 
 
 def _weighted(peers: Peers, op: str, tracked: Sequence[int], totals: Tensors, inputs: Tensors) -> ByInput:
-    """From the gradient of the reduction, to that of this member's part in it."""
+    """Turn the gradients of the reduction's results into those of this member's inputs."""
     if op in ("sum", "mean"):
         return dict(zip(tracked, totals, strict=True))
     weights = (_products_of_others if op == "prod" else partial(_shares, op))(peers, [inputs[i] for i in tracked])
@@ -153,5 +153,5 @@ def _sum(parts: Tensors) -> torch.Tensor:
 
 
 def _summable(gradient: torch.Tensor) -> torch.Tensor:
-    """float8 moves, but has no arithmetic."""
+    """Widen float8, which can be sent but has no arithmetic."""
     return gradient.float() if gradient.itemsize == 1 else gradient

@@ -25,7 +25,7 @@ _DEFAULTS = {
     "OMPI_MCA_oob_tcp_if_include": "lo",
 }
 
-_MENDS = {
+_FIXES = {
     "torchrun": "pip install torch",
     "mpirun": GET_OPEN_MPI,
     "mpi4py": GET_MPI4PY,
@@ -33,7 +33,7 @@ _MENDS = {
     "horovod": GET_HOROVOD,
 }
 
-# As in a shell that srun has started. Our jobs are no part of that one.
+# The variables of an enclosing job, as in a shell that srun has started. The jobs that we launch must not inherit them.
 _OF_AN_OUTER_JOB = {*MARKERS, "MASTER_ADDR", "MASTER_PORT"}
 
 
@@ -44,7 +44,7 @@ class Launcher:
     prefix: str
     programs: tuple[str, ...] = ()
     packages: tuple[str, ...] = ()
-    is_natural: bool = True  # else RANKGROUP_BACKEND has to ask for the backend
+    is_natural: bool = True  # whether `init` picks this backend without RANKGROUP_BACKEND
 
     def __str__(self) -> str:
         return self.name
@@ -65,7 +65,7 @@ class Launcher:
         """What is not installed, each with the command that installs it, in the order in which to run them."""
         missing = [name for name in self.programs if find_program(name) is None]
         missing += [name for name in self.packages if importlib.util.find_spec(name) is None]
-        return {name: _MENDS[name] for name in missing}
+        return {name: _FIXES[name] for name in missing}
 
 
 _TORCHRUN = "torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 --nproc-per-node {size}"

@@ -1,4 +1,4 @@
-"""Starting a launcher, and making sure that nothing of it is left."""
+"""Starting a launcher, and making sure that none of its processes is left running."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MARK = "RANKGROUP_LAUNCH"
 _NOISE = re.compile(r"frame #\d+: |hostname of the client socket cannot be retrieved")
 
 
-class Launch:
+class LaunchedProcess:
     def __init__(
         self, command: Sequence[str], environment: Mapping[str, str], cwd: os.PathLike[str] | None = None
     ) -> None:
@@ -41,12 +41,12 @@ class Launch:
         return "".join(line for line in text.splitlines(keepends=True) if not _NOISE.search(line))
 
     def news(self) -> str:
-        """The output since the last such call."""
+        """The output since the previous call of `news`."""
         text, self._seen = self.output(self._seen), self._log.tell()
         return text
 
     def status(self, seconds: float) -> int | None:
-        """None if it is still running by then."""
+        """The launcher's exit status, or None if it is still running after `seconds`."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             return self.process.wait(seconds)
         return None
@@ -58,11 +58,11 @@ class Launch:
             time.sleep(0.05)
         return found
 
-    def __enter__(self) -> Launch:
+    def __enter__(self) -> LaunchedProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.process.poll() is None:  # a process that sets its title has overwritten the mark
+        if self.process.poll() is None:  # kill by ancestry too: setting a process title erases the mark
             launcher = psutil.Process(self.process.pid)
             _kill([launcher, *launcher.children(recursive=True)])
         while found := self._running():

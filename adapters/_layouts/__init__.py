@@ -1,1 +1,1 @@
-"""Where the pieces of a tensor lie, and the transfers from one layout to another. Nothing here communicates."""
+"""Which rank holds which piece of a tensor, and the transfers from one layout to another. Nothing here communicates."""

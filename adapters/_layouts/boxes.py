@@ -35,12 +35,12 @@ def narrowed(box: Box, dim: int, offset: int, length: int) -> Box:
 
 
 def index(box: Box, within: Box) -> tuple[slice, ...]:
-    """What selects `box` from the tensor that holds `within`."""
+    """The slices that select `box` from a tensor that holds the box `within`."""
     return tuple(slice(start - origin, stop - origin) for (start, stop), (origin, _) in zip(box, within, strict=True))
 
 
 def split(box: Box, most: int) -> Iterator[Box]:
-    """Into parts of at most that many elements, cutting the outer dimensions first."""
+    """Split a box into parts of at most `most` elements, cutting the outer dimensions first."""
     if volume(box) <= most:
         yield box
         return

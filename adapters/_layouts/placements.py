@@ -1,4 +1,4 @@
-"""How a tensor lies along one axis of a grid of ranks."""
+"""How a tensor is distributed along one axis of a grid of ranks."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ WrittenPlacement: TypeAlias = tuple[int, list[int] | None] | bool
 
 
 class Grid(NamedTuple):
-    """World ranks in rows, as a tensor's elements are."""
+    """World ranks in row-major order, with a shape: a device mesh without names."""
 
     ranks: tuple[int, ...]
     shape: tuple[int, ...]
@@ -63,7 +63,7 @@ class Grid(NamedTuple):
 
 
 def lengths(shard: Shard, extent: int, count: int) -> Sequence[int]:
-    """What each of `count` ranks gets of a dimension. Raises `ValueError`."""
+    """The length of each of `count` ranks' slices of a dimension of size `extent`. Raises `ValueError`."""
     if shard.sizes is None:
         step = -(-extent // count)
         return [max(min(step, extent - index * step), 0) for index in range(count)]

@@ -12,7 +12,7 @@ import torch
 from .._cache import cached
 from . import boxes
 from .tiling import Tiling
-from .transfers import Transfer, size_of, transfers
+from .transfers import BoxTransfer, size_of, transfers
 
 
 class Route(NamedTuple):
@@ -53,15 +53,15 @@ class Schedule:
 def schedule(routes: tuple[Route, ...], members: tuple[int, ...], me: int, chunk: int) -> Schedule:
     """In one round no rank sends, or receives, more than `chunk` bytes."""
     result = Schedule()
-    direct: dict[bool, list[tuple[int, Transfer]]] = {False: [], True: []}
-    common: defaultdict[tuple[int, bool], list[tuple[int, Transfer]]] = defaultdict(list)
+    direct: dict[bool, list[tuple[int, BoxTransfer]]] = {False: [], True: []}
+    common: defaultdict[tuple[int, bool], list[tuple[int, BoxTransfer]]] = defaultdict(list)
     for tensor, route in sorted(enumerate(routes), key=lambda pair: -pair[1].dtype.itemsize):
         planned, on_device = transfers(route.source, route.target), route.kind != "cpu"
         remote = [each for each in planned if each.senders != (each.receiver,)]
         result.copies += [
             _step(tensor, route, each, me) for each in planned if each.senders == (each.receiver,) == (me,)
         ]
-        # Between two ranks, what a collective would do is a direct transfer.
+        # With only two members, a collective has no advantage over a direct transfer.
         senders = _common_senders(route, remote) if len(members) > 2 else ()
         if len(senders) == 1 and len(remote) == len(members) - 1:
             stands_for_all = next(rank for rank in (me, *members) if rank not in senders)
@@ -77,15 +77,17 @@ def schedule(routes: tuple[Route, ...], members: tuple[int, ...], me: int, chunk
     return result
 
 
-def _common_senders(route: Route, remote: Sequence[Transfer]) -> tuple[int, ...]:
-    """Those who send the whole tensor, if every transfer is just that."""
+def _common_senders(route: Route, remote: Sequence[BoxTransfer]) -> tuple[int, ...]:
+    """The senders, if every transfer is of the whole tensor and has the same senders. Otherwise empty."""
     alike = remote and all((each.box, each.senders) == (route.source.box, remote[0].senders) for each in remote)
     return remote[0].senders if alike else ()
 
 
-def _rounds(routes: Sequence[Route], pending: Sequence[tuple[int, Transfer]], me: int, chunk: int) -> list[list[Step]]:
+def _rounds(
+    routes: Sequence[Route], pending: Sequence[tuple[int, BoxTransfer]], me: int, chunk: int
+) -> list[list[Step]]:
     """The transfers with the same two ends form a queue, and every queue advances in every round."""
-    queues: defaultdict[tuple[int, tuple[int, ...]], list[tuple[int, Transfer]]] = defaultdict(list)
+    queues: defaultdict[tuple[int, tuple[int, ...]], list[tuple[int, BoxTransfer]]] = defaultdict(list)
     for tensor, transfer in pending:
         queues[transfer.receiver, transfer.senders].append((tensor, transfer))
     links = [(sender, receiver) for receiver, senders in queues for sender in senders if sender != receiver]
@@ -100,8 +102,8 @@ def _rounds(routes: Sequence[Route], pending: Sequence[tuple[int, Transfer]], me
 
 
 def _portions(
-    routes: Sequence[Route], queue: Sequence[tuple[int, Transfer]], most: int
-) -> Iterator[tuple[int, int, Transfer]]:
+    routes: Sequence[Route], queue: Sequence[tuple[int, BoxTransfer]], most: int
+) -> Iterator[tuple[int, int, BoxTransfer]]:
     """The queue's transfers, cut down to `most` bytes a round, each with its round and tensor."""
     number = filled = 0
     for tensor, transfer in queue:
@@ -112,7 +114,7 @@ def _portions(
             yield number, tensor, transfer._replace(box=box)
 
 
-def _step(tensor: int, route: Route, transfer: Transfer, me: int) -> Step:
+def _step(tensor: int, route: Route, transfer: BoxTransfer, me: int) -> Step:
     box, senders, receiver = transfer
     return Step(
         tensor,

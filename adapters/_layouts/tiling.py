@@ -18,17 +18,17 @@ BYTES_PER_RANK = 1000
 
 @dataclass(frozen=True, eq=False)
 class Tiling:
-    """A tree with a level for each axis of the grid, and a rank at each tip."""
+    """A tree with a level for each axis of the grid, and a rank at each leaf."""
 
     box: Box
-    held: Mapping[int, Box]  # by each rank below
+    held: Mapping[int, Box]  # the box of each rank in this subtree
     placement: Placement | None = None
     parts: Sequence[Tiling] = ()
 
 
 @cached(lambda grid, *_: BYTES_PER_RANK * len(grid.ranks))
 def from_pieces(grid: Grid, placements: Placements, shapes: tuple[Shape, ...]) -> Tiling:
-    """`shapes` are the ranks' pieces', in the grid's order. Raises `ValueError` if they make no tensor."""
+    """`shapes` has each rank's piece's shape, in grid order. Raises `ValueError` if the pieces do not fit together."""
     if len(set(map(len, shapes))) > 1:
         raise ValueError("the pieces differ in their number of dimensions")
     by_rank, placements = dict(zip(grid.ranks, shapes, strict=True)), normalized(placements, shapes[0])
@@ -46,7 +46,7 @@ def from_pieces(grid: Grid, placements: Placements, shapes: tuple[Shape, ...]) -
 
 @cached(lambda grid, *_: BYTES_PER_RANK * len(grid.ranks))
 def from_whole(grid: Grid, placements: Placements, shape: Shape) -> Tiling:
-    """Raises `ValueError` if the tensor cannot be cut so."""
+    """The tiling of a tensor of this shape. Raises `ValueError` if the placements do not fit it."""
 
     def measure(shard: Shard, part: Grid, box: Box) -> Sequence[int]:
         return lengths(shard, boxes.shape_of(box)[shard.dim], part.shape[0])
@@ -55,7 +55,7 @@ def from_whole(grid: Grid, placements: Placements, shape: Shape) -> Tiling:
 
 
 def normalized(placements: Placements, shape: Shape) -> Placements:
-    """With no negative dim. A tensor without dimensions cannot be cut, so each rank holds it."""
+    """The placements with non-negative dims. A 0-d tensor cannot be sharded, so its `Shard` becomes `Replicate`."""
 
     def normal(shard: Shard) -> Placement:
         if not shape:

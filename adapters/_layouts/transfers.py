@@ -13,8 +13,8 @@ from .placements import Replicate, Shard
 from .tiling import BYTES_PER_RANK, Tiling
 
 
-class Transfer(NamedTuple):
-    """The receiver gets the sum of what the senders hold of the box. It may be one of them."""
+class BoxTransfer(NamedTuple):
+    """The receiver gets the sum of what the senders hold of the box. The receiver may be one of the senders."""
 
     box: Box
     senders: tuple[int, ...]
@@ -27,24 +27,24 @@ def size_of(source: Tiling, target: Tiling) -> int:
 
 
 @cached(size_of)
-def transfers(source: Tiling, target: Tiling) -> Sequence[Transfer]:
-    """Each element of each target piece is in exactly one. Only the target's boxes count, not its placements."""
+def transfers(source: Tiling, target: Tiling) -> Sequence[BoxTransfer]:
+    """Each element of each target piece is in exactly one transfer. The target's placements are ignored."""
     sent: Counter[int] = Counter()
     found = []
     for receiver, box in target.held.items():
-        for transfer in _cover(source, Transfer(box, (), receiver), sent):
+        for transfer in _cover(source, BoxTransfer(box, (), receiver), sent):
             found.append(transfer)
             sent.update({sender: boxes.volume(transfer.box) for sender in transfer.senders if sender != receiver})
     return found
 
 
-def _cover(tiling: Tiling, wanted: Transfer, sent: Counter[int]) -> list[Transfer]:
+def _cover(tiling: Tiling, wanted: BoxTransfer, sent: Counter[int]) -> list[BoxTransfer]:
     """The part of `wanted` that lies in the tiling, with the tiling's senders added."""
     box = boxes.overlap(wanted.box, tiling.box)
     if box is None:
         return []
     if tiling.placement is None:
-        return [Transfer(box, (*wanted.senders, *tiling.held), wanted.receiver)]
+        return [BoxTransfer(box, (*wanted.senders, *tiling.held), wanted.receiver)]
     if isinstance(tiling.placement, Shard):
         return [each for part in tiling.parts for each in _cover(part, wanted, sent)]
     if isinstance(tiling.placement, Replicate):

@@ -13,16 +13,18 @@ from .operation import Operation
 
 class Barrier(Operation):
     def communicate(self, watchdog: Watchdog) -> None:
-        handshake.check(Channel(watchdog))
+        handshake.check_signatures(Channel(watchdog))
 
 
 class Free(Barrier):
+    connects = False
+
     def communicate(self, watchdog: Watchdog) -> None:
         communicator = watchdog.communicator
         if communicator.connection is not None:
             super().communicate(watchdog)
             creation.release(watchdog)
-        communicator.rank.retained.pop(communicator.id, None)
+        communicator.shared.retained.pop(communicator.id, None)
 
 
 class Refusal(Operation):
@@ -37,4 +39,4 @@ class Refusal(Operation):
         channel = Channel(watchdog)
         if not self._peers_handshake:
             raise RuntimeError(f"{self._reason} (with checks=False, this breaks the group)")
-        handshake.check(channel)
+        handshake.check_signatures(channel)

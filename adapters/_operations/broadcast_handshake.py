@@ -11,7 +11,7 @@ from .handshake import compare_fingerprints
 
 
 class BroadcastHandshake:
-    """Has the interface of a `Handshake` in which only the root has a message, the same for all peers."""
+    """Replaces `Handshake` when only the root has a message, and sends the same one to every peer."""
 
     metadata: Sequence[bytes] = ()
     has_payloads = True

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import torch
 
-from .._communicator import creation
 from .._communicator.watchdog import Watchdog
 from .._transport import buffers, devices
 from .._transport.buffers import Parts
@@ -21,9 +20,9 @@ _NO_PEERS = SingleTransport()
 
 
 class Channel:
-    """It connects the communicator if this is its first call. Members are given as positions in the caller's order."""
+    """Constructing one connects the communicator if needed. Members are given as positions in the caller's order."""
 
-    has_compared_fingerprints = False  # in a large group, which does that before any handshake
+    has_compared_fingerprints = False  # a large group compares them once, before its first handshake
 
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
@@ -33,20 +32,21 @@ class Channel:
         self.position: int = group.position  # type: ignore[assignment]
         self.is_large = size > limits.MAX_SMALL_GROUP
         self.eager_bytes = limits.eager_bytes(size)
+        # A call with at most this many bytes is one exchange between all members. A large group avoids those.
+        self.max_eager_call = -1 if self.is_large else self.eager_bytes
         self.row_buffer = watchdog.communicator.row_buffer
         self._order = group.order
-        self.transport: Transport = _NO_PEERS
-        if size > 1:
-            self.transport = (watchdog.communicator.connection or creation.connect(watchdog)).transport
+        connection = watchdog.communicator.connection
+        self.transport: Transport = connection.transport if connection and size > 1 else _NO_PEERS
 
     def accelerator(self) -> torch.device:
-        return devices.in_use(self._watchdog.communicator.rank.local_rank)
+        return devices.in_use(self._watchdog.communicator.shared.local_rank)
 
     def staging_device(self, *, on_device: bool) -> torch.device:
         """Where data must be in order to be sent. For accelerator data this is a collective."""
         if not on_device:
             return CPU
-        with self._watchdog:
+        with self._watchdog.translating_errors():
             return self.transport.staging_device(self.accelerator(), self._watchdog.wait)
 
     def exchange(self, messages: Sequence[bytearray], capacity: int) -> list[memoryview]:
@@ -63,19 +63,19 @@ class Channel:
 
     def all_reduce(self, buffer: torch.Tensor, op: str) -> None:
         """One chunk, on the staging device."""
-        with self._watchdog:
+        with self._watchdog.translating_errors():
             self.transport.all_reduce(buffer, op, self._watchdog.wait)
 
     def all_to_all(self, sends: Parts, receives: Parts) -> None:
         """One chunk of bytes, on the staging device. This rank's own entries are ignored."""
         sends, receives = list(sends), list(receives)
         sends[self.position] = receives[self.position] = buffers.buffer_for((), sends[self.position].device)
-        with self._watchdog:
+        with self._watchdog.translating_errors():
             self.transport.all_to_all(self._sorted(sends), self._sorted(receives), self._watchdog.wait)
 
     def all_gather(self, parts: Parts) -> None:
         """One chunk of bytes, on the staging device. Each member has filled its own part."""
-        with self._watchdog:
+        with self._watchdog.translating_errors():
             self.transport.all_gather(self._sorted(parts), self._index(self.position), self._watchdog.wait)
 
     def all_to_all_in_chunks(
@@ -87,7 +87,10 @@ class Channel:
         on_device: bool = False,
         is_gather: bool = False,
     ) -> None:
-        """All members know `longest`, the most bytes between any two. `is_gather`: each sends all peers the same."""
+        """An all-to-all of any size. All members pass the same `longest`: the most bytes that one sends to another.
+
+        `is_gather` means that each member sends the same data to all peers.
+        """
         if longest == 0:
             return
         staging, me = self.staging_device(on_device=on_device), self.position
@@ -113,7 +116,7 @@ class Channel:
         for chunk in buffers.chunks(parts, limits.CHUNK):
             staging = self.staging_device(on_device=on_device)
             buffer = (buffers.packed if self.position == root else buffers.buffer_for)(chunk, staging)
-            with self._watchdog:
+            with self._watchdog.translating_errors():
                 self.transport.broadcast(buffer, self._index(root), self._watchdog.wait)
             if self.position != root:
                 buffers.unpack(buffer, chunk)

@@ -31,7 +31,7 @@ _Layout = tuple[str, list[tuple[str, list[int], bool] | None]] | None
 
 
 class Concatenation:
-    """Every member receives every `metadata`, so that all of them raise for values that do not fit together."""
+    """Each member receives all members' `metadata`, so that all raise if the values cannot be concatenated."""
 
     def __init__(self, value: Any, dim: Any) -> None:
         self.dim = read_dim(dim)

@@ -22,11 +22,11 @@ from .concatenation import Concatenation
 from .handshake import Handshake
 from .operation import Operation
 
-_REQUIRES_GRAD = b"grad"  # the metadata of a member that sends a tensor that does
+_REQUIRES_GRAD = b"grad"  # the handshake metadata of a member that sends a tensor that requires grad
 
 
 class Move(Operation):
-    """Sends each member a value. A rank's own is copied in the same way, so that no result aliases an input."""
+    """Sends each member a value. The value that a rank sends itself is copied too, so no result aliases an input."""
 
     is_differentiable = True
     _only_sender: int | None = None
@@ -78,7 +78,7 @@ class Move(Operation):
         sinks[channel.position].copy_from(own.payload)
         self.outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.tracked]
         if not self.outputs and _REQUIRES_GRAD in handshake.metadata:
-            # The peers' backward will need this member, so it needs some result to start its own from.
+            # The peers' backward needs this rank to take part, so its results must require grad too.
             self.outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.differentiable()]
 
     def _messages(self, group_size: int) -> list[Message]:

@@ -41,13 +41,13 @@ _NO_BYTES = memoryview(b"")
 _OVERHEAD = _START + 3 * _ALIGNMENT
 
 
-def check(channel: Channel) -> None:
+def check_signatures(channel: Channel) -> None:
     """The handshake of a call that has nothing to send with it."""
     compare_fingerprints(channel) if channel.is_large else exchange_payloads(channel, (), 0)
 
 
 def exchange_payloads(channel: Channel, parts: Parts, size: int) -> Sequence[memoryview]:
-    """The handshake of a small group, for a call whose signature fixes the `size` of an eager payload for all peers.
+    """The handshake of a small group that also sends `parts` to every peer. The signature determines their `size`.
 
     Members that agree then send identical prefixes. Returns each member's payload.
     """
@@ -55,7 +55,7 @@ def exchange_payloads(channel: Channel, parts: Parts, size: int) -> Sequence[mem
     data = bytearray(prefix)
     buffers.append(data, parts)
     data += _PADDING[size % _ALIGNMENT]
-    payloads = channel.exchange([data] * channel.size, channel.eager_bytes // _ALIGNMENT * _ALIGNMENT + _OVERHEAD)
+    payloads = channel.exchange([data] * channel.size, _OVERHEAD + channel.eager_bytes)
     payloads[channel.position] = memoryview(data)
     channel.call.met = monotonic()
     for member, received in enumerate(payloads):
@@ -88,7 +88,7 @@ def _raise_mismatch(channel: Channel) -> NoReturn:
 
 
 class Handshake:
-    """The general form. It raises `MismatchError` on every member unless all have the same signature.
+    """The constructor communicates, and raises `MismatchError` on every member unless all have the same signature.
 
     Afterwards `metadata` and `headers` hold each member's, and `receive_payloads` completes the transfer.
     All lists are in group order.
@@ -96,8 +96,8 @@ class Handshake:
 
     has_payloads = False  # whether any member sends one to a peer
 
-    # The most bytes between any two members that did not fit, and are still to be sent.
-    _late_text = _late_host = _late_device = 0
+    # "Late" data did not fit in the exchange. These are the most such bytes that any member has for one peer.
+    _deferred_text = _deferred_host = _deferred_device = 0
 
     def __init__(
         self, channel: Channel, messages: Sequence[Message] = (), metadata: bytes = b"", *, compares: bool = True
@@ -111,8 +111,8 @@ class Handshake:
         channel.call.met = monotonic()
         if not agrees:
             _raise_mismatch(channel)
-        if self._late_text:
-            self._receive_late_texts(metadata)
+        if self._deferred_text:
+            self._receive_deferred_texts(metadata)
         self.metadata[channel.position] = metadata
         self.headers[channel.position] = self._messages[channel.position].header
 
@@ -123,13 +123,13 @@ class Handshake:
     def receive_payloads(self, sinks: Sequence[Payload], root: int | None = None, *, is_gather: bool = False) -> None:
         """Fill `sinks[i]` with peer i's payload.
 
-        `root` is given if only that member sends, and `is_gather` if all do, in both cases the same to every peer.
+        Pass `root` if only that member sends, or `is_gather` if all do. Either way, all peers get the same payload.
         """
         channel, me, eager = self._channel, self._channel.position, self._eager_payloads
         for peer, payload in enumerate(eager):
             if payload is not None and peer != me and sinks[peer].host:
                 buffers.fill(sinks[peer].host, payload)
-        if not (self._late_host or self._late_device):
+        if not (self._deferred_host or self._deferred_device):
             return
         sources = [message.payload for message in self._messages]
         if root is not None:
@@ -140,24 +140,24 @@ class Handshake:
         channel.all_to_all_in_chunks(
             [source.host if eager[me] is None else () for source in sources],
             [sink.host if payload is None else () for payload, sink in zip(eager, sinks, strict=True)],
-            self._late_host,
+            self._deferred_host,
             is_gather=is_gather,
         )
         channel.all_to_all_in_chunks(
             [source.device for source in sources],
             [sink.device for sink in sinks],
-            self._late_device,
+            self._deferred_device,
             on_device=True,
             is_gather=is_gather,
         )
 
     def payloads(self, size: int) -> list[memoryview]:
-        """Instead of `receive_payloads`, if every member's is `size` bytes on the host."""
+        """Return every member's payload, if each is `size` bytes on the host. Use it instead of `receive_payloads`."""
         me, eager = self._channel.position, self._eager_payloads
         payloads = [payload or memoryview(bytearray(size)) for payload in eager]
-        if self._late_host:
-            late = [[buffers.from_bytes(each)] * (eager[member] is None) for member, each in enumerate(payloads)]
-            self.receive_payloads([Payload(parts, []) for parts in late])
+        if self._deferred_host:
+            deferred = [[buffers.from_bytes(each)] * (eager[member] is None) for member, each in enumerate(payloads)]
+            self.receive_payloads([Payload(parts, []) for parts in deferred])
         if not eager[me]:
             buffers.pack(self._messages[me].payload.host, buffers.from_bytes(payloads[me]))
         return payloads
@@ -187,7 +187,7 @@ class Handshake:
                     data += _PADDING[len(data) % _ALIGNMENT]
             outgoing.append(data)
 
-        received = channel.exchange(outgoing, limit // _ALIGNMENT * _ALIGNMENT + _OVERHEAD)
+        received = channel.exchange(outgoing, _OVERHEAD + limit)
         is_reusable = messages[me] is serialised
         received[me] = memoryview(data if is_reusable else _PREFIX.pack(fingerprint, 0, 0, text, host, device))
         return received
@@ -207,27 +207,29 @@ class Handshake:
             agrees &= theirs == fingerprint
             end = _START + metadata + header
             if text > limit:
-                self._late_text = max(self._late_text, text)
+                self._deferred_text = max(self._deferred_text, text)
             elif text and member != self._channel.position:
                 if metadata:
                     self.metadata[member] = data[_START : end - header].tobytes()
                 self.headers[member] = data[end - header : end].tobytes()
             if host or device:
-                self.has_payloads, self._late_device = True, max(self._late_device, device)
+                self.has_payloads, self._deferred_device = True, max(self._deferred_device, device)
                 if text + host <= limit:
                     self._eager_payloads[member] = data[end + -end % _ALIGNMENT :]
                 else:
-                    self._eager_payloads[member], self._late_host = None, max(self._late_host, host)
+                    self._eager_payloads[member], self._deferred_host = None, max(self._deferred_host, host)
         return agrees
 
-    def _receive_late_texts(self, metadata: bytes) -> None:
+    def _receive_deferred_texts(self, metadata: bytes) -> None:
         channel = self._channel
-        late = {m: bytearray(p[1] + p[2]) for m, p in enumerate(self._prefixes) if p[3] > channel.eager_bytes}
+        deferred = {m: bytearray(p[1] + p[2]) for m, p in enumerate(self._prefixes) if p[3] > channel.eager_bytes}
         sends = [[buffers.from_bytes(bytearray(metadata + each.header))] for each in self._messages]
-        receives = [[buffers.from_bytes(late[member])] if member in late else [] for member in range(channel.size)]
+        receives = [
+            [buffers.from_bytes(deferred[member])] if member in deferred else [] for member in range(channel.size)
+        ]
         channel.all_to_all_in_chunks(
-            sends if channel.position in late else [()] * len(sends), receives, self._late_text
+            sends if channel.position in deferred else [()] * len(sends), receives, self._deferred_text
         )
-        for member, text in late.items():
+        for member, text in deferred.items():
             middle = self._prefixes[member][1]
             self.metadata[member], self.headers[member] = bytes(text[:middle]), bytes(text[middle:])

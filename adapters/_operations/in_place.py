@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._communicator.watchdog import Watchdog
-from .._values.message import NO_MESSAGE, Message, Payload
+from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
 from .._values.targets import Targets
 from . import handshake
 from .channel import Channel
@@ -37,13 +37,14 @@ class AllReduceInPlace(_InPlace):
     def communicate(self, watchdog: Watchdog) -> None:
         channel, plan, tensors = Channel(watchdog), self._plan, self._targets.load()
         self._needs_write_back = tensors is not self._targets.tensors
-        if plan.host_bytes <= channel.eager_bytes and not channel.is_large:
+        if plan.host_bytes <= channel.max_eager_call:
+            # Every member receives every input with the handshake, and reduces them itself.
             in_order = tensors if len(plan.buckets) == 1 else [tensors[index] for index in plan.order]
             payloads = handshake.exchange_payloads(channel, in_order, int(plan.host_bytes))
             reduce_payloads(channel, payloads, plan.buckets, tensors, self._op)
             return
         if self._checks:
-            handshake.check(channel)
+            handshake.check_signatures(channel)
         with self._targets.writable():
             reduce_in_chunks(channel, plan.buckets, tensors, tensors, self._op, deterministic=self._deterministic)
 
@@ -57,13 +58,13 @@ class BroadcastInPlace(_InPlace):
         channel, tensors, root = Channel(watchdog), self._targets.load(), self._root
         payload, is_root = Payload.of(tensors), channel.position == root
         self._needs_write_back = tensors is not self._targets.tensors and not is_root
-        if self._plan.host_bytes <= channel.eager_bytes and not channel.is_large:
+        if self._plan.host_bytes <= channel.max_eager_call:
             message = Message(b"", payload) if is_root else NO_MESSAGE
-            sinks = [payload if member == root else NO_MESSAGE.payload for member in range(channel.size)]
+            sinks = [payload if member == root else NO_PAYLOAD for member in range(channel.size)]
             handshake.Handshake(channel, [message] * channel.size).receive_payloads(sinks, root)
             return
         if self._checks:
-            handshake.check(channel)
+            handshake.check_signatures(channel)
         with self._targets.writable():
             channel.broadcast(payload.host, root)
             channel.broadcast(payload.device, root, on_device=True)

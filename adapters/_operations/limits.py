@@ -24,5 +24,5 @@ _LEAST_EAGER = 256
 
 def eager_bytes(group_size: int) -> int:
     """How many bytes one member may send to another with the handshake."""
-    share = EAGER // (group_size - 1 or 1)
+    share = EAGER // (group_size - 1 or 1) // 16 * 16  # keeps messages that arrive side by side aligned
     return share if share > _LEAST_EAGER else _LEAST_EAGER

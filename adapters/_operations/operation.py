@@ -18,6 +18,7 @@ class Operation(ABC):
     which an earlier async call may still be writing. `communicate` and `result` run when the call's turn comes.
     """
 
+    connects: ClassVar[bool] = True
     fields: Fields = ()  # what the members must agree on, besides the collective, the root and the order of ranks
 
     # For the flight recorder: the first few leaves, and how many there are.

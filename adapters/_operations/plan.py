@@ -1,6 +1,6 @@
 """What a reduction or an in-place call works out from its value's structure, dtypes and shapes.
 
-A training loop passes the same again and again, so plans are cached. They hold nothing that can differ between two such
+A training loop repeats the same shapes, so plans are cached. A plan holds nothing that can differ between two such
 calls: no addresses, strides or `requires_grad`.
 """
 

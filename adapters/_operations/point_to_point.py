@@ -57,7 +57,7 @@ class Send(_PointToPoint):
             first += header
         if is_eager:
             buffers.append(first, [*payload.host, *(part.cpu() for part in payload.device)])
-        with watchdog:
+        with watchdog.translating_errors():
             matcher.send_first(first, watchdog.wait)
         if len(header) > limit:
             _send(watchdog, matcher, [buffers.from_bytes(bytearray(header))])
@@ -77,7 +77,7 @@ class Receive(_PointToPoint):
             _receive(watchdog, matcher, [buffers.from_bytes(header)])
 
         self._decoder = decoder = Decoder(header.tobytes())
-        decoder.allocate(host + device, lambda: devices.in_use(watchdog.communicator.rank.local_rank))
+        decoder.allocate(host + device, lambda: devices.in_use(watchdog.communicator.shared.local_rank))
         call.leaves, call.leaf_count = decoder.specs[:LEAVES_RECORDED], len(decoder.specs)
         payload = decoder.payload
         if (buffers.length(payload.host), buffers.length(payload.device)) != (host, device):
@@ -100,7 +100,7 @@ def _send(watchdog: Watchdog, matcher: Matcher, parts: Parts) -> None:
     assert isinstance(matcher, PeerMatcher)
     for batch in _batches(parts):
         outboxes = [buffers.packed(message, CPU) for message in batch]
-        with watchdog:
+        with watchdog.translating_errors():
             matcher.send_data(outboxes, watchdog.wait)
 
 
@@ -108,7 +108,7 @@ def _receive(watchdog: Watchdog, matcher: Matcher, parts: Parts) -> None:
     assert isinstance(matcher, PeerMatcher)
     for batch in _batches(parts):
         inboxes = [buffers.buffer_for(message, CPU) for message in batch]
-        with watchdog:
+        with watchdog.translating_errors():
             matcher.receive_data(inboxes, watchdog.wait)
         for inbox, message in zip(inboxes, batch, strict=True):
             buffers.unpack(inbox, message)

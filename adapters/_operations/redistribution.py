@@ -21,10 +21,11 @@ from .._environment.signals import reraise_if_from_handler
 from .._errors.wording import summarize
 from .._layouts.placements import Grid, Partial, Placements, Replicate
 from .._layouts.schedule import Route
+from .._layouts.tiling import BYTES_PER_RANK
 from .._values import tensors
 from .._values.decoding import Decoder
 from .._values.encoding import NOTHING, encode
-from .._values.message import NO_MESSAGE, Message, Payload
+from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
 from .._values.nest import Nest, Path
 from . import shard_metadata
 from .channel import Channel
@@ -35,7 +36,7 @@ from .shard_transfer import eager_messages, transfer_shards
 
 Placer = Callable[[Path, int], Placements]
 
-_GUESS = b"guess"  # starts the header of a guessed message, and no encoded value's
+_GUESS = b"guess"  # starts the header of a guessed message; no encoded value's header starts with it
 _Guess = tuple[bytes, tuple[Route, ...]]
 
 _previous: Cache[_Guess] = Cache()
@@ -81,7 +82,7 @@ class Redistribution(Operation):
         channel = Channel(watchdog)
         first = watchdog.call.group.ranks.index(self._src.grid.ranks[0])
         pieces = [tensors.plain(each) for each in self.inputs]
-        # A guess needs every placement to be known beforehand, and the handshake's messages to be free.
+        # Guessing needs all placements to be known in advance, and no skeleton to occupy the handshake's messages.
         may_guess = not (self._skeleton.header or self._has_function)
         key = (self._me, self._metadata, self.fields)
         previous = _previous.get(key)
@@ -104,7 +105,7 @@ class Redistribution(Operation):
         self._sources = found.sources
         header = _GUESS + found.digest
         if previous != (header, there):
-            _previous.put(key, (header, there), found.size + 1000 * len(there) * channel.size)
+            _previous.put(key, (header, there), found.size + BYTES_PER_RANK * len(there) * channel.size)
         all_guessed_right = set(handshake.headers) == {header}
         self._results = transfer_shards(channel, there, pieces, handshake if all_guessed_right else None)
         self.tracked, self.there = found.tracked, tuple(there[index] for index in found.tracked)
@@ -131,13 +132,13 @@ class Redistribution(Operation):
             self._skeleton = encode(skeleton, allow_pickle=self._allow_pickle)
 
     def _receive_skeleton(self, channel: Channel, handshake: Handshake, first: int, own: Message) -> None:
-        """The skeleton is the value with None for its tensors. None is sent if every rank knows the structure."""
+        """The skeleton is the value with None for its tensors. It is not sent if every rank knows the structure."""
         if not handshake.headers[first] or handshake.headers[first].startswith(_GUESS):
             self._structure = self._nest or Nest(None)
             return
         decoder = Decoder(handshake.headers[first])
         decoder.allocate(handshake.max_bytes_from(first), channel.accelerator)
-        sinks = [decoder.payload if member == first else NO_MESSAGE.payload for member in range(channel.size)]
+        sinks = [decoder.payload if member == first else NO_PAYLOAD for member in range(channel.size)]
         handshake.receive_payloads(sinks, first)
         if channel.position == first:
             decoder.payload.copy_from(own.payload)

@@ -107,7 +107,7 @@ class Reduce(_Reduction):
         channel, plan, sources = Channel(watchdog), self._plan, [*map(tensors.dense, self._tensors)]
         self._receives = self.root in (None, channel.position)
         self._allocate_results(sources)
-        if plan.host_bytes <= channel.eager_bytes and not channel.is_large:
+        if plan.host_bytes <= channel.max_eager_call:
             message = self._eager_message(sources)
             messages = [message if self.root in (None, member) else NO_MESSAGE for member in range(channel.size)]
             handshake = Handshake(channel, messages, self._metadata)
@@ -125,11 +125,11 @@ class Reduce(_Reduction):
         return super().result() if self._receives else None
 
     def _exchange_metadata(self, channel: Channel) -> list[bytes]:
-        """Each member's. A large group merges them on the way where that gives the same result."""
+        """Every member's metadata. A large group merges it up a tree where that gives the same result."""
         if channel.is_large:
             if not compare_fingerprints(channel, len(self._metadata))[0]:
                 return []
-            # A partial product of ints can outgrow any fixed length, even if a later zero ends it.
+            # Not for "prod": a partial product of ints can outgrow any fixed length, even if the total is zero.
             if not (self._own_numbers and (self.deterministic or self.op == "prod")):
                 longest = _LONGEST_NUMBER * (self.leaf_count + 1)
                 return [tree_reduce.merge_texts(channel, self._metadata, longest, self._merge)]

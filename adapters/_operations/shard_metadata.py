@@ -58,7 +58,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SourceLayout:
-    """How the whole value lies on the source ranks."""
+    """How the whole value is distributed over the source ranks."""
 
     sources: Sequence[Source]
     tracked: Sequence[int]  # the indices of the sources that require grad
@@ -88,7 +88,7 @@ def describe_targets(targets: Sequence[Target] | str) -> bytes:
 
 @cached(lambda grid, metadata: 40 * sum(map(len, metadata)))
 def read_source_layout(grid: Grid, metadata: tuple[bytes, ...]) -> SourceLayout:
-    """From the metadata of the grid's ranks."""
+    """Work out the source layout from the metadata of the grid's ranks. Raises `MisfitError`."""
     outlines, leaves = zip(*[read_json(text, _SourceMetadata, "a rank's pieces") for text in metadata], strict=True)
     if len(set(outlines)) > 1:
         raise MisfitError("the values differ in structure", dict(zip(grid.ranks, shorten(outlines), strict=True)))
@@ -104,7 +104,7 @@ def read_source_layout(grid: Grid, metadata: tuple[bytes, ...]) -> SourceLayout:
 
 
 def agreed_targets(found: SourceLayout, metadata: Mapping[int, bytes]) -> tuple[Target, ...]:
-    """From the metadata of the destination's ranks."""
+    """The placements that all destination ranks state in their metadata. Raises `MisfitError` if they differ."""
     stated = {rank: _read_targets(text) for rank, text in metadata.items()}
     if refusals := {rank: f"raised {each}" for rank, each in stated.items() if isinstance(each, str)}:
         raise MisfitError("the placements that a function gave were refused", refusals)
@@ -116,7 +116,7 @@ def agreed_targets(found: SourceLayout, metadata: Mapping[int, bytes]) -> tuple[
     return next(iter(lists.values()))
 
 
-@cached(lambda found, grid, targets: found.size + 1000 * len(targets) * len(grid.ranks))
+@cached(lambda found, grid, targets: found.size + tiling.BYTES_PER_RANK * len(targets) * len(grid.ranks))
 def routes(found: SourceLayout, grid: Grid, targets: tuple[Target, ...]) -> tuple[tuple[Route, ...], tuple[Route, ...]]:
     """The route of each tensor to the grid, and the route back for the gradient of each one that requires grad."""
     there, back = [], []

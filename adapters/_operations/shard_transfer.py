@@ -24,7 +24,7 @@ from .reduce_algorithms import reduce_in_chunks
 
 
 class ShardTransfer(Operation):
-    """The backward of a redistribution, and of itself. Pieces take the routes `there`, and gradients `back`."""
+    """The backward of a redistribution, and its own backward. Pieces take the routes `there`, and gradients `back`."""
 
     is_differentiable = True
 

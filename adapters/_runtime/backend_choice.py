@@ -56,7 +56,7 @@ def is_installed(package: str) -> bool:
 
 
 def check_fit(name: str, launch: Launch) -> None:
-    """Refuse a backend under which each process would think itself alone."""
+    """Refuse a backend that is not installed, or under which each process would run as a job of one."""
     if launch.size > 1 and not (name == "torch" and is_running(name)):
         command = f"-np {launch.size} python ..."
         if name == "single":

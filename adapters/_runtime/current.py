@@ -11,7 +11,7 @@ import traceback
 import weakref
 from types import TracebackType
 
-from .._control.status_store import BorrowedStore
+from .._control.status_store import BorrowedStatusStore
 from .._environment import exit_status
 from .._environment.launcher import detect
 from .._errors.classes import AlreadyInitializedError, Error, NotInitializedError
@@ -127,13 +127,13 @@ def _job_on_torch_world() -> Job | None:
         settings, launch = Settings(), detect()
         backend = TorchBackend(world.rank(), world.size(), connect_to_running_world, settings.timeout)
         local_rank = launch.local_rank if launch.local_rank is not None and launch.size > 1 else backend.rank
-        borrowing = Job(backend, connect_to_running_world, BorrowedStore, settings, local_rank, world_identity())
+        borrowing = Job(backend, connect_to_running_world, BorrowedStatusStore, settings, local_rank, world_identity())
         _process.finalizer = weakref.finalize(world, _close_at_exit, borrowing)
         return borrowing
 
 
 def _close_at_exit(unjoined: Job) -> None:
-    """A helper thread that is still inside torch when the interpreter stops would abort the process."""
+    """Close a job that `init` did not start. A helper thread still inside torch at exit would abort the process."""
     unjoined.close(exit_status.failure())
 
 

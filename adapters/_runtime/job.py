@@ -15,7 +15,7 @@ import torch
 
 from .. import _cache
 from .._communicator.call import Call, LeafSpec
-from .._communicator.creation import Connect
+from .._communicator.creation import ConnectOperation
 from .._communicator.identity import ResolvedGroup, resolve
 from .._communicator.recorder import Recorder
 from .._communicator.registry import Communicators
@@ -37,8 +37,8 @@ class Job:
     def __init__(
         self,
         backend: Backend,
-        connect: store.Connect,
-        policy: type[StatusStore],
+        connect: store.StoreFactory,
+        status_class: type[StatusStore],
         settings: Settings,
         local_rank: int,
         identity: str,
@@ -53,9 +53,9 @@ class Job:
         self._world_group = resolve(self.world, "", self.rank)
         self.declared = settings.groups if backend.fixed_groups is None else tuple(backend.fixed_groups)
         recorder = Recorder(identity, backend.name, self.rank, settings.job_ranks or self.world)
-        self.communicators = Communicators(backend, connect, policy, settings.name, recorder, local_rank)
+        self.communicators = Communicators(backend, connect, status_class, settings.name, recorder, local_rank)
         self.process_groups = Registry(self.rank, self.world, settings.name)
-        self.hosted_store: object = None
+        self.hosted_store: object = None  # on rank 0, keeps the store's server alive
         self._pid = getpid()
 
     @cached_property
@@ -121,16 +121,16 @@ class Job:
         leaves: Sequence[LeafSpec] = (),
         leaf_count: int = 0,
     ) -> Call:
-        """A call that the program makes now. Its deadline starts to run."""
+        """Describe a call that the program is making. Its timeout counts from now."""
         signature = signatures.get((name, group, fields)) or new_signature(name, group, fields)
         site = site_of(sys._getframe(2))
         return Call(signature, fields, group, site, monotonic(), timeout or self.settings.timeout, leaves, leaf_count)
 
-    def connect(self, members: Members, name: str, *, for_native: bool = False) -> Any:
+    def ensure_group(self, members: Members, name: str, *, for_native: bool = False) -> Any:
         """Create the group unless it exists. With `for_native`, return the backend's own object for it."""
         call = self.new_call(name, resolve(members, "", self.rank))
-        call.counts = False
-        return self.communicators.queue_for(call).run(call, Connect(for_native=for_native))
+        call.is_numbered = False
+        return self.communicators.queue_for(call).run(call, ConnectOperation(for_native=for_native))
 
     def close(self, failure: BaseException | None) -> None:
         if not self.is_forked:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .._concurrency.waiting import Deadline, Ready
-from .._control.status_store import BorrowedStore, OwnedStore
+from .._control.status_store import BorrowedStatusStore, OwnedStatusStore
 from .._environment import network
 from .._environment.launcher import Launch, detect
 from .._environment.signals import reraise_if_from_handler
@@ -33,7 +33,7 @@ from .settings import Settings, check_agreement
 def alone(settings: Settings) -> Job:
     settings.check_against(1)
     memory = store.in_memory()
-    return Job(SingleBackend(), lambda: memory, BorrowedStore, settings, 0, secrets.token_hex(4))
+    return Job(SingleBackend(), lambda: memory, BorrowedStatusStore, settings, 0, secrets.token_hex(4))
 
 
 def join(name: str | None, settings: Settings) -> Job:
@@ -56,7 +56,7 @@ def join(name: str | None, settings: Settings) -> Job:
             job.require_declared(members)  # a borrowed static Horovod may lack it
         for members in static:
             if job.rank in members and len(members) > 1:
-                job.connect(members, "init")
+                job.ensure_group(members, "init")
     except BaseException as error:
         job.close(error)
         raise
@@ -142,7 +142,7 @@ def _join(name: str, launch: Launch, settings: Settings, deadline: _StartupDeadl
 
             engine.stop()
         raise
-    job = Job(backend, connect, OwnedStore, settings, local_rank, identity)
+    job = Job(backend, connect, OwnedStatusStore, settings, local_rank, identity)
     job.hosted_store = server
     return job
 

@@ -17,8 +17,8 @@ from typing import Any
 import pytest
 
 from .._launching.launchers import Launcher
-from .._launching.processes import Launch
-from .request import Place, Request, Surroundings
+from .._launching.processes import LaunchedProcess
+from .request import Place, Request, TestEnvironment
 
 _TO_START = 120
 _TO_END = 30
@@ -30,7 +30,7 @@ class RankFailure(AssertionError):
     pass
 
 
-class Job:
+class WorkerJob:
     """Starts at the first call, and again after a failure: the ranks may then be out of step."""
 
     def __init__(self, launcher: Launcher, size: int) -> None:
@@ -52,8 +52,8 @@ class Job:
         try:
             if self._resources is None:
                 self._start()
-            surroundings = Surroundings.here(self.launcher.environment(), self._environment)
-            self._tell(request := Request(place, pickled, init, restart, surroundings))
+            environment = TestEnvironment.here(self.launcher.environment(), self._environment)
+            self._tell(request := Request(place, pickled, init, restart, environment))
             replies = self._collect(min(timeout or _LONGEST_WAIT, _LONGEST_WAIT))
             is_in_step = self.size in (len(replies["passed"]), len(replies["skipped"]) * (not request.shuts_down))
         finally:
@@ -66,7 +66,7 @@ class Job:
         return [replies["passed"][rank] for rank in range(self.size)]
 
     def stop(self) -> None:
-        """The ranks just return from their script, and the job must then end well."""
+        """Let the ranks return from their script. Raises unless the job then exits cleanly."""
         if self._resources is None:
             return
         try:
@@ -84,11 +84,11 @@ class Job:
 
     def _start(self) -> None:
         resources = self._resources = contextlib.ExitStack()
-        address = os.path.join(resources.enter_context(tempfile.TemporaryDirectory()), "socket")  # the owner's alone
+        address = os.path.join(resources.enter_context(tempfile.TemporaryDirectory()), "socket")  # private to this user
         listener = resources.enter_context(socket.create_server(address, family=socket.AF_UNIX))
         command = self.launcher.command(self.size, "-m", f"{__package__}.worker", address)
         self._environment = self.launcher.environment()
-        self._launch = resources.enter_context(Launch(command, self._environment))
+        self._launch = resources.enter_context(LaunchedProcess(command, self._environment))
         deadline = time.monotonic() + _TO_START
         arrived: dict[int, tuple[Connection[Any, Any], int]] = {}
         while len(arrived) < self.size:
@@ -122,7 +122,7 @@ class Job:
                     deadline = min(deadline, time.monotonic() + _AFTER_A_FAILURE)
             if len(replies["sync"]) == self.size:
                 self._tell([replies["sync"].pop(rank) for rank in range(self.size)])
-        # Ranks may well be left waiting for one that has skipped.
+        # If a rank has skipped or xfailed, the others may still be waiting for it. That is not a failure.
         if not replies["failed"] and (not running or replies["skipped"] or replies["xfailed"]):
             sys.stdout.write(self._launch.news())
             return replies
@@ -140,7 +140,7 @@ class Job:
 
 
 def _pickled(given: Mapping[str, Any]) -> bytes:
-    """Each rank gets a `monkeypatch` of its own, with nothing of pytest's to undo."""
+    """Pickle a test's arguments. `monkeypatch` is replaced by a new one, so that ranks undo only their own patches."""
     arguments = {
         name: pytest.MonkeyPatch() if isinstance(each, pytest.MonkeyPatch) else each for name, each in given.items()
     }

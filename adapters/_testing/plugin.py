@@ -10,12 +10,12 @@ import pytest
 
 from .._launching import launchers
 from .._launching.launchers import Launcher
-from .job import Job, RankFailure
+from .job import RankFailure, WorkerJob
 from .request import Place
 
 _PARAMETER = "_ranks"
 _OPTIONS = {"launchers", "groups", "init", "restart", "timeout"}
-_JOB = pytest.StashKey[Job]()
+_JOB = pytest.StashKey[WorkerJob]()
 
 
 class Placement(NamedTuple):
@@ -29,7 +29,7 @@ class Placement(NamedTuple):
 
 
 def chosen(config: pytest.Config) -> list[Launcher]:
-    """Those that `--launchers` names, which must be installed; else each one that is, with its own backend."""
+    """The launchers in `--launchers`, which must be installed. By default, all installed ones on their own backends."""
     if (names := config.getoption("launchers")) is None:
         return [each for each in launchers.ALL if each.is_natural and not each.lacks()]
     try:
@@ -37,8 +37,8 @@ def chosen(config: pytest.Config) -> list[Launcher]:
     except ValueError as error:
         raise pytest.UsageError(f"--launchers: {error}") from None
     for each in found:
-        for name, mend in each.lacks().items():
-            raise pytest.UsageError(f"--launchers: {each} needs {name}, which is missing. Run: {mend}")
+        for name, fix in each.lacks().items():
+            raise pytest.UsageError(f"--launchers: {each} needs {name}, which is missing. Run: {fix}")
     return found
 
 
@@ -85,11 +85,11 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     wanted = inspect.signature(pyfuncitem.obj).parameters
     arguments = {name: value for name, value in pyfuncitem.funcargs.items() if name in wanted}
     options = {name: marker.kwargs[name] for name in ("restart", "timeout") if name in marker.kwargs}
-    # By the item's names, not the function's: it may be inherited, or made by another.
+    # Use the item's names, not the function's own: the function may be inherited, or made by a factory.
     classes = [node.name for node in pyfuncitem.listchain() if isinstance(node, pytest.Class)]
     place = Place(pyfuncitem.module.__name__, str(pyfuncitem.path), (*classes, pyfuncitem.originalname))
-    _stop_job(pyfuncitem.config, unless_for=where)  # a teardown that failed has not got that far
-    job = pyfuncitem.config.stash.setdefault(_JOB, Job(where.launcher, where.size))
+    _stop_job(pyfuncitem.config, unless_for=where)  # in case the previous teardown failed before stopping it
+    job = pyfuncitem.config.stash.setdefault(_JOB, WorkerJob(where.launcher, where.size))
     try:
         job.call(place, arguments, init=where.init, **options)
     except RankFailure as failure:
@@ -108,7 +108,7 @@ def pytest_unconfigure(config: pytest.Config) -> None:
 
 
 def _stop_job(config: pytest.Config, *, unless_for: Placement | None) -> None:
-    """At most one is alive."""
+    """Stop the running job, unless it has the launcher and size of `unless_for`. At most one job runs at a time."""
     job = config.stash.get(_JOB, None)
     if job is not None and (unless_for is None or (job.launcher, job.size) != unless_for[:2]):
         del config.stash[_JOB]

@@ -1,4 +1,4 @@
-"""What pytest sends the ranks for one test, and how they make it their own."""
+"""What pytest sends the ranks for one test, and how they apply its environment and warning filters."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Place(NamedTuple):
     names: tuple[str, ...]  # of any classes, and then of the function
 
 
-class Surroundings(NamedTuple):
+class TestEnvironment(NamedTuple):
     """What a test's fixtures and marks may have changed in pytest's process."""
 
     folder: str
@@ -28,7 +28,7 @@ class Surroundings(NamedTuple):
     warning_filters: list[bytes]
 
     @classmethod
-    def here(cls, environment: Mapping[str, str], at_start: Mapping[str, str]) -> Surroundings:
+    def here(cls, environment: Mapping[str, str], at_start: Mapping[str, str]) -> TestEnvironment:
         changed = {name: environment.get(name) for name, _ in environment.items() ^ at_start.items()}
         return cls(os.getcwd(), changed, sys.path, list(_pickled_filters()))
 
@@ -45,7 +45,7 @@ class Surroundings(NamedTuple):
     def warnings_filtered(self) -> Iterator[None]:
         filters = []
         for each in reversed(self.warning_filters):
-            with contextlib.suppress(AttributeError, ImportError):  # so its category cannot be raised here either
+            with contextlib.suppress(AttributeError, ImportError):  # an unimportable category cannot be raised
                 filters.append(pickle.loads(each))
         with warnings.catch_warnings():
             warnings.resetwarnings()
@@ -59,7 +59,7 @@ class Request(NamedTuple):
     arguments: bytes
     init: Mapping[str, Any] | None
     restart: bool
-    surroundings: Surroundings
+    environment: TestEnvironment
 
     @property
     def shuts_down(self) -> bool:
@@ -71,5 +71,5 @@ def _pickled_filters() -> Iterator[bytes]:
         return getattr(pattern, "pattern", pattern) or ""
 
     for action, message, category, module, line in warnings.filters:
-        with contextlib.suppress(AttributeError, pickle.PicklingError):  # a category that a function defines
+        with contextlib.suppress(AttributeError, pickle.PicklingError):  # the category is a local class
             yield pickle.dumps((action, text(message), category, text(module), line))

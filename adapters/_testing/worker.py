@@ -34,7 +34,7 @@ _TIMEOUT = 40
 
 @functools.cache
 def _load(name: str, file: str) -> ModuleType:
-    """Import a test module with pytest's talkative asserts."""
+    """Import a test module with pytest's assertion rewriting."""
     spec, source = importlib.util.spec_from_file_location(name, file), Path(file).read_bytes()
     assert spec is not None
     tree = ast.parse(source)
@@ -49,8 +49,8 @@ def _call(request: Request) -> Any:
     *classes, function = request.place.names
     for name in classes:
         owner = getattr(owner, name)
-    arguments = pickle.loads(request.arguments)  # once the module is there, for the classes that it defines
-    with request.surroundings.warnings_filtered(), contextlib.ExitStack() as stack:
+    arguments = pickle.loads(request.arguments)  # after the import, since they may use the module's classes
+    with request.environment.warnings_filtered(), contextlib.ExitStack() as stack:
         for argument in arguments.values():
             if isinstance(argument, pytest.MonkeyPatch):
                 stack.callback(argument.undo)
@@ -59,7 +59,7 @@ def _call(request: Request) -> Any:
 
 
 def _end_with_pytest() -> None:
-    """If it is killed, nobody else would end a rank that hangs."""
+    """Exit when pytest's connection closes. If pytest is killed, nothing else would stop a rank that hangs."""
     hang_up = select.poll()
     hang_up.register(rank.connection, select.POLLHUP)
     hang_up.poll()
@@ -75,7 +75,7 @@ def _serve(address: str) -> None:
     thread_pool.submit(_end_with_pytest, long_lived=True)
     while request := rank.connection.recv():
         try:
-            with request.surroundings.adopted():
+            with request.environment.adopted():
                 if request.init != running_with or not lifecycle.is_initialized():
                     lifecycle.shutdown()
                     if request.init is not None:

@@ -1,4 +1,4 @@
-"""Matching the calls of a job's ranks: where they part, and who keeps the others waiting."""
+"""Matching the calls of a job's ranks: where they diverge, and who keeps the others waiting."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Run:
     def first_divergence(self) -> Match | None:
         """A call that ended badly, that a member has not reached, or that members made differently.
 
-        A call that completed and that some member lacks is not one: that ring has moved on, or was dumped earlier.
+        A completed call that a member's trace lacks is no divergence: its ring has moved on, or was dumped earlier.
         """
         for match in self._matches:
             states = {call["state"] for call in match.values()}

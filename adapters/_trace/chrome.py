@@ -39,4 +39,4 @@ def _events(run: Run, trace: Trace, pid: int, origin: float) -> Iterator[dict[st
         details = {"call": describe(run, call), "state": call["state"], "site": f"{call['file']}:{call['line']}"}
         yield span(call["operation"], tid, call["began"], end, number=call["number"], **details)
         if call["met"]:
-            yield span("meeting the members", tid, call["began"], call["met"])
+            yield span("waiting for the members", tid, call["began"], call["met"])

@@ -27,7 +27,7 @@ class Record(TypedDict):
     """One call. Ranks are world ranks, and times are seconds since the epoch."""
 
     group: str
-    making: str | None  # the generation of the group; numbers start again with each
+    making: str | None  # the group's generation, under its name in format 1; numbers restart with each
     number: int  # 0 if it has none: it is queued, or only creates the group
     ranks: list[int]
     operation: str
@@ -73,7 +73,7 @@ def read(path: Path) -> Trace:
     """Raises `MalformedError` or `OSError`."""
     with path.open("rb") as file:
         start = file.read(64)
-        if not start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{"):  # spares reading a checkpoint
+        if not start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{"):  # avoids reading a checkpoint
             raise MalformedError("it is not a rankgroup trace" if start else "it is empty")
         trace: Trace = read_json(start + file.read(), dict[str, Any], "it is cut short or damaged: it")
     if trace.get("format") != FORMAT:

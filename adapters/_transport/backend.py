@@ -91,11 +91,11 @@ class Backend(ABC):
     subgroup_warning: str | None = None
 
     def descriptors_needed(self, group_size: int) -> int:
-        """An upper bound on the file descriptors that `connect` opens."""
+        """An upper bound on the file descriptors that `create_group` opens."""
         return 0
 
     @abstractmethod
-    def connect(self, spec: GroupSpec, seconds: float) -> Connection:
+    def create_group(self, spec: GroupSpec, seconds: float) -> Connection:
         """Called only once every member is known to be present, since it cannot be cancelled."""
 
     @abstractmethod

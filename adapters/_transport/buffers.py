@@ -88,7 +88,7 @@ def chunks(parts: Parts, size: int) -> Iterator[list[torch.Tensor]]:
 
 
 class Scratch:
-    """A buffer that is reused for one chunk after another. Allocating one for each lets the heap grow by several."""
+    """A buffer that is reused for successive chunks. Allocating one per chunk grows the heap by several chunks."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -110,7 +110,7 @@ def buffer_for(parts: Parts, device: torch.device, scratch: Scratch | None = Non
 
 
 def packed(parts: Parts, device: torch.device) -> torch.Tensor:
-    """A `buffer_for` the sequence that holds its bytes."""
+    """Like `buffer_for`, but filled with the sequence's bytes."""
     buffer = buffer_for(parts, device)
     pack(parts, buffer)
     return buffer

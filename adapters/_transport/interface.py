@@ -80,7 +80,7 @@ class Transfer(Protocol):
 class PointToPointTransport(Transport):
     """Also moves CPU bytes from one member to another, in order for each tag. Two threads may use it at once.
 
-    `peer_is_ready` says that the peer is at its end of the transfer already, so that waiting will be short.
+    `peer_is_ready` says that the peer has already reached the matching call, so the wait will be short.
     """
 
     @abstractmethod

@@ -38,7 +38,7 @@ class SingleBackend(Backend):
     rank = 0
     size = 1
 
-    def connect(self, spec: GroupSpec, seconds: float) -> Connection:
+    def create_group(self, spec: GroupSpec, seconds: float) -> Connection:
         return Connection(spec, SingleTransport(), NativeGroup())
 
     def close(self) -> None:

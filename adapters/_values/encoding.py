@@ -2,7 +2,7 @@
 
 The header is `[tree, buffers, tracked]`. Each buffer is `[kind, dtype, shape]`, where the kind is a torch device type,
 "array" or "scalar" (NumPy), or "bytes". `tracked` holds the indices of the buffers that require grad. In the tree,
-None, bools, finite floats, short ASCII strings, small ints and dicts of strings and numbers by name are plain JSON.
+None, bools, finite floats, short ASCII strings, small ints and str-keyed dicts of strings and numbers are plain JSON.
 Anything else is a list that starts with a tag.
 """
 
@@ -74,7 +74,7 @@ _to_json = msgspec.json.Encoder().encode
 
 
 def _as_json_object(value: dict[Any, Any]) -> bytes | None:
-    """A dict of strings and numbers by name, such as metrics, is written and read without a Python call per item."""
+    """A fast path for a dict from strings to strings or numbers, such as metrics. None for any other dict."""
     if _NAMES.issuperset(map(type, value)) and _LITERALS.issuperset(map(type, value.values())):
         try:
             text = _to_json(value)

@@ -33,7 +33,7 @@ class _Branch(NamedTuple):
 
 
 class Nest:
-    """With `iterables`, generators and other ordered iterables count as lists."""
+    """A value flattened into `leaves`, like a pytree. With `iterables`, any ordered iterable counts as a list."""
 
     def __init__(self, value: Any, *, iterables: bool = False) -> None:
         self.leaves: list[Any] = []
@@ -110,7 +110,7 @@ _sorted_names: Cache[tuple[Sequence[Any], tuple[str, ...]]] = Cache()
 
 def _sorted_keys(keys: tuple[Any, ...]) -> tuple[Sequence[Any], tuple[str, ...]]:
     """A mapping's keys in an order that does not depend on insertion, and their labels for the outline."""
-    are_names = set(map(type, keys)) == {str}  # others may be equal though their types differ, or hold much memory
+    are_names = set(map(type, keys)) == {str}  # cache only strings: 1 == 1.0, and other keys may be large
     if are_names and (found := _sorted_names.get(keys)):
         return found
     labelled = sorted(((f"{_key_text(key)}: ", key) for key in keys), key=lambda pair: pair[0])

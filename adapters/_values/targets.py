@@ -49,7 +49,7 @@ class Targets:
         return self._loaded
 
     def writable(self) -> AbstractContextManager[object]:
-        """torch writes to tensors from inference mode only in that mode, and this may be another thread."""
+        """Inference tensors can be written only in inference mode, which a worker thread does not inherit."""
         needs_mode = any(map(torch.Tensor.is_inference, self.tensors + self._loaded if self._copied else self.tensors))
         return torch.inference_mode() if needs_mode else nullcontext()
 

@@ -46,7 +46,7 @@ class HorovodBackend(Backend):
     def descriptors_needed(self, group_size: int) -> int:
         return 8 + 3 * group_size if hvd.gloo_enabled() else 0  # a set has three Gloo contexts
 
-    def connect(self, spec: GroupSpec, seconds: float) -> Connection:
+    def create_group(self, spec: GroupSpec, seconds: float) -> Connection:
         if spec.members not in self._sets:
             self._sets[spec.members] = SharedProcessSet(spec.members, self._sets)
         process_set = self._sets[spec.members]

@@ -77,7 +77,7 @@ def is_dynamic() -> bool:
 
 
 def run(starts: Sequence[Callable[[], int]], wait: Wait) -> list[Any]:
-    """Operations with a deadline. `hvd.synchronize` alone spins for ever, and starves other ranks of the CPU."""
+    """Run operations with a deadline. `hvd.synchronize` spins for ever, and starves other ranks of the CPU."""
     global _last_completed
     if time.monotonic() - _last_completed > _TRUSTED:
         _await_unlocked(wait)
@@ -111,7 +111,7 @@ def _await_unlocked(wait: Wait) -> None:
 
 
 def _start_mpi() -> None:
-    """Horovod finalises an MPI that it initialised, and then aborts if it is started again."""
+    """Initialise MPI before Horovod does. Otherwise Horovod finalises it at shutdown, and aborts on a restart."""
     mpi = hvd.mpi_ops._basics.MPI_LIB_CTYPES
     running, finalized = ctypes.c_int(), ctypes.c_int()
     mpi.MPI_Initialized(ctypes.byref(running))

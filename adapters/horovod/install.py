@@ -25,7 +25,7 @@ _RUN_PACKAGES = ("cffi", "cloudpickle", "packaging", "psutil", "pyyaml")
 _PATCHES = (
     # torch's headers need C++20.
     ("horovod/torch/CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 20)"),
-    # Below C++17 the bundled Gloo clashes with that at link time.
+    # Built below C++17, the bundled Gloo fails to link with that C++20 code.
     ("CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 17)"),
     # A CPU build: beside a CUDA torch, any nvcc on PATH would make it look for a toolkit.
     (
@@ -45,7 +45,7 @@ _PATCHES = (
         "std::to_string(local_rank) + process_set_suffix",
         "std::to_string(global_context.local_ctx->rank) + process_set_suffix",
     ),
-    # Two threads wait for a rank that is being ended. When the other reaps it, this one reads a status of 0.
+    # Two threads wait for a rank that is being killed. If the other thread reaps it first, this wait returns status 0.
     (
         "horovod/runner/common/util/safe_shell_exec.py",
         "exit_code = executor_shell.wait()",

@@ -1,4 +1,4 @@
-"""Making horovodrun's Gloo rendezvous fit to be used again.
+"""Clearing horovodrun's Gloo rendezvous server, so that Horovod can be started again.
 
 Its server clears a scope once every rank has signed off from it, but then forgets the sign-offs from all
 other scopes too. So addresses may stay behind, and the next start connects to them and aborts.

@@ -17,7 +17,7 @@ from .._transport.interface import CPU, Transport
 from . import engine
 
 _OPS = {"sum": hvd.Sum, "prod": hvd.Product, "min": hvd.Min, "max": hvd.Max}
-_FEW = 8
+_FEW = 8  # up to this many members, all_gather is one broadcast from each
 
 
 class HorovodTransport(Transport):

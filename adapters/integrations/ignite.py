@@ -29,7 +29,7 @@ def install() -> None:
         as_process_group()  # the default group, over which `idist.auto_model` runs DistributedDataParallel
     _Model.installed = _Model()
     models = dict.fromkeys([_Model, *vars(utils)["registered_computation_models"]])
-    vars(utils)["registered_computation_models"] = tuple(models)  # or `idist.sync` would go back to its own
+    vars(utils)["registered_computation_models"] = tuple(models)  # or `idist.sync` would pick a built-in one
     utils.sync()
 
 
@@ -61,7 +61,7 @@ class _Model(ComputationModel):
         lifecycle.shutdown()
 
     def backend(self) -> str | None:
-        """In Ignite's words, by which `auto_model` and `auto_optim` decide."""
+        """Ignite's name for the backend, which `auto_model` and `auto_optim` depend on."""
         on_torch = "nccl" if self.device().type == "cuda" else "gloo"
         return {"single": None, "torch": on_torch}.get(lifecycle.backend(), lifecycle.backend())
 
@@ -97,7 +97,7 @@ class _Model(ComputationModel):
         return super().all_reduce(tensor, op, group)
 
     def _do_all_reduce(self, tensor: torch.Tensor, op: str = "SUM", group: Any = None) -> Any:
-        is_bool = tensor.dtype is torch.bool  # whose sum, to torch, is a bool
+        is_bool = tensor.dtype is torch.bool  # in torch.distributed, the sum of bools is their OR
         return all_reduce_(tensor, _read_op("OR" if is_bool and op == "SUM" else op, is_bool), group=_sorted(group))
 
     def _do_all_gather(self, tensor: torch.Tensor, group: Any = None) -> Any:
@@ -108,7 +108,7 @@ class _Model(ComputationModel):
             return tensor if self._rank_not_in_group(group) else all_gather(tensor, group=_sorted(group))
 
     def _do_broadcast(self, tensor: torch.Tensor, src: int) -> Any:
-        broadcast_(tensor if tensor.ndim else tensor.detach()[None], src)  # EpochMetric's others pass a length of 1
+        broadcast_(tensor if tensor.ndim else tensor.detach()[None], src)  # EpochMetric's non-roots pass shape [1]
         return tensor
 
     def _do_new_group(self, ranks: list[int], **kwargs: Any) -> Group:
@@ -123,6 +123,6 @@ def _read_op(op: str, is_bool: bool) -> str:
 
 
 def _sorted(group: Any) -> Any:
-    """As Ignite's own groups are. A library's "not a member" stays as it is."""
+    """Sort the ranks, as Ignite's own groups do. None and a backend's "not a member" value are returned unchanged."""
     ranks = ranks_of(group, current.job())
     return group if group is None or ranks is None else sorted(ranks)

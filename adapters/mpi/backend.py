@@ -41,7 +41,7 @@ class MpiBackend(Backend):
         self.rank = self._parent.rank
         self.size = self._parent.size
 
-    def connect(self, spec: GroupSpec, seconds: float) -> Connection:
+    def create_group(self, spec: GroupSpec, seconds: float) -> Connection:
         everyone = self._parent.Get_group()
         members = everyone.Incl(spec.members)
         try:

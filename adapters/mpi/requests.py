@@ -1,4 +1,4 @@
-"""Waiting for MPI requests, which take no deadline and cannot be withdrawn."""
+"""Waiting for MPI requests, which take no deadline and cannot be cancelled."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .._concurrency.waiting import Wait, polled
 SPIN = 0.002
 
 in_flight: dict[object, object] = {}
-"""Buffers that MPI may be using. Add them before starting a request. Those of an abandoned one stay here for ever."""
+"""Buffers that MPI may be using. Add them before starting a request. An abandoned request's are never freed."""
 
 test_all = MPI.Request.Testall
 

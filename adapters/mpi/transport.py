@@ -22,10 +22,10 @@ _TYPES = {
     torch.float64: MPI.DOUBLE,
 }
 
-# Data moves only while it is polled, and by then the peers have arrived, so sleeping would only slow it down.
+# Seconds to spin in a bulk transfer. MPI makes progress only while it is polled, so sleeping would slow it down.
 _TRANSFER_SPIN = 0.5
 
-# Ranks in step arrive within this many polls of each other, which is sooner than a full wait can be set up.
+# Poll this many times before setting up a wait with a deadline. That is enough when the ranks arrive together.
 _QUICK_POLLS = 30
 
 
@@ -69,7 +69,7 @@ class MpiTransport(PointToPointTransport):
         return MpiTransfer(starts, buffers, _TRANSFER_SPIN if peer_is_ready else SPIN)
 
     def close(self, *, broken: bool) -> None:
-        # A new communicator could inherit a freed one's identity, and with it the messages that nobody received.
+        # Leak a broken communicator: a new one could reuse its context id, and receive its unreceived messages.
         if not (broken or MPI.Is_finalized()):
             self._comm.Free()
 

@@ -58,7 +58,7 @@ class TorchBackend(Backend):
     def descriptors_needed(self, group_size: int) -> int:
         return 8 + 2 * group_size  # Gloo's event loop and listener, a store client, and two contexts
 
-    def connect(self, spec: GroupSpec, seconds: float) -> Connection:
+    def create_group(self, spec: GroupSpec, seconds: float) -> Connection:
         private.require()
         with self._client() as client:
             store, timeout = dist.PrefixStore(spec.generation, client), to_timedelta(seconds)

@@ -84,7 +84,7 @@ def gloo(
 
 def nccl(store: dist.Store, ranks: Sequence[int], rank: int, name: str, timeout: timedelta) -> Engine:
     """An NCCL communicator, which connects at its first collective."""
-    own_client = cast(Any, store).clone()  # it will block on it
+    own_client = cast(Any, store).clone()  # NCCL blocks on the store while it connects
     options = _c10d.ProcessGroupNCCL.Options()
     options._timeout = timeout
     options.global_ranks_in_group = list(ranks)

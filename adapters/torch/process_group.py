@@ -78,7 +78,7 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         """What `dist.new_group` calls on the default group."""
         if self._own_rank not in ranks:
             return None
-        # torch's name for the group may differ between its members. How many such groups they have made does not.
+        # torch's name for the group may differ between its members, so number the groups with these members instead.
         self._created[members := frozenset(ranks)] += 1
         context = f"group{self._created[members]}"
         return Adapter(tuple(ranks), self._own_rank, group_name, self._api, context, context)

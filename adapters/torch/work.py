@@ -14,7 +14,7 @@ from .._concurrency.future import Future, completed, drop_tracebacks
 
 
 class Work(dist.Work):
-    """`stored` is done once the call has ended and its result is in `outputs`. It holds the CUDA events of that."""
+    """`stored` is done once the call has ended and its result is in `outputs`. It holds the copy's CUDA events."""
 
     def __init__(self, outputs: Sequence[torch.Tensor], stored: Future[Any] | None = None) -> None:
         super().__init__()

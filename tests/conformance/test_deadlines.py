@@ -23,7 +23,7 @@ SOON = 0.3
 TRIO = [3, 1, 2]
 
 
-@pytest.mark.parametrize(("made", "late"), [(True, 2), (False, 1), (False, 2)], ids=["call", "lowest", "making"])
+@pytest.mark.parametrize(("made", "late"), [(True, 2), (False, 1), (False, 2)], ids=["call", "lowest", "creation"])
 def test_an_absent_member_is_named_and_breaks_only_that_group(made, late):
     if made:
         rg.barrier(group=TRIO)
@@ -47,7 +47,7 @@ def test_an_absent_member_is_named_and_breaks_only_that_group(made, late):
 
 
 @pytest.mark.ranks(4, init=None)
-def test_the_default_timeout_holds_for_subgroups_and_init_mends_them():
+def test_the_default_timeout_holds_for_subgroups_and_init_fixes_them():
     rg.init()
     job = current.job()
     job.settings = dataclasses.replace(job.settings, timeout=SOON)  # too short for `init` itself
@@ -97,7 +97,7 @@ def test_a_slow_member_is_waited_for():
     assert (works[0].wait() if works else rg.all_reduce(1)) == 4
 
 
-@pytest.mark.parametrize("group", [None, [0, 1, 2]], ids=["call", "making"])
+@pytest.mark.parametrize("group", [None, [0, 1, 2]], ids=["call", "creation"])
 def test_a_peer_that_has_shut_down_is_not_waited_for(group):
     if harness.number in (1, 2) or (harness.number == 3 and group is None):
         with pytest.raises(rg.PeerFailedError, match="rank 0 has shut down") as caught:

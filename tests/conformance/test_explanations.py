@@ -131,7 +131,7 @@ def test_a_stopped_process_does_not_hold_a_call_past_its_deadline(frozen):
 
 
 @pytest.mark.ranks(4, restart=True, launchers=["horovodrun-gloo", "horovodrun-mpi"])
-def test_on_horovod_a_non_member_that_holds_up_a_making_is_named():
+def test_on_horovod_a_non_member_that_holds_up_a_creation_is_named():
     sync()
     if rg.rank() == 3:
         hold_the_gil(3)

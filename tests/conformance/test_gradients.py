@@ -283,7 +283,7 @@ def test_nothing_is_left_to_the_garbage_collector():
         x = torch.ones(2)
         alive = weakref.ref(x.untyped_storage())
         rg.all_reduce(x, "max", async_op=True).wait()
-        rg.barrier()  # by now the lane's thread has let go
+        rg.barrier()  # by now the queue's worker has let go
         del x
         assert alive() is None
     finally:

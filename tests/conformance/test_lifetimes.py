@@ -84,8 +84,8 @@ def test_init_and_shutdown_leave_nothing():
 @pytest.mark.ranks(3, launchers=NATURAL, restart=True)
 def test_asking_ten_thousand_times_makes_one_native_group():
     backend, made = current.job().backend, []
-    connect = backend.connect
-    backend.connect = lambda spec, seconds: made.append(spec.members) or connect(spec, seconds)
+    connect = backend.create_group
+    backend.create_group = lambda spec, seconds: made.append(spec.members) or connect(spec, seconds)
     sync()
     if rg.rank() > 0:
         natives = [rg.Group([[1, 2], [2, 1]][turn % 2]).native for turn in range(10_000)]
@@ -159,7 +159,7 @@ def test_a_member_that_is_out_of_descriptors_is_named_at_once(placement):
 def test_a_member_whose_backend_fails_to_connect_is_named_at_once():
     backend, started = current.job().backend, time.monotonic()
     if rg.rank() == 2:
-        backend.connect = mock.Mock(side_effect=RuntimeError("no memory"))
+        backend.create_group = mock.Mock(side_effect=RuntimeError("no memory"))
     if rg.rank() in (1, 2):
         with pytest.raises(rg.PeerFailedError, match="on rank 2, torch raised RuntimeError: no memory") as caught:
             rg.barrier(group=[1, 2], timeout=30)

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.ranks(4, restart=True, launchers=NATURAL)
 SOON = 0.3
 
 
-@pytest.mark.parametrize("made", [True, False], ids=["call", "making"])
+@pytest.mark.parametrize("made", [True, False], ids=["call", "creation"])
 def test_an_unanswered_recv_breaks_only_that_pair(made):
     me, other = rg.rank(), rg.rank() ^ 1
     if made:

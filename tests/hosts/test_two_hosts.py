@@ -11,7 +11,7 @@ import torch
 import rankgroup as rg
 from rankgroup._testing import plugin
 from rankgroup._testing import rank as harness
-from rankgroup._testing.job import Job
+from rankgroup._testing.job import WorkerJob
 from rankgroup._testing.rank import sync
 from rankgroup._testing.request import Place
 
@@ -71,7 +71,7 @@ def lose_the_link():
 @pytest.mark.parametrize("launcher", NATURAL, indirect=True)
 def test_the_launcher_is_detected_and_a_cut_link_is_an_error(launcher, pytestconfig):
     (spread,) = (each for each in plugin.chosen(pytestconfig) if each.name == launcher.name)
-    job = Job(spread, 4)
+    job = WorkerJob(spread, 4)
     try:
         assert job.call(place_of(backend_name), init={}) == [launcher.backend] * 4
         job.call(place_of(lose_the_link), init={})

@@ -19,12 +19,13 @@ def test_what_works(names):
     report = json.loads(output)
     assert status == 0
     assert [each["works"] for each in report["launchers"]] == [True] * (7 if names == "all" else 2)
+    assert list(report["launchers"][0]) == ["launcher", "backend", "works", "problem", "mend", "output"]
     needs_leave = os.geteuid() == 0 and "OMPI_ALLOW_RUN_AS_ROOT" not in os.environ
     assert ("export OMPI_ALLOW_RUN_AS_ROOT=1" in output) == needs_leave
     assert (report["versions"]["horovod"], report["versions"]["mpirun"][:8]) == ("0.28.1", "Open MPI")
 
 
-def test_what_is_missing_or_broken_gets_its_mend(tmp_path):
+def test_what_is_missing_or_broken_gets_its_fix(tmp_path):
     broken = tmp_path / "mpirun"
     broken.write_text('#!/bin/sh\nshift 2\n"$@"\n')  # starts one process, with no MPI about it
     broken.chmod(0o755)

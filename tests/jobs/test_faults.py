@@ -7,14 +7,14 @@ import time
 
 import pytest
 
-from rankgroup._launching.processes import Launch
+from rankgroup._launching.processes import LaunchedProcess
 
 from ..matrix import NATURAL, ROOT
 from ..oracle import rankgroup_trace
 from ..whole_jobs import expect, run
 
 PROGRAM = "tests/programs/faults.py"
-SIZES = {"call": 2, "making": 3}
+SIZES = {"call": 2, "creation": 3}
 
 CAUSES = {
     "raise": "ValueError: the first cause",
@@ -39,7 +39,7 @@ def cases():
 @pytest.mark.parametrize(("launcher", "fault", "phase"), list(cases()), indirect=["launcher"])
 def test_the_job_ends(launcher, fault, phase, tmp_path):
     command = launcher.command(SIZES[phase], PROGRAM, fault, phase)
-    with Launch(command, launcher.environment(RANKGROUP_TRACE_DIR=str(tmp_path)), ROOT) as launch:
+    with LaunchedProcess(command, launcher.environment(RANKGROUP_TRACE_DIR=str(tmp_path)), ROOT) as launch:
         since = float(expect(launch, r"fault at ([\d.]+) ")[1])
         if fault == "interrupt":
             os.killpg(launch.process.pid, signal.SIGINT)  # as a terminal does
@@ -54,7 +54,7 @@ def test_the_job_ends(launcher, fault, phase, tmp_path):
 @pytest.mark.soak
 @pytest.mark.parametrize("launcher", ["torchrun"], indirect=True)
 def test_a_torchrun_restart_succeeds(launcher):
-    torchrun, *arguments = launcher.command(3, PROGRAM, "kill", "making")
+    torchrun, *arguments = launcher.command(3, PROGRAM, "kill", "creation")
     outcome = run([torchrun, "--max-restarts", "1", *arguments], launcher.environment())
     assert outcome.status == 0, outcome.output
     assert outcome.output.count("restarted, and got 2") == 2

@@ -10,7 +10,7 @@ import rankgroup as rg
 
 fault, phase = sys.argv[1:]
 rg.init(timeout=300)
-group = [0, 1] if phase == "making" else None  # in a job of 3, not yet made
+group = [0, 1] if phase == "creation" else None  # in a job of 3, not yet made
 
 # A forked child's ordinary exit must neither hang nor disturb the job.
 if (child := os.fork()) == 0:

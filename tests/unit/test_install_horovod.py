@@ -19,8 +19,8 @@ def test_every_missing_prerequisite_is_named_before_anything_is_done(tmp_path, m
     monkeypatch.delenv("CXX", raising=False)
     assert main(["install-horovod", "--cache-dir", str(tmp_path / "cache")]) == 1
     message = capsys.readouterr().err
-    for mend in ("apt-get install g++", "apt-get install make", "(found 4.1): pip install 'cmake<4'"):
-        assert mend in message
+    for fix in ("apt-get install g++", "apt-get install make", "(found 4.1): pip install 'cmake<4'"):
+        assert fix in message
     assert not (tmp_path / "cache").exists()
 
 
