@@ -1,4 +1,4 @@
-"""Which part of the matrix `make test` runs, to stay near ten minutes. `make soak` runs the rest."""
+"""Which part of the matrix `make test` runs, to stay under ten minutes. `make soak` runs the rest."""
 
 import contextlib
 import os
@@ -8,10 +8,13 @@ import pytest
 from rankgroup._testing import plugin
 
 from .hosts.network import two_hosts
-from .matrix import LAUNCHERS
+from .matrix import LAUNCHERS, ROOT
 
 os.environ["RES_OPTIONS"] = "attempts:0"  # torch asks DNS for a name at each connection to a store
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles the package
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(ROOT / "tests" / "startup"), os.environ.get("PYTHONPATH")])
+)
 
 # One launcher for each backend runs everything. The others run these conformance modules, on 4 ranks.
 _BASICS = {"test_groups", "test_lifecycle", "test_messages", "test_moves", "test_reductions"}
