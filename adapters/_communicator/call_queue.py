@@ -32,7 +32,8 @@ class CallQueue:
         self._inline_running = Lock()  # held by that call's thread for as long as it runs
         self._pending: OrderedDict[Call, PendingCall] = OrderedDict()  # queued, or running on the worker
         self._working = Lock()  # held by the worker
-        self._has_worker = False  # whether a worker has been submitted for the calls that are pending now
+        self._first_pending: Call | None = None  # the call that last found the queue empty
+        self._worker_started_for: Call | None = None  # the same call, once a worker has been started
 
     def run(self, call: Call, operation: Runnable) -> Any:
         """Make a synchronous call, and return its result."""
@@ -60,17 +61,20 @@ class CallQueue:
 
     def start(self, call: Call, operation: Runnable, finish: Callable[[Any], Any] | None = None) -> Work[Any]:
         """Make an async call. `finish` turns the operation's result into the call's, on the thread that waits."""
-        if self._inline and self.is_running_on_this_thread():
-            raise RuntimeError(f"{call.name} was called in the middle of {self._inline.title}, as by a signal handler")
+        with self._shared.lock:
+            inline = self._inline if self._inline_running.locked() else None
+        if inline and inline.waiter == get_ident():
+            raise RuntimeError(f"{call.name} was called in the middle of {inline.title}, as by a signal handler")
         pending = PendingCall(call, operation, finish)
         try:
             with self._shared.lock:
                 self._accept(call)
-                self._has_worker &= bool(self._pending)
+                if not self._pending:
+                    self._first_pending = call
                 self._pending[call] = pending
-            self._ensure_worker()
+            self.ensure_worker()
         except BaseException:
-            self._ensure_worker()  # an interrupt must not leave the call queued without a worker
+            self.ensure_worker()  # an interrupt must not leave the call queued without a worker
             raise
         return Work(pending.future, pending)
 
@@ -84,21 +88,18 @@ class CallQueue:
             calls = dict.fromkeys([self._inline if self._inline_running.locked() else None, *self._pending])
         return [call for call in calls if call and not call.ended]
 
-    def is_running_on_this_thread(self) -> bool:
-        """True in a signal handler that has interrupted a call. That call cannot end before the handler does."""
-        with self._shared.lock:
-            return self._inline is not None and self._inline.waiter == get_ident() and self._inline_running.locked()
-
     def _accept(self, call: Call) -> None:
         if self._shared.is_closed:
             raise NotInitializedError("rankgroup is shutting down.")
         if call.is_numbered or self.communicator.connection is None:  # or `native` in a loop would flood the recorder
             self._shared.recorder.add(call)
 
-    def _ensure_worker(self) -> None:
-        if self._pending and not self._has_worker:
+    def ensure_worker(self) -> None:
+        """Start one if calls are pending without one."""
+        first = self._first_pending
+        if self._pending and self._worker_started_for is not first:
             thread_pool.submit(self._work)  # if an interrupt makes this happen twice, the second finds nothing to do
-            self._has_worker = True
+            self._worker_started_for = first
 
     def _run_next(self) -> bool:
         """Run one of the queued calls. Returns whether more are left."""

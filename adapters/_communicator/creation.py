@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from .._concurrency.waiting import Ready
 from .._control.rendezvous import Rendezvous
@@ -17,7 +17,7 @@ from .watchdog import Watchdog
 class ConnectOperation:
     """The operation that only connects. With `for_native`, its result is the backend's own group."""
 
-    connects = False  # it does that itself, even for a group of one rank
+    connects: ClassVar[bool] = False  # it does that itself, even for a group of one rank
 
     def __init__(self, *, for_native: bool) -> None:
         self._for_native = for_native

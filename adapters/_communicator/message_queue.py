@@ -5,6 +5,7 @@ The first call of each tag waits for the peer's matching call. They all wait tog
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from itertools import takewhile
@@ -128,7 +129,7 @@ class MessageQueue(CallQueue):
         self._blamed_call = next(deserted, usual)
         deadline = Watchdog(communicator, self._blamed_call).check()
         self._blamed_call = usual
-        return min(time.monotonic() + next_pause(waited), deadline)
+        return min(time.monotonic() + next_pause(waited), deadline or math.inf)
 
 
 def _tag(call: Call) -> int:

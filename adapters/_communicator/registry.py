@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -56,6 +58,8 @@ class Communicators:
             return communicator.queues[None]
         # Both ends list the sender first, so they get the same name, and the other direction gets another.
         suffix = envelope.context and f"-in-{envelope.context}"
+        if len(id.members) == 1 and envelope.direction == "recv":
+            suffix += "-recv"  # this rank counts both ends
         call.sequence = f"{self._group_name(call.group.ranks)}-tag{envelope.tag}{suffix}"
         return communicator.queues[envelope.direction]
 
@@ -64,7 +68,8 @@ class Communicators:
 
     def is_in_a_call(self) -> bool:
         """Whether this thread is in the middle of a call, as it can be in a signal handler."""
-        return any(queue.is_running_on_this_thread() for queue in self._queues())
+        entries = (CallQueue.run.__code__, CallQueue.start.__code__, Communicators._open.__code__)
+        return any(frame.f_code in entries for frame, _ in traceback.walk_stack(sys._getframe()))
 
     def depart(self, handling: BaseException | None = None) -> None:
         """Refuse new calls, and tell the peers so. Calls that were already made go on."""
@@ -123,6 +128,8 @@ class Communicators:
 
     def _drain(self, seconds: float) -> bool:
         queues = self._queues()
+        for queue in queues:
+            queue.ensure_worker()  # in case interrupts have kept a call from getting one
         return polled(lambda: all(queue.is_idle for queue in queues), longest_sleep=0.05)(seconds)
 
     def _departure(self, handling: BaseException | None) -> Departure:

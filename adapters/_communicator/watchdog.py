@@ -30,7 +30,7 @@ def next_pause(waited: float) -> float:
 class Watchdog:
     """Before it raises, a watchdog breaks the communicator (or closes one tag of a pair) and tells the other members.
 
-    Use it as a context manager around calls into the backend or the store, to turn their exceptions into ours.
+    It is also how an operation reaches its call and communicator.
     """
 
     non_members: Sequence[int] = ()  # non-members that the current wait depends on
@@ -46,11 +46,15 @@ class Watchdog:
         pause = _FIRST_PAUSE if timeout > _FIRST_PAUSE else timeout
         while not ready(pause):
             waited += pause
-            deadline = self.check(ready)
+            if (deadline := self.check(ready)) is None:
+                return
             pause = max(min(next_pause(waited), deadline - time.monotonic()), 0.0)
 
-    def check(self, ready: Ready | None = None) -> float:
-        """Raise if a deadline has passed or a rank has failed or left. Otherwise return the queue's next deadline."""
+    def check(self, ready: Ready | None = None) -> float | None:
+        """Raise if a deadline has passed or a rank has failed or left. Otherwise return the queue's next deadline.
+
+        If a peer has left but `ready` is true by now, return None. A `Ready` must not be called again after that.
+        """
         communicator, shared = self.communicator, self.communicator.shared
         if shared.failure:
             raise self.fail_because([shared.control.rank], f"rank {shared.control.rank} {shared.failure}")
@@ -59,7 +63,7 @@ class Watchdog:
             raise self._break(failure)
         if failure := self._diagnosis(self.call).departure():
             if ready and ready(0):  # the peer finished its part before it left
-                return 0.0
+                return None
             raise self._close_sequence(failure) if communicator.matcher else self._break(failure)
         calls = communicator.queues[self.call.envelope and self.call.envelope.direction].calls() or [self.call]
         urgent = min(calls, key=attrgetter("deadline"))

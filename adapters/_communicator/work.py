@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ import torch
 
 from .._concurrency.future import Future, completed
 from .._errors.classes import NotInitializedError
-from .._values.nest import Nest
+from .._values.nest import leaves_of
 from .call import Call
 
 if TYPE_CHECKING:
@@ -66,17 +65,20 @@ class PendingCall:
             self._finish = None
             self.future.set_error(error)
 
-    def wait(self) -> Any:
+    def note_waiter(self) -> None:
+        """This thread is about to block on the call, which a timeout's diagnosis needs to know."""
         if self._pid != os.getpid() and not self.future.is_done:
             raise NotInitializedError("this process is a forked child, and the call goes on in its parent only")
         self.call.waiter = threading.get_ident()
+
+    def wait(self) -> Any:
+        self.note_waiter()
         result = self.future.result()
         if self._stream and self._stream != (current := torch.cuda.current_stream()):
             self._event.wait(current)
-            with contextlib.suppress(TypeError):  # the result is nested too deeply to search
-                for leaf in Nest(result).leaves:
-                    if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
-                        leaf.record_stream(current)  # or the call's stream could reuse its memory too early
+            for leaf in leaves_of(result):
+                if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
+                    leaf.record_stream(current)  # or the call's stream could reuse its memory too early
         with self._finishing:
             if not self._finished:
                 self._finished.append(self._finish(result) if self._finish else result)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from .._environment.signals import reraise_if_from_handler
 from .future import Future
 
 T = TypeVar("T")
@@ -77,8 +78,9 @@ def submit(task: Callable[[], T], *, long_lived: bool = False) -> Future[T]:
     try:
         _workers.add(worker)
         worker.start()
-    except RuntimeError:
-        if long_lived or worker.ident is not None:  # it has started, so a signal handler raised this
+    except RuntimeError as error:
+        reraise_if_from_handler(error)
+        if long_lived:
             raise
         _workers.discard(worker)
         worker.is_retiring = True

@@ -6,6 +6,7 @@ A backend passes a `Ready` to the caller's `Wait` instead, which polls it and de
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import os
@@ -38,6 +39,7 @@ def to_seconds(timeout: Timeout) -> float:
     return seconds
 
 
+@functools.lru_cache(16)
 def to_timedelta(seconds: float) -> timedelta:
     """A timeout for torch, which reads anything under a millisecond as no limit."""
     return timedelta(seconds=min(max(seconds, 0.001), FOREVER.total_seconds()))

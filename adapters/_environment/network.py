@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .launcher import Launch
+from .signals import reraise_if_from_handler
 
 _TO_CONNECT = 5.0
 
@@ -38,8 +39,11 @@ def find_route(names: Sequence[str], port: int) -> tuple[str, str] | None:
     for is_own in (False, True):
         for address in (each for name in names for each in _resolve(name)):
             if (address in own) == is_own and not _is_loopback(address):
-                with contextlib.suppress(OSError), socket.create_connection((address, port), _TO_CONNECT) as link:
-                    return address, link.getsockname()[0]
+                try:
+                    with socket.create_connection((address, port), _TO_CONNECT) as link:
+                        return address, link.getsockname()[0]
+                except OSError as error:
+                    reraise_if_from_handler(error)
     return None
 
 
@@ -67,7 +71,8 @@ def _interfaces() -> dict[str, str]:
 def _resolve(name: str) -> list[str]:
     try:
         return [str(found[4][0]) for found in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
-    except OSError:
+    except OSError as error:
+        reraise_if_from_handler(error)
         return []
 
 

@@ -15,7 +15,7 @@ from .._transport.buffers import allocate
 from .._values.decoding import Decoder
 from .._values.encoding import NOTHING, Encoded, encode
 from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message
-from .._values.nest import Nest
+from .._values.nest import leaves_of
 from .broadcast_handshake import BroadcastHandshake
 from .channel import Channel
 from .concatenation import Concatenation
@@ -186,8 +186,5 @@ def _encode_each(values: Any, count: int, allow_pickle: bool) -> list[Encoded]:
 
 def _unsent_inputs(value: Any) -> list[torch.Tensor]:
     """A non-root's value is not sent, but backward must still reach the calls that produced it."""
-    try:
-        leaves = Nest(value).leaves if value is not None and torch.is_grad_enabled() else []
-    except TypeError:  # it is nested too deeply to search
-        return []
+    leaves = leaves_of(value) if value is not None and torch.is_grad_enabled() else []
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from .._environment.signals import reraise_if_from_handler
 from .._transport.interface import EMPTY
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -65,5 +66,6 @@ def _has_text(dtype: np.dtype[Any]) -> bool:
     """Whether the dtype can be written in a header. Object dtypes cannot, nor can those that other packages add."""
     try:
         return (dtype.kind in "biufc" and dtype.isbuiltin == 1) or dtype_from_text(dtype_to_text(dtype)) == dtype
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        reraise_if_from_handler(error)
         return False

@@ -8,7 +8,6 @@ Anything else is a list that starts with a tag.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import io
 import math
@@ -28,7 +27,7 @@ from .._errors.wording import summarize
 from .._transport.buffers import from_bytes
 from . import arrays, tensors
 from .message import NO_PAYLOAD, Message, Payload
-from .nest import MAX_DEPTH, Nest
+from .nest import MAX_DEPTH, leaves_of
 
 _LONGEST_INLINE_STRING = 4096
 
@@ -81,7 +80,7 @@ def _as_json_object(value: dict[Any, Any]) -> bytes | None:
         except ValueError as error:  # a lone surrogate, or an int of thousands of digits
             reraise_if_from_handler(error)
             return None
-        if b"null" not in text:  # which is also how NaN and infinities are written
+        if len(text) <= _LONGEST_INLINE_STRING and b"null" not in text:  # NaN and infinities become null
             return text
     return None
 
@@ -166,8 +165,7 @@ class _Encoder:
                 f"{what} can be sent only as a pickle, and allow_pickle is False; "
                 "use tensors, arrays, numbers, strings, bytes, None, dicts, lists and tuples"
             )
-        with contextlib.suppress(TypeError):  # it is nested too deeply to search
-            self.leaves |= set(map(id, Nest(value).leaves))
+        self.leaves |= set(map(id, leaves_of(value)))
         file = io.BytesIO()
         try:
             _Pickler(file, self).dump(value)

@@ -105,6 +105,15 @@ class Nest:
         return _Branch(value, fields, children, f"{type(value).__name__}(", tuple(f"{name}=" for name in fields), ")")
 
 
+def leaves_of(value: Any) -> list[Any]:
+    """Its leaves, or none if it is nested too deeply to search."""
+    try:
+        return Nest(value).leaves
+    except TypeError as error:
+        reraise_if_from_handler(error)
+        return []
+
+
 _sorted_names: Cache[tuple[Sequence[Any], tuple[str, ...]]] = Cache()
 
 

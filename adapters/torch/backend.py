@@ -73,7 +73,8 @@ class TorchBackend(Backend):
             if spec.has_native and len(spec.members) < self.size:
                 programs_gloo = connect_gloo("native")  # now, while all members are here
                 native = TorchNativeGroup(store, spec, self.rank, programs_gloo, self._timeout)
-            return Connection(spec, TorchTransport(store, spec, self.rank, connect_gloo("gloo", programs_gloo)), native)
+            transport = TorchTransport(store, spec, self.rank, connect_gloo("gloo", programs_gloo), self._timeout)
+            return Connection(spec, transport, native)
 
     @property
     def owns_world(self) -> bool:

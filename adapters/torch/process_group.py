@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -51,7 +52,7 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         self._members, self._own_rank, self._name, self._api = members, rank, name, api
         self._context, self._message_context = context, message_context
         self._group = api.in_context(members, context)
-        self._created: Counter[frozenset[int]] = Counter()
+        self._created: Counter[Members] = Counter()
         # DDP's `join` passes the Work of a one-element all_reduce to C++, and drops its own reference.
         # Without the Python object that Work would never complete, so the recent ones are kept here.
         self._counts: deque[Work] = deque(maxlen=64)
@@ -79,9 +80,11 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         if self._own_rank not in ranks:
             return None
         # torch's name for the group may differ between its members, so number the groups with these members instead.
-        self._created[members := frozenset(ranks)] += 1
+        self._created[members := tuple(sorted(ranks))] += 1
         context = f"group{self._created[members]}"
-        return Adapter(tuple(ranks), self._own_rank, group_name, self._api, context, context)
+        # A pair of ranks may be in groups with different members, so its context has to name those too.
+        for_messages = f"{context}-of-{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
+        return Adapter(tuple(ranks), self._own_rank, group_name, self._api, context, for_messages)
 
     def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = dist.ReduceOp.SUM) -> dist.Work:
         tensors, op = _listed(tensors), _op(opts, op)

@@ -7,6 +7,8 @@ limit, and the call waits for that thread. Closing the transport wakes a thread 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from datetime import timedelta
+from threading import get_ident
 
 import torch.distributed as dist
 
@@ -16,23 +18,30 @@ from .._concurrency.waiting import FOREVER
 
 
 class GlooTransfer:
-    def __init__(self, works: Iterable[dist.Work], unfinished: set[GlooTransfer]) -> None:
-        """`works` may start each one as it is taken. `unfinished` keeps those alive that Gloo may still use."""
+    def __init__(self, works: Iterable[dist.Work], unfinished: set[GlooTransfer], last_resort: timedelta) -> None:
+        """`works` may start each one as it is taken. `unfinished` keeps those alive that Gloo may still use.
+
+        `last_resort` limits the wait if no helper thread can start, as during exit on Python 3.12.
+        """
         self._works: list[dist.Work] = []
-        self._unfinished = unfinished
+        self._unfinished, self._last_resort = unfinished, last_resort
         self.waiter: Future[None] | None = None
         unfinished.add(self)
         self._works.extend(works)
 
     def ready(self, seconds: float) -> bool:
-        self.waiter = self.waiter or thread_pool.submit(self.finish)
+        if self.waiter is None:
+            caller = get_ident()
+            self.waiter = thread_pool.submit(
+                lambda: self.finish(self._last_resort if get_ident() == caller else FOREVER)
+            )
         if not self.waiter.wait(seconds):
             return False
         self.waiter.result()
         return True
 
-    def finish(self) -> None:
+    def finish(self, limit: timedelta = FOREVER) -> None:
         for work in self._works:
-            work.wait(FOREVER)
+            work.wait(limit)
         self._works.clear()
         self._unfinished.discard(self)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from itertools import accumulate, chain
 from typing import Any
 
@@ -32,7 +33,8 @@ _UNUSED_TAG = 1 << 15
 class TorchTransport(PointToPointTransport):
     chunks_per_reduce = 16
 
-    def __init__(self, store: dist.Store, spec: GroupSpec, rank: int, gloo: private.Engine) -> None:
+    def __init__(self, store: dist.Store, spec: GroupSpec, rank: int, gloo: private.Engine, timeout: timedelta) -> None:
+        self._timeout = timeout
         self._store = store
         self._identity = (spec.members, rank, spec.name)
         self._position = spec.members.index(rank)
@@ -113,7 +115,7 @@ class TorchTransport(PointToPointTransport):
         del self._gloo, self._nccl, self._store
 
     def _start(self, works: Iterable[dist.Work]) -> Transfer:
-        return GlooTransfer(works, self._transfers)
+        return GlooTransfer(works, self._transfers, self._timeout)
 
     def _engine(self, buffer: torch.Tensor) -> private.Engine:
         return self._gloo if buffer.is_cpu else self._nccl

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from .._concurrency import thread_pool
 from .._concurrency.future import Future, completed, drop_tracebacks
+from .._environment.signals import reraise_if_from_handler
 
 
 class Work(dist.Work):
@@ -19,27 +20,34 @@ class Work(dist.Work):
     def __init__(self, outputs: Sequence[torch.Tensor], stored: Future[Any] | None = None) -> None:
         super().__init__()
         self._outputs = list(outputs)
+        self._pending: Any = None  # our own call, until it ends
         self._stored = stored or completed(())
 
     @classmethod
     def of(cls, pending: Any, outputs: Sequence[torch.Tensor], store: Callable[[Any], None]) -> Work:
         """`store` copies the result of one of our `Work`s into `outputs` as the call ends, even if nothing waits."""
         stored: Future[Any] = Future(pending._pending.call.site)
+        work = cls(outputs, stored)
+        work._pending = pending._pending
 
         def finish() -> None:
+            work._pending = None
             try:
                 store(pending.wait())
                 events = [(gpu, torch.cuda.current_stream(gpu).record_event()) for gpu in _gpus(outputs)]
             except Exception as error:
+                reraise_if_from_handler(error)
                 drop_tracebacks(error)
                 stored.set_error(error)
             else:
                 stored.set_result(events)
 
         pending._future.add_done_callback(finish)
-        return cls(outputs, stored)
+        return work
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if pending := self._pending:
+            pending.note_waiter()
         if timeout and not self._stored.wait(timeout.total_seconds()):
             raise RuntimeError(f"Work.wait timed out after {timeout.total_seconds():g} s; the call goes on")
         for gpu, event in self._stored.result():
@@ -61,6 +69,7 @@ class Work(dist.Work):
             try:
                 self.wait()
             except Exception as error:
+                reraise_if_from_handler(error)
                 ended.set_exception(error)
             else:
                 ended.set_result(self._outputs)

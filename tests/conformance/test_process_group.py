@@ -1,5 +1,6 @@
 """torch.distributed's own calls and tools, over any backend."""
 
+import dataclasses
 import time
 from datetime import timedelta
 
@@ -11,6 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import rankgroup as rg
+from rankgroup._runtime import current
 from rankgroup._testing.rank import sync
 
 from ..internals import communicator_of
@@ -152,19 +154,19 @@ def test_it_is_as_lenient_as_torchs_own():
 
 def test_each_group_keeps_its_messages_apart():
     me, world = rg.rank(), rg.as_process_group()
-    made = dist.new_group([1, 3])
+    made, larger = dist.new_group([1, 3]), dist.new_group([0, 1, 3])
     if me % 2 == 0:
         assert made == dist.GroupMember.NON_GROUP_MEMBER
         return
-    groups, numbers = [world, rg.as_process_group([1, 3]), made], torch.arange(3) * (me == 3)
+    groups, numbers = [world, rg.as_process_group([1, 3]), made, larger], torch.arange(4) * (me == 3)
     if me == 3:
-        works = [dist.isend(numbers[index], 1, groups[index]) for index in (0, 1, 2)]
+        works = [dist.isend(numbers[index], 1, groups[index]) for index in (0, 1, 2, 3)]
     else:
-        works = [dist.irecv(numbers[index], 3, groups[index]) for index in (2, 1, 0)]
+        works = [dist.irecv(numbers[index], 3, groups[index]) for index in (3, 2, 1, 0)]
     for work in works:
         work.wait()
     dist.all_reduce(numbers, group=made)
-    assert numbers.tolist() == [0, 2, 4]
+    assert numbers.tolist() == [0, 2, 4, 6]
     dist.destroy_process_group(made)
 
 
@@ -216,6 +218,17 @@ def test_an_error_in_a_work_that_is_dropped_becomes_a_warning():
     with pytest.warns(RuntimeWarning, match="disagree on value"):  # noqa: PT031
         dist.all_reduce(torch.ones(2 + rg.rank()), async_op=True)
         dist.barrier()
+
+
+@without_torchs_own
+def test_two_ranks_that_both_wait_for_a_send_are_told_so():
+    rg.as_process_group()
+    other = rg.rank() ^ 1
+    rg.send_recv(None, other, other)
+    job = current.job()
+    job.settings = dataclasses.replace(job.settings, timeout=0.3)
+    with pytest.raises(rg.Error, match="This is a deadlock"):
+        dist.send(torch.ones(1), other)
 
 
 def test_dtensor_on_a_mesh():

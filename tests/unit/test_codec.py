@@ -128,3 +128,12 @@ def test_a_local_record_that_the_receiver_lacks_is_named():
 
     with pytest.raises(TypeError, match=r"Local.*module level"):
         carried(Local(1, 2))
+
+
+@pytest.mark.parametrize(
+    "item",
+    [float("nan"), -float("inf"), -0.0, -(10**4299), 2**64, "\ud800", "null", "é", None],
+    ids=lambda item: ascii(item)[:9],
+)
+def test_a_dict_of_plain_items_arrives_the_same(item):
+    assert_same(carried({"item": item, "other": 1.0}, chunk=1000), {"item": item, "other": 1.0})

@@ -17,7 +17,8 @@ HOMES = {"torch.distributed": "torch", "horovod": "horovod", "mpi4py": "mpi", "i
 # From the bottom up. A folder may import from those on earlier lines.
 LAYERS = [
     ["_cache", "_errors"],
-    ["_concurrency", "_environment"],
+    ["_environment"],
+    ["_concurrency"],
     ["_launching", "_trace", "_transport"],
     ["_control", "_values"],
     ["torch", "horovod", "mpi", "_layouts"],
