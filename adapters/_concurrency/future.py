@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from .._errors.call_site import Site
-from .._errors.wording import summarize
 
 T = TypeVar("T")
 
@@ -40,7 +39,7 @@ class Future(Generic[T]):
     def set_error(self, error: BaseException) -> None:
         self.error = error
         if site := self._site:
-            self._warning = weakref.finalize(self, _warn, summarize(error), site)
+            self._warning = weakref.finalize(self, _warn, f"{type(error).__name__}: {error}", site)
             if self._site is None:  # `ignore_error` was called just now, on another thread
                 self._warning.detach()
         self._finish()
