@@ -53,7 +53,9 @@ class CallQueue:
                     self._fail(call, error)
                 raise
         try:
-            return (work or self.start(call, operation)).wait()
+            work = work or self.start(call, operation)
+            self.ensure_worker()
+            return work.wait()
         except BaseException as error:
             if call in self._pending and not call.ended:  # interrupted, so the result would be lost
                 Watchdog(self.communicator, next((each for each in self.calls() if each.number), call)).give_up(error)

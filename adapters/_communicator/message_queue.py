@@ -39,15 +39,18 @@ class MessageQueue(CallQueue):
     def _run_inline(self, call: Call, operation: Runnable) -> Work[Any] | None:
         try:
             self._begin(call)
-            is_matched = self._await_match() is call
+            is_matched = self._await_match(once=True) is call
         finally:
             self._waiting.clear()
         if is_matched:
             self._communicate(call, operation)
             return None
-        # Another thread has made a call, which must not wait for this one. Its worker takes over both.
+        # The peer is not there yet. The worker goes on waiting, so that calls with other tags can be made meanwhile,
+        # by other threads or by a signal handler on this one.
         pending = PendingCall(call, operation)
         with self._shared.lock:
+            if not self._pending:
+                self._first_pending = call
             self._pending[call] = pending
             self._pending.move_to_end(call, last=False)
         return Work(pending.future, pending)
@@ -100,8 +103,11 @@ class MessageQueue(CallQueue):
         self._check_at = min(self._check_at, check_at) if self._waiting else check_at
         self._waiting[_tag(call)] = call
 
-    def _await_match(self) -> Call | None:
-        """Wait until the peer has matched one of the waiting calls. Returns None if a new call is made first."""
+    def _await_match(self, *, once: bool = False) -> Call | None:
+        """Wait until the peer has matched one of the waiting calls, and return that call.
+
+        Returns None if a new call is made first, or with `once`, if the first poll finds nothing.
+        """
         communicator, started = self.communicator, time.monotonic()
         matcher: Matcher = communicator.matcher  # type: ignore[assignment]
         poll = matcher.poll_sends if self._direction == "send" else matcher.poll_receives
@@ -116,7 +122,7 @@ class MessageQueue(CallQueue):
                 tag = poll(self._waiting.keys(), _LONGEST_POLL)
             if tag is not None:
                 return self._waiting[tag]
-            if len(self._pending) > len(self._seen):
+            if once or len(self._pending) > len(self._seen):
                 return None
 
     def _check(self, waited: float) -> float:

@@ -83,6 +83,17 @@ def test_a_handlers_exception_gets_through_a_wait(exists):
     assert_usable()
 
 
+@pytest.mark.ranks(4, restart=True, launchers=NATURAL)
+def test_a_handler_may_send_with_another_tag_while_a_send_waits():
+    other = rg.rank() ^ 1
+    rg.send_recv(None, other, other)
+    if rg.rank() % 2:
+        with alarm(lambda *_: rg.send("stop", other, tag=1), 0.2):
+            rg.send("data", other)
+    else:
+        assert [rg.recv(other, tag=1), rg.recv(other)] == ["stop", "data"]
+
+
 class SlowToPickle:
     def __reduce__(self):
         time.sleep(60)

@@ -94,7 +94,7 @@ def test_asking_ten_thousand_times_makes_one_native_group():
         assert made == [(1, 2)]
 
 
-@pytest.mark.ranks(4, launchers=NATURAL)
+@pytest.mark.ranks(4, launchers=NATURAL, restart=True)
 def test_threads_do_not_grow_with_pending_calls_or_tags():
     other, tags = rg.rank() ^ 1, range(200)
     rg.send_recv(None, other, other)
