@@ -3,17 +3,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH := torch==2.13.0
+OLDEST := $(abspath $(VENV))-oldest
+ON_OLDEST := tests/unit/test_store.py tests/backends/test_torch.py \
+	$(patsubst %,tests/conformance/test_%.py,groups messages moves process_group reductions values)
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test soak bench lint open-mpi horovod clean
+.PHONY: demo test test-oldest soak bench lint open-mpi horovod clean
 
 demo: $(VENV)/.demo
 	OMP_NUM_THREADS=1 torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
 		--nproc-per-node 4 examples/group_all_reduce.py
 
-test: lint horovod
+test: lint horovod $(if $(ARGS),,test-oldest)
 	pytest -q $(ARGS)
+
+test-oldest: $(OLDEST)/.test
+	$(OLDEST)/bin/python -m pytest -q --launchers python,torchrun $(ON_OLDEST)
 
 soak: horovod
 	pytest -m soak --capture=no -v $(ARGS)
@@ -45,5 +51,9 @@ $(VENV)/.bench: $(VENV)/.test
 	$(VENV)/bin/python -m pip install --quiet $(TORCH) --editable '.[bench]'
 	touch $@
 
+$(OLDEST)/.test: pyproject.toml scripts/install-oldest.sh
+	PYTHON=$(PYTHON) sh scripts/install-oldest.sh $(OLDEST)
+	touch $@
+
 clean:
-	rm -rf $(VENV) .tox build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(OLDEST) .tox build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache

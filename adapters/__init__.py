@@ -18,7 +18,18 @@ from ._api.collectives import (
 )
 from ._api.group import Group
 from ._api.layout import Layout
-from ._api.lifecycle import backend, device, dump_trace, init, is_initialized, local_rank, rank, shutdown, world_size
+from ._api.lifecycle import (
+    backend,
+    device,
+    dump_trace,
+    init,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    shutdown,
+    world_size,
+)
 from ._api.mesh import Mesh
 from ._api.point_to_point import recv, send, send_recv
 from ._api.process_group import as_process_group
@@ -72,6 +83,7 @@ __all__ = [
     "init",
     "is_initialized",
     "local_rank",
+    "local_size",
     "rank",
     "recv",
     "redistribute",

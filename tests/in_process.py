@@ -24,7 +24,7 @@ from rankgroup.torch import store
 
 _here = threading.local()
 _REDUCTIONS = {"sum": torch.sum, "prod": torch.prod, "min": torch.amin, "max": torch.amax}
-_READS = {"check", "wait", "multi_get", "list_keys"}
+_READS = {"check", "wait", "multi_get"}
 
 
 class Post:
@@ -151,6 +151,9 @@ class Memory:
         self.set(key, str(int(self._values.get(key, 0)) + amount))
         return int(self._values[key])
 
+    def append(self, key, value):
+        self.set(key, self._values.get(key, "") + value)
+
     def compare_set(self, key, expected, desired):
         if self._values.get(key, "") == expected:
             self.set(key, desired)
@@ -168,9 +171,6 @@ class Memory:
 
     def delete_key(self, key):
         return self._values.pop(key, None) is not None
-
-    def list_keys(self):
-        return list(self._values)
 
 
 class CountingStore:
@@ -206,7 +206,7 @@ def run(size, program):
 
         try:
             with count("init"):
-                _here.job = startup.join("torch", Settings())
+                _here.job = startup.join("torch", Launch("torchrun", _here.rank, size), Settings())
             program(count)
         except BaseException:
             barrier.abort()
@@ -218,7 +218,6 @@ def run(size, program):
         return functools.partial(CountingStore, memory, _here.tally)
 
     replacements = {
-        "detect": lambda: Launch("torchrun", _here.rank, size),
         "_open_bootstrap": functools.partial(CountingBootstrap, [b""] * size, threading.Barrier(size, timeout=600)),
         "store": SimpleNamespace(serve=lambda **_: SimpleNamespace(port=0), connect=None, LOOPBACK=store.LOOPBACK),
         "partial": connector,

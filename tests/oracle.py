@@ -21,7 +21,7 @@ INTEGERS = [torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, to
 HALVES = [torch.float16, torch.bfloat16]
 FLOATS = [*HALVES, torch.float32, torch.float64]
 COMPLEX = [torch.complex64, torch.complex128]
-FLOAT8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz, torch.float8_e8m0fnu]
+FLOAT8 = [getattr(torch, name) for name in dir(torch) if name.startswith("float8_")]  # newer versions have more
 DTYPES = [torch.bool, *INTEGERS, *FLOATS, *COMPLEX, *FLOAT8]
 
 # This many elements of any dtype are too many to be sent with the handshake.

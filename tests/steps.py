@@ -83,11 +83,11 @@ def start(step, me):
     return check
 
 
-def run_steps(steps):
+def run_steps(steps, limits=tiny_limits):
     """Results are waited for last to first, and every group is freed at the end."""
     me, checks = rg.rank(), []
     steps = [Step(*step) for step in steps]
-    with tiny_limits():
+    with limits():
         for step in steps:
             if me == step.slow:
                 time.sleep(0.08)  # long enough for the others to turn to the store

@@ -37,6 +37,16 @@ class Group:
         """Every rank, in order."""
         return cls(None)
 
+    @classmethod
+    def local(cls) -> Group:
+        """The ranks on this process's host, in order of local rank."""
+        return cls(current.job().topology.local("Group.local()"))
+
+    @classmethod
+    def cross(cls) -> Group:
+        """The ranks with this process's local rank: one from each host that has it, in ascending order."""
+        return cls(current.job().topology.cross("Group.cross()"))
+
     @property
     def ranks(self) -> tuple[int, ...]:
         """The world ranks. A rank's position here is its rank in the group."""

@@ -8,9 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from .._concurrency.waiting import Timeout
 from .._runtime import backend_choice, current
+from .._runtime.manual_launch import ManualLaunch
 from .._runtime.settings import Settings
 from .group import GroupLike
 
@@ -23,6 +25,9 @@ def init(
     checks: bool = True,
     allow_pickle: bool = True,
     job_ranks: Iterable[int] | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    address: str | dist.Store | None = None,
 ) -> None:
     """Join the job. Every rank calls it; a second call with the same arguments, or none, does nothing.
 
@@ -35,14 +40,19 @@ def init(
         checks: False skips mismatch detection where that saves a message.
         allow_pickle: False refuses, in both directions, objects that would need a pickle.
         job_ranks: Each rank's id in a larger job, from which groups get their names.
+        rank: With `world_size` and `address`, starts a job that has no launcher, on the torch backend. The three
+            go together, and override the environment.
+        world_size: The number of processes that call `init`.
+        address: "host:port", where rank 0 listens while the job starts, or a torch `Store` that all ranks share.
 
     Raises:
         BackendUnavailableError: The backend is missing or does not fit the launcher.
-        MismatchError: The ranks disagree on `groups`, `checks` or `job_ranks`.
+        MismatchError: The ranks disagree on `groups`, `checks`, `job_ranks` or `world_size`.
         AlreadyInitializedError: It is running, with other arguments.
     """
-    settings = Settings.read(groups, timeout, checks, allow_pickle, job_ranks)
-    current.start(backend_choice.requested(backend), settings, explicit=backend is not None)
+    manual = ManualLaunch.read(rank, world_size, address)
+    settings = Settings.read(groups, timeout, checks, allow_pickle, job_ranks, manual)
+    current.start(backend_choice.requested(backend, manual), settings, explicit=backend is not None)
 
 
 def shutdown() -> None:
@@ -72,7 +82,12 @@ def world_size() -> int:
 
 def local_rank() -> int:
     """This process's number among those on its host."""
-    return current.job().local_rank
+    return current.job().topology.local_rank
+
+
+def local_size() -> int:
+    """The number of ranks on this process's host."""
+    return len(current.job().topology.local("local_size()"))
 
 
 def backend() -> str:

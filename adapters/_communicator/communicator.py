@@ -62,6 +62,7 @@ class Communicator:
         self.connecting = threading.Lock()
         self.generation: str | None = None  # the random id of the connection; set just before it is created
         self.connection: Connection | None = None
+        self.rendezvous_keys: list[str] = []  # in the store, until `free`
 
         # How many calls of each sequence have begun and finished. The counts restart with each generation.
         self.begun: dict[str, int] = {}

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from .._concurrency.waiting import Ready
 from .._control.rendezvous import Rendezvous
 from .._control.store import Store
-from .._environment.descriptors import describe_shortage
+from .._environment import descriptors
 from .._transport.backend import Connection, GroupSpec
 from .._transport.interface import PointToPointTransport
 from .matching import Matcher, PeerMatcher, SelfMatcher
@@ -33,8 +33,8 @@ def connect(watchdog: Watchdog) -> Connection:
     """Creating a backend's group cannot be cancelled, so the members first make sure that all of them are present."""
     communicator, control = watchdog.communicator, watchdog.communicator.shared.control
     creator, members = communicator.creator, communicator.members
-    shortage = describe_shortage(creator.backend.descriptors_needed(len(members)))
-    rendezvous = Rendezvous(communicator.name, members, control.rank, shortage)
+    shortage = descriptors.make_room(creator.backend.descriptors_needed(len(members)), "a new group")
+    rendezvous = Rendezvous(communicator.name, members, control.rank, metadata=shortage)
 
     def spec() -> GroupSpec:
         has_native = not (communicator.id.context or creator.backend is not control.backend)
@@ -42,7 +42,7 @@ def connect(watchdog: Watchdog) -> Connection:
 
     def advance(store: Store) -> bool:
         is_complete = rendezvous.advance(store)
-        if is_complete and rendezvous.is_leader and not rendezvous.problems:
+        if is_complete and rendezvous.is_leader and not rendezvous.metadata:
             creator.add_to_queues(store, "create", spec())
         return is_complete
 
@@ -50,17 +50,18 @@ def connect(watchdog: Watchdog) -> Connection:
         try:
             watchdog.wait(control.client.until(advance))
         except BaseException:
-            if control.client.attempt(rendezvous.cancel) is False and not rendezvous.problems:
+            if control.client.attempt(rendezvous.cancel) is False and not rendezvous.metadata:
                 communicator.generation = rendezvous.key
                 creator.create(spec(), 0)  # too late to cancel: the peers would wait for this rank in the backend
             raise
         communicator.generation = watchdog.call.generation = rendezvous.key
-        if problems := rendezvous.problems:
-            raise watchdog.fail_because([*problems], "; ".join(f"rank {r} {text}" for r, text in problems.items()))
+        if shortages := rendezvous.metadata:
+            raise watchdog.fail_because([*shortages], "; ".join(f"rank {r} {text}" for r, text in shortages.items()))
         # On MPI and Horovod this only fetches the outcome: `add_to_queues` has set off the creation on each rank.
         created = creator.create(spec(), watchdog.call.timeout)
         _wait_for_backend(watchdog, created.wait)
         connection = created.result()
+    communicator.rendezvous_keys = rendezvous.own_keys()
     communicator.shared.retained[communicator.id] = communicator
     communicator.connection = connection
     return connection
@@ -85,6 +86,7 @@ def release(watchdog: Watchdog) -> None:
     communicator, control = watchdog.communicator, watchdog.communicator.shared.control
     assert communicator.connection is not None
     creator, spec = communicator.creator, communicator.connection.spec
+    own_keys = [*communicator.rendezvous_keys, *communicator.connection.store_keys]
 
     def queue_closing(store: Store) -> bool:
         creator.add_to_queues(store, "close", spec)
@@ -93,7 +95,7 @@ def release(watchdog: Watchdog) -> None:
     watchdog.peers_may_leave = True
     with watchdog.translating_errors():
         # Wait for all members first, so that none closes a connection from which a peer is still reading.
-        control.status.leave_group(spec.generation, len(spec.members), watchdog.wait)
+        control.status.leave_group(spec.generation, len(spec.members), own_keys, watchdog.wait)
         if creator.backend.creates_in_order and control.rank == spec.members[0]:
             watchdog.wait(control.client.until(queue_closing))
         closed = creator.close(spec)

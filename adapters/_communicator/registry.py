@@ -14,7 +14,7 @@ from .._concurrency.waiting import polled
 from .._control.control_plane import ControlPlane
 from .._control.records import Departure, Report
 from .._control.status_store import StatusStore
-from .._control.store import StoreFactory
+from .._control.store import Store, StoreConnector
 from .._environment.exit_status import FailedExit
 from .._errors.call_site import main_thread_site
 from .._errors.wording import summarize
@@ -35,7 +35,7 @@ class Communicators:
     def __init__(
         self,
         backend: Backend,
-        connect: StoreFactory,
+        connector: StoreConnector[Store],
         status_class: type[StatusStore],
         group_name: Callable[[Sequence[int]], str],
         recorder: Recorder,
@@ -46,7 +46,7 @@ class Communicators:
         self._all: WeakValueDictionary[CommunicatorId, Communicator] = WeakValueDictionary()
         self._lock = threading.RLock()
         recorder.unfinished_calls = self._unfinished_calls
-        self._control = ControlPlane(backend, connect, status_class, self._report, recorder.dump_on_failure)
+        self._control = ControlPlane(backend, connector, status_class, self._report, recorder.dump_on_failure)
         self._shared = SharedState(self._control, recorder, local_rank, self._lock)
 
     def queue_for(self, call: Call) -> CallQueue:

@@ -11,7 +11,7 @@ from .._concurrency.future import Future
 from .._concurrency.thread_pool import JOIN_SECONDS
 from .._concurrency.waiting import Deadline
 from .records import Report
-from .store import Store, StoreFactory, peek
+from .store import Store, StoreConnector, peek
 from .store_client import StoreClient, listen
 
 # A timeout error may be raised at most 3 s late, so these must add up to less than that.
@@ -31,13 +31,13 @@ class Agent:
         self._listener: Future[None] | None = None
         self._is_stopping = False
 
-    def listen(self, connect: StoreFactory) -> None:
+    def listen(self, connector: StoreConnector[Store]) -> None:
         def step(store: Store) -> bool:
             store.wait([self._question])
             self._answer(store)
             return not self._is_stopping
 
-        self._listener = listen(connect, step)
+        self._listener = listen(connector, step)
 
     def answer_if_asked(self) -> None:
         if self._listener is None:

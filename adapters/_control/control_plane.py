@@ -9,7 +9,7 @@ from .agent import Agent
 from .creator import Creator, OrderedCreator
 from .records import Report
 from .status_store import StatusStore
-from .store import StoreFactory
+from .store import Store, StoreConnector
 from .store_client import StoreClient
 
 
@@ -17,17 +17,20 @@ class ControlPlane:
     def __init__(
         self,
         backend: Backend,
-        connect: StoreFactory,
+        connector: StoreConnector[Store],
         status_class: type[StatusStore],
         report: Callable[[], Report],
         dump_trace: Callable[[], None],
     ) -> None:
         self.backend = backend
         self.rank = backend.rank
-        self.client = StoreClient(connect)
+        self._connector = connector
+        self.client = StoreClient(connector)
         self.agent = Agent(self.client, backend.rank, report, dump_trace)
-        self.status = status_class(connect, self.client, self.agent, backend.rank, backend.size)
-        self._creator = OrderedCreator(backend, self.client, connect) if backend.creates_in_order else Creator(backend)
+        self.status = status_class(connector, self.client, self.agent, backend.rank, backend.size)
+        self._creator = (
+            OrderedCreator(backend, self.client, connector) if backend.creates_in_order else Creator(backend)
+        )
         self._fallback = Creator(backend.fallback) if backend.fallback else None
 
     def creator_for(self, members: Members, *, is_pair: bool) -> Creator:
@@ -52,3 +55,4 @@ class ControlPlane:
             self.status.disconnect(together)
             self.client.stop()
             self.backend.close()
+            self._connector.close()

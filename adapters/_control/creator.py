@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias
 from .._concurrency import thread_pool
 from .._concurrency.future import Future
 from .._transport.backend import Backend, Connection, GroupSpec
-from .store import Store, StoreFactory, dequeue, enqueue
+from .store import Store, StoreConnector, dequeue, enqueue
 from .store_client import StoreClient, listen
 
 Action: TypeAlias = Literal["create", "close"]
@@ -63,11 +63,11 @@ class OrderedCreator(Creator):
     all queues have them in the same order. Non-members can thus take part too, without their programs knowing.
     """
 
-    def __init__(self, backend: Backend, client: StoreClient, connect: StoreFactory) -> None:
+    def __init__(self, backend: Backend, client: StoreClient, connector: StoreConnector[Store]) -> None:
         super().__init__(backend)
         self._client = client
         self._outcomes: dict[tuple[Action, str], Future[Any]] = {}
-        self._listener = listen(connect, self._run_next_entry)
+        self._listener = listen(connector, self._run_next_entry)
 
     def add_to_queues(self, store: Store, action: Action, spec: GroupSpec) -> None:
         entry = json.dumps([action, *astuple(spec)])

@@ -19,15 +19,15 @@ class Rendezvous:
     deletes the invitation before it completes the rendezvous, so a stale invitation never leads to a completed one.
     """
 
-    def __init__(self, name: str, members: Sequence[int], rank: int, problem: str | None = None) -> None:
-        """`problem` says why this rank cannot go on afterwards, if it cannot."""
+    def __init__(self, name: str, members: Sequence[int], rank: int, metadata: str = "") -> None:
+        """Every member gets this rank's `metadata` with the decision, unless it is empty."""
         self._invitation = f"invitation/{name}"
         self._members = members
         self._rank = rank
-        self._problem = problem or ""
+        self._own_metadata = metadata
         self.is_leader = rank == members[0]
         self.key = ""  # once complete, it is unique to this rendezvous
-        self.problems: dict[int, str] = {}  # once complete, those of all members
+        self.metadata: dict[int, str] = {}  # by rank, once complete
 
     def advance(self, store: Store) -> bool:
         """Do whatever is possible without blocking. Returns whether the rendezvous is complete."""
@@ -44,7 +44,7 @@ class Rendezvous:
             return False
         store.delete_key(self._invitation)
         stated = zip(self._members, store.multi_get(keys), strict=True)
-        return self._decide(store, json.dumps([(rank, problem.decode()) for rank, problem in stated if problem]))
+        return self._decide(store, json.dumps([(rank, text.decode()) for rank, text in stated if text]))
 
     def cancel(self, store: Store) -> bool:
         """Returns False if it is too late, because the rendezvous is complete."""
@@ -56,9 +56,13 @@ class Rendezvous:
             return [self._members[0]]
         return [rank for rank in self._members if not store.check([self._key_of(rank)])]
 
+    def own_keys(self) -> list[str]:
+        """What this rank should delete once every member has seen the decision."""
+        return [self._key_of(self._rank), f"{self.key}/decision"]
+
     def _check_in(self, store: Store, key: str) -> None:
         self.key = key
-        store.set(self._key_of(self._rank), self._problem)
+        store.set(self._key_of(self._rank), self._own_metadata)
 
     def _key_of(self, rank: int) -> str:
         return f"{self.key}/present/{rank}"
@@ -69,5 +73,5 @@ class Rendezvous:
     def _read(self, decision: str | None) -> bool:
         if decision is None or decision == _CANCELLED:
             return False
-        self.problems = dict(json.loads(decision))
+        self.metadata = dict(json.loads(decision))
         return True

@@ -15,7 +15,7 @@ from typing import ClassVar
 from .._concurrency.waiting import Deadline, Ready, Wait
 from .agent import Agent
 from .records import Departure, Failure
-from .store import Store, StoreFactory, peek
+from .store import Store, StoreConnector, peek
 from .store_client import StoreClient, StoreLostError
 
 _SECONDS_BETWEEN_QUESTIONS = 5.0
@@ -34,7 +34,9 @@ class StatusStore(ABC):
     silence_message: ClassVar[tuple[str, str]]
     """What it means when a rank does not report, as a verb and the rest of the sentence."""
 
-    def __init__(self, connect: StoreFactory, client: StoreClient, agent: Agent, rank: int, size: int) -> None:
+    def __init__(
+        self, connector: StoreConnector[Store], client: StoreClient, agent: Agent, rank: int, size: int
+    ) -> None:
         self._client = client
         self._agent = agent
         self._rank = rank
@@ -59,18 +61,18 @@ class StatusStore(ABC):
         text = key and self._client.attempt(post)
         return json.loads(text) if text else failure
 
-    def leave_group(self, generation: str, size: int, wait: Wait) -> None:
-        """Wait until all members are done with a group. The last one to see that deletes the group's keys."""
+    def leave_group(self, generation: str, size: int, own_keys: Iterable[str], wait: Wait) -> None:
+        """Delete the keys that this rank wrote to create a group, and wait until all members are done with it."""
         counter = f"{generation}/left"
         has_counted = False
 
         def step(store: Store) -> bool:
             nonlocal has_counted
+            for key in () if has_counted else own_keys:
+                store.delete_key(key)
             count, has_counted = store.add(counter, 0 if has_counted else 1), True
-            if count >= size and store.add(counter, 1) == 2 * size:
-                for key in store.list_keys():
-                    if key.startswith(f"{generation}/"):
-                        store.delete_key(key)
+            if count >= size and store.add(counter, 1) == 2 * size:  # the last member to see it
+                store.delete_key(counter)
             return count >= size
 
         wait(self._client.until(step))
@@ -111,12 +113,14 @@ class OwnedStatusStore(StatusStore):
     lost_message = "rank 0, which holds the job's store, has failed or been killed"
     silence_message = ("does", "not answer (stopped, cut off, or in code that holds the GIL)")
 
-    def __init__(self, connect: StoreFactory, client: StoreClient, agent: Agent, rank: int, size: int) -> None:
-        super().__init__(connect, client, agent, rank, size)
+    def __init__(
+        self, connector: StoreConnector[Store], client: StoreClient, agent: Agent, rank: int, size: int
+    ) -> None:
+        super().__init__(connector, client, agent, rank, size)
         self._departures: dict[int, Departure] = {}
         self._posts_seen: dict[int, int] = {}
         client.start()  # now, since Python 3.12 starts no thread during exit
-        agent.listen(connect)
+        agent.listen(connector)
 
     def departures(self, ranks: Iterable[int]) -> dict[int, Departure]:
         asked = list(ranks)
@@ -194,10 +198,10 @@ class BorrowedStatusStore(StatusStore):
     lost_message = "the process that holds torch.distributed's store has gone"
     silence_message = ("is", "not in any rankgroup call (after rankgroup.init() a rank can also say where it is)")
 
-    def leave_group(self, generation: str, size: int, wait: Wait) -> None:
+    def leave_group(self, generation: str, size: int, own_keys: Iterable[str], wait: Wait) -> None:
         # The store's host may destroy its world, and the store with it, as soon as it has seen that all are done.
         with contextlib.suppress(StoreLostError):
-            super().leave_group(generation, size, wait)
+            super().leave_group(generation, size, own_keys, wait)
 
     def departures(self, ranks: Iterable[int]) -> dict[int, Departure]:
         return {}

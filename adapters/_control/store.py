@@ -2,28 +2,49 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from typing import Generic, Protocol, TypeVar
 
 
 class Store(Protocol):
-    """The part of torch's stores that we use. A store borrowed from the program may lack the queues."""
+    """The part of torch's stores that we use. Every supported version of torch has it."""
 
     def set(self, key: str, value: str, /) -> None: ...
     def add(self, key: str, amount: int, /) -> int: ...
+    def append(self, key: str, value: str, /) -> None: ...
     def compare_set(self, key: str, expected: str, desired: str, /) -> bytes: ...
     def check(self, keys: list[str], /) -> bool: ...
     def wait(self, keys: list[str], /) -> None: ...
     def multi_get(self, keys: list[str], /) -> list[bytes]: ...
     def delete_key(self, key: str, /) -> bool: ...
-    def list_keys(self) -> list[str]: ...
-    def queue_push(self, key: str, value: str, /) -> None: ...
-    def queue_len(self, key: str, /) -> int: ...
-    def queue_pop(self, key: str, block: bool, /) -> bytes: ...
 
 
-StoreFactory: TypeAlias = Callable[[], Store]
-"""Opens a new client. A blocking read holds its client, so each thread that blocks needs its own."""
+S = TypeVar("S", bound=Store, covariant=True)
+
+
+class StoreConnector(Generic[S]):
+    """Opens connections to one store. Each costs the store's host a file descriptor, so most users share one."""
+
+    def __init__(self, connect: Callable[[], S]) -> None:
+        self._connect = connect
+        self._shared: S | None = None
+        self._lock = threading.Lock()
+
+    def shared(self) -> S:
+        """For requests that never wait for a key."""
+        with self._lock:
+            if self._shared is None:
+                self._shared = self._connect()
+            return self._shared
+
+    def dedicated(self) -> S:
+        """For a user that waits for keys, since that blocks the connection."""
+        return self._connect()
+
+    def close(self) -> None:
+        self._shared = None
+
 
 _UNSET = "\x00"
 
@@ -35,15 +56,19 @@ def peek(store: Store, key: str) -> str | None:
     return None if value == _UNSET else value
 
 
-def enqueue(store: Store, queue: str, text: str) -> None:
-    store.queue_push(queue, text)
+def enqueue(store: Store, queue: str, line: str) -> None:
+    """A queue is one key with a line for each entry, so that adding an entry is a single step."""
+    store.append(queue, f"{line}\n")
     store.set(f"{queue}/wake", "1")
 
 
-def dequeue(store: Store, queue: str) -> bytes:
+def dequeue(store: Store, queue: str) -> str:
     """Wait for the next entry, as the queue's only reader."""
-    # A blocking pop would leak: TCPStore's server remembers each one that had to wait, until the client disconnects.
-    while not store.queue_len(queue):
-        store.wait([f"{queue}/wake"])
-        store.delete_key(f"{queue}/wake")
-    return store.queue_pop(queue, False)
+    while True:
+        if entries := peek(store, queue):
+            first, _, rest = entries.partition("\n")
+            if store.compare_set(queue, entries, rest).decode() == rest:  # otherwise one was added meanwhile
+                return first
+        else:
+            store.wait([f"{queue}/wake"])
+            store.delete_key(f"{queue}/wake")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from .._concurrency import thread_pool
 from .._concurrency.future import Future
 from .._concurrency.waiting import Ready, polled
-from .store import Store, StoreFactory
+from .store import Store, StoreConnector
 
 T = TypeVar("T")
 
@@ -25,8 +25,8 @@ class StoreLostError(Exception):
 class StoreClient:
     """Runs requests, which are functions of the store, one after another on its own thread."""
 
-    def __init__(self, connect: StoreFactory) -> None:
-        self._connect = connect
+    def __init__(self, connector: StoreConnector[Store]) -> None:
+        self._connector = connector
         self._requests: SimpleQueue[tuple[Callable[[Store], Any], Future[Any]] | None] = SimpleQueue()
         self._thread: Future[None] | None = None
         self._starting = threading.RLock()
@@ -75,15 +75,13 @@ class StoreClient:
         return future
 
     def _serve(self) -> None:
-        store: Store | None = None
         while item := self._requests.get():
             request, future = item
             self._busy_since = time.monotonic()
             try:
                 if self.lost:
                     raise StoreLostError(self.lost)
-                store = store or self._connect()
-                future.set_result(request(store))
+                future.set_result(request(self._connector.shared()))
             except (RuntimeError, OSError) as error:  # what torch's stores raise
                 self.lost = str(error).partition("\n")[0] or type(error).__name__
                 future.set_error(StoreLostError(self.lost))
@@ -92,7 +90,7 @@ class StoreClient:
             self._busy_since = None
 
 
-def listen(connect: StoreFactory, step: Callable[[Store], bool]) -> Future[None]:
+def listen(connector: StoreConnector[Store], step: Callable[[Store], bool]) -> Future[None]:
     """Repeat a step that blocks on the store, until it returns False or the store is lost.
 
     Before exit, wake the step and wait for the future: a thread that is still inside the store aborts the process.
@@ -100,7 +98,7 @@ def listen(connect: StoreFactory, step: Callable[[Store], bool]) -> Future[None]
 
     def repeat() -> None:
         try:
-            store = connect()
+            store = connector.dedicated()
             while True:
                 try:
                     if not step(store):

@@ -1,23 +1,33 @@
-"""Checking for free file descriptors, since Gloo hangs or aborts if it runs out while it connects."""
+"""Making room for file descriptors, since Gloo and torch's store hang or abort if they run out."""
 
 from __future__ import annotations
 
-import contextlib
 import os
+import resource
 
 from .signals import reraise_if_from_handler
 
+_LEFT_FOR_THE_PROGRAM = 256
 
-def describe_shortage(needed: int) -> str | None:
-    """None if this process can open that many more descriptors."""
-    with contextlib.ExitStack() as opened:
-        try:
-            for _ in range(needed):
-                opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
-        except OSError as error:
-            reraise_if_from_handler(error)
-            return (
-                f"cannot open the {needed} file descriptors that a new group needs ({error.strerror}); "
-                "raise `ulimit -n`, or free groups that are no longer used"
-            )
-    return None
+
+def make_room(needed: int, purpose: str) -> str:
+    """Raise the soft limit if that many more descriptors would come close to it.
+
+    Returns "" if they can be opened, and otherwise the reason, to follow "rank N".
+    """
+    if needed == 0:
+        return ""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        total = needed + len(os.listdir("/proc/self/fd"))
+    except OSError as error:  # none is free for the listing
+        reraise_if_from_handler(error)
+        total = needed + soft
+    if total + _LEFT_FOR_THE_PROGRAM > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * total + _LEFT_FOR_THE_PROGRAM, hard), hard))
+    if total <= hard:
+        return ""
+    return (
+        f"cannot open the {needed} file descriptors that {purpose} needs: it has {total - needed} open, and its hard "
+        f"limit is {hard}; raise `ulimit -n`, or close files and free groups that are no longer used"
+    )

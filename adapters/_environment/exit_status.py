@@ -7,9 +7,15 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
 from .._errors.call_site import Site, site_of
+from .child_process import ChildProcess
+
+_EXITS_AFTER_TARGET = os.path.join("multiprocessing", "spawn.py")
+
+_child: ChildProcess | None = None
 
 
 class FailedExit(SystemExit):
@@ -27,6 +33,8 @@ class FailedExit(SystemExit):
 
 def failure() -> BaseException | None:
     """The uncaught exception that is ending this process, or the `sys.exit` with a status other than 0."""
+    if _child is not None and (in_target := _child.failure()):
+        return in_target
     error: BaseException | None = getattr(sys, "last_value", None)
     trace = getattr(sys, "last_traceback", None)
     # pytest and interactive prompts record exceptions there too, and carry on.
@@ -58,6 +66,13 @@ def watch_sys_exit() -> None:
             original(status)
         leaving = FailedExit(status)
         leaving.site = site_of(sys._getframe())
+        if _child is not None and not leaving.site.file.endswith(_EXITS_AFTER_TARGET):
+            _child.last_exit = leaving
         raise leaving
 
     sys.exit = watched
+
+
+def watch_multiprocessing(at_exit: Callable[[], None]) -> None:
+    global _child
+    _child = ChildProcess.watch(at_exit)

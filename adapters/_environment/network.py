@@ -9,7 +9,6 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
-from .launcher import Launch
 from .signals import reraise_if_from_handler
 
 _TO_CONNECT = 5.0
@@ -23,10 +22,8 @@ def host_identity() -> str:
     return " ".join(parts)
 
 
-def own_addresses(launch: Launch, size: int) -> list[str]:
-    """Addresses at which other hosts may reach this one, best first. Called on rank 0 of a world of `size` ranks."""
-    variable = {"torchrun": "MASTER_ADDR", "horovodrun": "HOROVOD_HOSTNAME"}.get(launch.launcher, "")
-    known = os.environ.get(variable) if (launch.rank, launch.size) == (0, size) else None
+def own_addresses(known: str | None) -> list[str]:
+    """Addresses at which other hosts may reach this one, best first. `known` is one that the user has given."""
     outward = [address for address in _interfaces() if not _is_loopback(address)]
     return list(dict.fromkeys(filter(None, [known, socket.gethostname(), *outward])))
 
@@ -50,6 +47,11 @@ def find_route(names: Sequence[str], port: int) -> tuple[str, str] | None:
 def has_outward_name() -> bool:
     """Whether this host's name resolves to a non-loopback address. On Debian it often does not."""
     return not all(map(_is_loopback, _resolve(socket.gethostname())[:1]))
+
+
+def names_loopback(host: str) -> bool:
+    """The name is not resolved: Debian maps a host's own name to loopback, though others reach it by that name."""
+    return host.lower() in ("localhost", "127.0.0.1", "::1")
 
 
 def interface_of(address: str) -> str | None:

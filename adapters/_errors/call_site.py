@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import warnings
 from types import FrameType
 
 import msgspec
@@ -22,6 +23,11 @@ class Site(msgspec.Struct, frozen=True):
 
 def main_thread_site() -> Site:
     return site_of(sys._current_frames().get(threading.main_thread().ident or 0))
+
+
+def warn_user(message: str) -> None:
+    site = site_of(sys._getframe())
+    warnings.warn_explicit(message, UserWarning, site.file, site.line)
 
 
 def site_of(frame: FrameType | None) -> Site:

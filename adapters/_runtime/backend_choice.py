@@ -7,26 +7,31 @@ import os
 import sys
 
 from .._concurrency.waiting import Wait
-from .._environment.launcher import Launch, descends_from_horovodrun
+from .._environment.launcher import Launch, descends_from_horovodrun, is_srun_without_pmi
 from .._errors.classes import BackendUnavailableError
 from .._errors.hints import GET_HOROVOD, GET_MPI4PY, GET_OPEN_MPI
 from ..torch.backend import running_world
+from .manual_launch import ManualLaunch
 
 _NAMES = ("torch", "horovod", "mpi", "single")
-_MPI_LAUNCHERS = ("mpirun", "srun")
 
 
-def requested(argument: object) -> str | None:
+def requested(argument: object, manual: ManualLaunch | None) -> str | None:
     """The backend that the argument or the environment asks for."""
     source, name = "backend", argument
-    if name is None:
+    if name is None and manual is None:
         source, name = "RANKGROUP_BACKEND", os.environ.get("RANKGROUP_BACKEND", "").strip() or None
     if name is None:
-        return None
+        return "torch" if manual else None
     cleaned = name.strip().lower() if isinstance(name, str) else None
     if cleaned not in _NAMES:
         hint = " The torch backend picks Gloo or NCCL for each tensor." if cleaned in ("gloo", "nccl") else ""
         raise BackendUnavailableError(f"init: {source} must be one of {', '.join(_NAMES)}; got {name!r}.{hint}")
+    if manual and cleaned != "torch" and (cleaned, manual.world_size) != ("single", 1):
+        raise BackendUnavailableError(
+            f"init: rank, world_size and address start a job on the torch backend, not on {cleaned}. "
+            "Leave the backend out, or leave these three out and use a launcher."
+        )
     return cleaned
 
 
@@ -35,10 +40,12 @@ def choose(launch: Launch, wait: Wait) -> str:
     for name in ("torch", "horovod"):
         if is_running(name):
             return name
-    if launch.launcher not in _MPI_LAUNCHERS:
+    if not launch.is_for_mpi:
         return {"torchrun": "torch", "horovodrun": "horovod", "python": "single"}[launch.launcher]
     if _started_by_horovodrun(launch, wait):
         return "horovod"
+    if launch.size > 1 and is_srun_without_pmi(launch) and os.environ.get("MASTER_ADDR"):
+        return "torch"
     return "mpi" if is_installed("mpi4py") else "torch"
 
 
@@ -58,10 +65,10 @@ def is_installed(package: str) -> bool:
 def check_fit(name: str, launch: Launch) -> None:
     """Refuse a backend that is not installed, or under which each process would run as a job of one."""
     if launch.size > 1 and not (name == "torch" and is_running(name)):
-        command = f"-np {launch.size} python ..."
+        command = f"-np {launch.size if launch.tells_size else 'N'} python ..."
         if name == "single":
             _refuse(name, launch, "Leave the backend out, or start one process with plain python")
-        if name == "mpi" and launch.launcher not in _MPI_LAUNCHERS:
+        if name == "mpi" and not launch.is_for_mpi:
             _refuse(name, launch, f"Start it with `mpirun {command}`, or leave the backend out")
         if name == "horovod" and launch.launcher == "torchrun":
             _refuse(name, launch, f"Start it with `horovodrun {command}`, or pass backend='torch'")
@@ -71,11 +78,36 @@ def check_fit(name: str, launch: Launch) -> None:
         _require("horovod", name, GET_HOROVOD)
 
 
+def check_running_world(launch: Launch) -> None:
+    """`rank` and `world_size` must describe the world that the program has started, if it has started one."""
+    if (world := running_world()) is not None and (world.rank(), world.size()) != (launch.rank, launch.size):
+        raise ValueError(
+            f"init: got rank={launch.rank} and world_size={launch.size}, but torch.distributed is already running, "
+            f"with rank {world.rank()} of {world.size()}. Leave rank, world_size and address out to use that world."
+        )
+
+
 def torch_bootstraps_through_mpi(launch: Launch) -> bool:
-    if launch.launcher not in _MPI_LAUNCHERS or launch.size == 1 or os.environ.get("MASTER_ADDR"):
+    if not launch.tells_size:
+        if launch.size > 1:
+            _require("mpi4py", "torch", f"{GET_MPI4PY} (or set WORLD_SIZE, and MASTER_ADDR to rank 0's host)")
+        return is_installed("mpi4py")
+    if not launch.is_for_mpi or launch.size == 1 or os.environ.get("MASTER_ADDR"):
         return False
     _require("mpi4py", "torch", f"{GET_MPI4PY} (or set MASTER_ADDR to rank 0's host)")
     return True
+
+
+def check_size(name: str, launch: Launch, found: int) -> None:
+    """Refuse to go on if the backend sees another job than the launcher has started."""
+    if found == launch.size or (found > launch.size and not launch.tells_size):
+        return
+    hint = "Use the launcher of the MPI that mpi4py and Horovod were built with"
+    if is_srun_without_pmi(launch):
+        hint = "Pass --mpi=pmix to srun, or set MASTER_ADDR to rank 0's host and use the torch backend"
+    raise BackendUnavailableError(
+        f"init: {launch.launcher} started {_count(launch)} processes, but the {name} backend finds {found}. {hint}."
+    )
 
 
 def unloadable(name: str, error: Exception) -> BackendUnavailableError:
@@ -84,7 +116,7 @@ def unloadable(name: str, error: Exception) -> BackendUnavailableError:
 
 
 def _started_by_horovodrun(launch: Launch, wait: Wait) -> bool:
-    if launch.launcher != "mpirun" or not is_installed("horovod"):
+    if launch.launcher != "mpirun" or not launch.tells_size or not is_installed("horovod"):
         return False
     mine = descends_from_horovodrun()
     if launch.size == 1 or launch.local_size == launch.size:
@@ -108,8 +140,12 @@ def _require(package: str, name: str, hint: str) -> None:
         raise BackendUnavailableError(f"init: here the {name} backend needs {package}, which is missing. Run: {hint}")
 
 
+def _count(launch: Launch) -> str:
+    return str(launch.size) if launch.tells_size else f"{launch.size} or more"
+
+
 def _refuse(name: str, launch: Launch, hint: str) -> None:
     raise BackendUnavailableError(
         f"init: the {name} backend cannot work under {launch.launcher}: "
-        f"its {launch.size} processes would each run as a job of one. {hint}."
+        f"its {_count(launch)} processes would each run as a job of one. {hint}."
     )

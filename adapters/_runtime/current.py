@@ -12,19 +12,28 @@ import weakref
 from types import TracebackType
 
 from .._control.status_store import BorrowedStatusStore
+from .._control.store import StoreConnector
 from .._environment import exit_status
 from .._environment.launcher import detect
 from .._errors.classes import AlreadyInitializedError, Error, NotInitializedError
-from ..torch.backend import TorchBackend, connect_to_running_world, running_world, world_identity
-from . import startup
+from ..torch.backend import (
+    TorchBackend,
+    connect_to_running_world,
+    running_world,
+    running_world_is_on_loopback,
+    world_identity,
+)
+from . import running_alone, startup
 from .job import Job
 from .settings import Settings
+from .topology import Topology
 
 
 class _Process:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.joined: Job | None = None
+        self.found_no_peers = False  # `init` chose to run alone, and has not yet warned of a larger world
         self.departed: Job | None = None  # `shutdown` was called during an exception; it is closed later
         self.alone: Job | None = None  # for calls without `init` in a process that no launcher started
         # Closes the job on torch's world when that world is destroyed. Our groups would otherwise keep its store alive.
@@ -51,6 +60,8 @@ def established() -> Job | None:
 
 def job() -> Job:
     if found := _process.joined or _job_on_torch_world():
+        if _process.found_no_peers:
+            _warn_if_world_has_started()
         return found
     launch = detect()
     if launch.launcher != "python":
@@ -68,6 +79,8 @@ def job() -> Job:
 def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
     """`explicit` means that the backend is an argument of `init`, and not from the environment."""
     with _process.lock:
+        if settings.manual:
+            _forget_parents_job()
         if running := _process.joined:
             same_backend = not explicit or backend == running.backend.name
             if not (same_backend and settings == running.settings) and (explicit or settings != Settings()):
@@ -75,19 +88,27 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
                     f"init: rankgroup is already running on {running.backend.name} with {running.settings}. "
                     "Call shutdown() before an init with other arguments."
                 )
+            if _process.found_no_peers:
+                _warn_if_world_has_started()
             return
         stop()
         if _process.alone:
             _process.alone.process_groups.clear()
         if _process.owner is None:
             _install_hooks()
+        if _process.owner != os.getpid():
+            exit_status.watch_multiprocessing(_at_exit)
         _process.owner = os.getpid()
+        launch, has_world = startup.launch_of(settings), running_world() is not None
         try:
-            _process.joined = startup.join(backend, settings)
+            _process.joined = startup.join(backend, launch, settings)
         finally:
             # Handlers run last to first, and this one must come before those that Horovod has just added.
             atexit.unregister(_at_exit)
             atexit.register(_at_exit)
+        if _process.joined.size == 1 and not (backend == "single" or has_world or settings.manual):
+            _process.found_no_peers = _process.joined.backend.name != "torch"  # which would own the world itself
+            running_alone.warn_after_init(launch)
 
 
 def stop(failure: BaseException | None = None) -> None:
@@ -98,6 +119,7 @@ def stop(failure: BaseException | None = None) -> None:
                 leaving.close(failure)
             finally:
                 _process.joined = _process.departed = None
+                _process.found_no_peers = False
 
 
 def leave(propagating: BaseException | None) -> None:
@@ -114,6 +136,26 @@ def leave(propagating: BaseException | None) -> None:
             stop()
 
 
+def _warn_if_world_has_started() -> None:
+    if _process.joined and (world := running_world()) is not None and world.size() > 1:
+        _process.found_no_peers = False
+        running_alone.warn_of_later_world(world.size())
+
+
+def _forget_parents_job() -> None:
+    """A forked child may start a job of its own, unless it has inherited a backend that it cannot stop."""
+    inherited = _process.joined or _process.departed or _job_on_torch_world()
+    if inherited is None or not inherited.is_forked:
+        return
+    if inherited.backend.name != "single":
+        raise AlreadyInitializedError(
+            f"init: this process was forked from a rank that runs on {inherited.backend.name}, so it cannot start "
+            "another job. Use the 'spawn' start method."
+        )
+    _process.joined = _process.departed = None
+    _process.found_no_peers = False
+
+
 def _job_on_torch_world() -> Job | None:
     with _process.lock:
         departed = _process.departed and _process.departed.backend
@@ -124,10 +166,12 @@ def _job_on_torch_world() -> Job | None:
             _process.finalizer()  # the world is destroyed, but the program still refers to it
         if world is None:
             return None
-        settings, launch = Settings(), detect()
-        backend = TorchBackend(world.rank(), world.size(), connect_to_running_world, settings.timeout)
-        local_rank = launch.local_rank if launch.local_rank is not None and launch.size > 1 else backend.rank
-        borrowing = Job(backend, connect_to_running_world, BorrowedStatusStore, settings, local_rank, world_identity())
+        settings, connector = Settings(), StoreConnector(connect_to_running_world)
+        backend = TorchBackend(world.rank(), world.size(), connector, settings.timeout)
+        topology = Topology.inferred(
+            detect(), backend.rank, backend.size, is_on_loopback=running_world_is_on_loopback()
+        )
+        borrowing = Job(backend, connector, BorrowedStatusStore, settings, topology, world_identity())
         _process.finalizer = weakref.finalize(world, _close_at_exit, borrowing)
         return borrowing
 

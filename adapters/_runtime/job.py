@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import sys
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from os import getpid
@@ -21,9 +20,9 @@ from .._communicator.recorder import Recorder
 from .._communicator.registry import Communicators
 from .._communicator.signature import Fields, new_signature, signatures
 from .._concurrency import thread_pool
-from .._control import store
 from .._control.status_store import StatusStore
-from .._errors.call_site import site_of
+from .._control.store import Store, StoreConnector
+from .._errors.call_site import site_of, warn_user
 from .._errors.classes import InvalidGroupError, NotInitializedError, UndeclaredGroupError
 from .._errors.wording import show_group
 from .._transport import devices
@@ -31,16 +30,17 @@ from .._transport.backend import Backend, Members
 from ..torch.registry import Registry
 from .ranks import check_range
 from .settings import Settings
+from .topology import Topology
 
 
 class Job:
     def __init__(
         self,
         backend: Backend,
-        connect: store.StoreFactory,
+        connector: StoreConnector[Store],
         status_class: type[StatusStore],
         settings: Settings,
-        local_rank: int,
+        topology: Topology,
         identity: str,
     ) -> None:
         """`identity` is the same on all ranks, and tells their traces from those of other jobs."""
@@ -48,19 +48,21 @@ class Job:
         self.settings = settings
         self.rank = backend.rank
         self.size = backend.size
-        self.local_rank = local_rank
+        self.topology = topology
         self.world: Members = tuple(range(self.size))
         self._world_group = resolve(self.world, "", self.rank)
         self.declared = settings.groups if backend.fixed_groups is None else tuple(backend.fixed_groups)
         recorder = Recorder(identity, backend.name, self.rank, settings.job_ranks or self.world)
-        self.communicators = Communicators(backend, connect, status_class, settings.name, recorder, local_rank)
+        self.communicators = Communicators(
+            backend, connector, status_class, settings.name, recorder, topology.local_rank
+        )
         self.process_groups = Registry(self.rank, self.world, settings.name)
         self.hosted_store: object = None  # on rank 0, keeps the store's server alive
         self._pid = getpid()
 
     @cached_property
     def device(self) -> torch.device:
-        return devices.by_local_rank(self.local_rank)
+        return devices.by_local_rank(self.topology.local_rank)
 
     @property
     def is_forked(self) -> bool:
@@ -81,8 +83,7 @@ class Job:
                 self.require_declared(group.id.members)
             if self.backend.subgroup_warning and group.position is not None:
                 warning, self.backend.subgroup_warning = self.backend.subgroup_warning, None
-                site = site_of(sys._getframe())
-                warnings.warn_explicit(warning, UserWarning, site.file, site.line)
+                warn_user(warning)
         return group
 
     def resolve_as_member(self, ranks: tuple[int, ...], what: str) -> Members:

@@ -12,6 +12,7 @@ from .._errors.classes import InvalidGroupError, MismatchError
 from .._errors.wording import name_ranks
 from .._transport.backend import Members
 from .._values.scalars import read_flag
+from .manual_launch import ManualLaunch
 from .ranks import check_range, read_group, read_ranks
 
 
@@ -22,15 +23,25 @@ class Settings:
     checks: bool = True
     allow_pickle: bool = True
     job_ranks: tuple[int, ...] | None = None
+    manual: ManualLaunch | None = None
 
     @classmethod
-    def read(cls, groups: Any, timeout: Timeout | None, checks: Any, allow_pickle: Any, job_ranks: Any) -> Settings:
+    def read(
+        cls,
+        groups: Any,
+        timeout: Timeout | None,
+        checks: Any,
+        allow_pickle: Any,
+        job_ranks: Any,
+        manual: ManualLaunch | None,
+    ) -> Settings:
         return cls(
             None if groups is None else _read_groups(groups),
             cls.timeout if timeout is None else to_seconds(timeout),
             read_flag(checks, "checks"),
             read_flag(allow_pickle, "allow_pickle"),
             None if job_ranks is None else read_ranks(job_ranks, "job_ranks"),
+            manual,
         )
 
     def shared(self, size: int) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import secrets
 from collections.abc import Sequence
 from functools import partial
@@ -13,7 +14,8 @@ import torch
 
 from .._concurrency.waiting import Deadline, Ready
 from .._control.status_store import BorrowedStatusStore, OwnedStatusStore
-from .._environment import network
+from .._control.store import StoreConnector
+from .._environment import descriptors, network
 from .._environment.launcher import Launch, detect
 from .._environment.signals import reraise_if_from_handler
 from .._errors.classes import BackendUnavailableError, Error, PeerFailedError, PeerTimeoutError
@@ -28,17 +30,24 @@ from ..torch.backend import TorchBackend, steer_gloo
 from . import backend_choice
 from .job import Job
 from .settings import Settings, check_agreement
+from .topology import Topology
 
 
 def alone(settings: Settings) -> Job:
     settings.check_against(1)
-    memory = store.in_memory()
-    return Job(SingleBackend(), lambda: memory, BorrowedStatusStore, settings, 0, secrets.token_hex(4))
+    memory, topology = store.in_memory(), Topology.of_one_host(0, 1)
+    connector = StoreConnector(lambda: memory)
+    return Job(SingleBackend(), connector, BorrowedStatusStore, settings, topology, secrets.token_hex(4))
 
 
-def join(name: str | None, settings: Settings) -> Job:
-    launch = detect()
+def launch_of(settings: Settings) -> Launch:
+    return Launch("init", settings.manual.rank, settings.manual.world_size) if settings.manual else detect()
+
+
+def join(name: str | None, launch: Launch, settings: Settings) -> Job:
     deadline = _StartupDeadline(settings.timeout)
+    if settings.manual:
+        backend_choice.check_running_world(launch)
     try:
         name = name or backend_choice.choose(launch, deadline.wait)
         backend_choice.check_fit(name, launch)
@@ -93,19 +102,22 @@ def _join(name: str, launch: Launch, settings: Settings, deadline: _StartupDeadl
         return [json.loads(text) for text in bootstrap.all_gather(json.dumps(mine).encode(), deadline.wait)]
 
     try:
-        if bootstrap.size != launch.size and not (borrowed and (name == "torch" or bootstrap.size > 1)):
-            raise BackendUnavailableError(
-                f"init: {launch.launcher} started {launch.size} processes, but the {name} backend finds "
-                f"{bootstrap.size}. Use the launcher of the MPI that mpi4py and Horovod were built with."
-            )
+        if not (borrowed and (name == "torch" or bootstrap.size > 1)):
+            backend_choice.check_size(name, launch, bootstrap.size)
         # Compare digests first: the arguments may list every rank, so gathering them costs the square of the size.
         arguments = settings.shared(bootstrap.size)
-        hosts, digests = zip(*all_gather([_digest(network.host_identity()), _digest(arguments)]), strict=True)
+        stated_local_rank = launch.local_rank if launch.size > 1 or not launch.tells_size else None
+        shortage = _make_room(name, bootstrap.rank, bootstrap.size)
+        own = [_digest(network.host_identity()), stated_local_rank, _digest(arguments), shortage]
+        hosts, local_ranks, digests, shortages = zip(*all_gather(own), strict=True)
+        if short := next((f"rank {rank} {text}" for rank, text in enumerate(shortages) if text), None):
+            bootstrap.close(deadline.wait)
+            raise BackendUnavailableError(f"init: {short}.")
         differing = all_gather(arguments) if len(set(digests)) > 1 else [arguments]
         # Open a new store. The launcher's may hold keys from before a restart.
         one_host = len(set(hosts)) == 1
         server = store.serve(loopback=one_host) if bootstrap.rank == 0 else None
-        names = network.own_addresses(launch, bootstrap.size) if server and not one_host else []
+        names = network.own_addresses(_given_host(launch, settings, bootstrap.size)) if server and not one_host else []
         names, port, identity = all_gather([names, server.port, secrets.token_hex(4)] if server else None)[0]
         is_beside_store = hosts[bootstrap.rank] == hosts[0]
         route = None if is_beside_store else network.find_route(names, port)
@@ -117,13 +129,12 @@ def _join(name: str, launch: Launch, settings: Settings, deadline: _StartupDeadl
             _check_routes(routes, hosts, names, port)
             steer_gloo(route[1] if route else next(filter(None, routes))[0])
 
-        local_rank = hosts[: bootstrap.rank].count(hosts[bootstrap.rank])
-        if launch.local_rank is not None and launch.size > 1:
-            local_rank = launch.local_rank
+        topology = Topology.gathered(bootstrap.rank, hosts, local_ranks)
         if not borrowed:
-            _select_device(local_rank)
-        connect = partial(store.connect, route[0] if route else store.LOOPBACK, port, settings.timeout)
-        on_torch = TorchBackend(bootstrap.rank, bootstrap.size, connect, settings.timeout)
+            _select_device(topology.local_rank)
+        store_host = route[0] if route else store.LOOPBACK
+        connector = StoreConnector(partial(store.connect, store_host, port, settings.timeout))
+        on_torch = TorchBackend(bootstrap.rank, bootstrap.size, connector, settings.timeout)
         backend: Backend = on_torch
         if name == "torch":
             if not borrowed:
@@ -142,7 +153,7 @@ def _join(name: str, launch: Launch, settings: Settings, deadline: _StartupDeadl
 
             engine.stop()
         raise
-    job = Job(backend, connect, OwnedStatusStore, settings, local_rank, identity)
+    job = Job(backend, connector, OwnedStatusStore, settings, topology, identity)
     job.hosted_store = server
     return job
 
@@ -156,6 +167,8 @@ def _open_bootstrap(name: str, launch: Launch, settings: Settings, deadline: _St
         return bootstrap.HorovodBootstrap()
     if name == "torch" and backend_choice.is_running(name):
         return torch_bootstrap.from_running_world()
+    if settings.manual:
+        return torch_bootstrap.from_address(settings.manual.address, launch, settings.timeout, deadline.wait)
     if name == "torch" and not backend_choice.torch_bootstraps_through_mpi(launch):
         return torch_bootstrap.from_environment(launch, settings.timeout, deadline.wait)
     from ..mpi.backend import ensure_started
@@ -163,6 +176,20 @@ def _open_bootstrap(name: str, launch: Launch, settings: Settings, deadline: _St
 
     ensure_started()
     return MpiBootstrap(deadline.wait)
+
+
+def _make_room(name: str, rank: int, size: int) -> str:
+    to_the_store = 3 * size if rank == 0 else 0  # each rank's connections
+    for_gloo = 2 * size if name == "torch" else 0  # the program's world, and our own
+    return descriptors.make_room(32 + to_the_store + for_gloo, f"a job of {size} ranks")
+
+
+def _given_host(launch: Launch, settings: Settings, size: int) -> str | None:
+    """What the user or the launcher calls rank 0's host, if the job that they started is this one."""
+    if settings.manual:
+        return getattr(settings.manual.address, "host", None)
+    variable = "HOROVOD_HOSTNAME" if launch.launcher == "horovodrun" else "MASTER_ADDR"
+    return os.environ.get(variable) if (launch.rank, launch.size) == (0, size) else None
 
 
 def _check_routes(routes: Sequence[Any], hosts: Sequence[str], names: Sequence[str], port: int) -> None:

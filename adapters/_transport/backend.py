@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -64,6 +64,7 @@ class Connection(NamedTuple):
     spec: GroupSpec
     transport: Transport
     native: NativeGroup
+    store_keys: Collection[str] = ()  # those that the backend has written on this rank; `free` deletes them
 
     def close(self, *, broken: bool) -> None:
         self.native.close()

@@ -10,7 +10,7 @@ from .interface import CPU
 
 
 def by_local_rank(local_rank: int) -> torch.device:
-    kind = torch.accelerator.current_accelerator(check_available=True)
+    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     return CPU if kind is None else torch.device(kind.type, local_rank % torch.accelerator.device_count())
 
 

@@ -44,7 +44,7 @@ class HorovodBackend(Backend):
             self.fixed_groups = sorted(self._sets)
 
     def descriptors_needed(self, group_size: int) -> int:
-        return 8 + 3 * group_size if hvd.gloo_enabled() else 0  # a set has three Gloo contexts
+        return engine.descriptors_for_gloo(group_size) if hvd.gloo_enabled() else 0
 
     def create_group(self, spec: GroupSpec, seconds: float) -> Connection:
         if spec.members not in self._sets:

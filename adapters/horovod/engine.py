@@ -14,7 +14,7 @@ import torch
 
 from .._concurrency import thread_pool
 from .._concurrency.waiting import Wait, polled
-from .._environment import exit_status
+from .._environment import descriptors, exit_status
 from .._environment.launcher import Launch
 from .._errors.classes import BackendUnavailableError
 from .._errors.hints import GET_HOROVOD
@@ -37,13 +37,15 @@ def start(launch: Launch, groups: Sequence[Members] | None) -> None:
     """Start with these static process sets, or with dynamic ones."""
     if not hasattr(hvd, "init"):
         raise BackendUnavailableError(f"init: Horovod was built without torch. Run: {GET_HOROVOD}")
-    if launch.launcher in ("mpirun", "srun") and not hvd.mpi_built():
+    if launch.is_for_mpi and not hvd.mpi_built():
         raise BackendUnavailableError(
             "init: this Horovod was built without MPI. Start the job with `horovodrun --gloo`, "
             f"or install Open MPI and run: {GET_HOROVOD}"
         )
     if hvd.mpi_built() and os.environ.get("HOROVOD_CONTROLLER", "mpi").lower() == "mpi":
         _start_mpi()
+    elif shortage := descriptors.make_room(descriptors_for_gloo(launch.size), f"a job of {launch.size} ranks"):
+        raise BackendUnavailableError(f"init: rank {launch.rank} {shortage}.")
     before = os.environ.get(_DYNAMIC)
     os.environ[_DYNAMIC] = "1" if groups is None else "0"
     try:
@@ -53,6 +55,10 @@ def start(launch: Launch, groups: Sequence[Members] | None) -> None:
             del os.environ[_DYNAMIC]
         else:
             os.environ[_DYNAMIC] = before
+
+
+def descriptors_for_gloo(size: int) -> int:
+    return 8 + 3 * size  # a process set has three Gloo contexts
 
 
 def stop() -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib.util
 import os
 import re
@@ -15,43 +14,13 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from . import recipe
+
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 _BUILD_PACKAGES = ("setuptools>=70.1",)  # which builds wheels by itself
 _RUN_PACKAGES = ("cffi", "cloudpickle", "packaging", "psutil", "pyyaml")
-
-# (file, old text, new text)
-_PATCHES = (
-    # torch's headers need C++20.
-    ("horovod/torch/CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 20)"),
-    # Built below C++17, the bundled Gloo fails to link with that C++20 code.
-    ("CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 17)"),
-    # A CPU build: beside a CUDA torch, any nvcc on PATH would make it look for a toolkit.
-    (
-        "cmake/Modules/FindPytorch.cmake",
-        'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)',
-        "set(Pytorch_CUDA FALSE)",
-    ),
-    # Process sets would listen at the address of the host's name, which may be loopback.
-    (
-        "horovod/common/gloo/gloo_context.cc",
-        "assert(global_context.IsEnabled());",
-        "assert(global_context.IsEnabled()); gloo_iface_ = global_context.gloo_iface_;",
-    ),
-    # Ranks that share a local rank in the world would look for each other under their local ranks in the set.
-    (
-        "horovod/common/gloo/gloo_context.cc",
-        "std::to_string(local_rank) + process_set_suffix",
-        "std::to_string(global_context.local_ctx->rank) + process_set_suffix",
-    ),
-    # Two threads wait for a rank that is being killed. If the other thread reaps it first, this wait returns status 0.
-    (
-        "horovod/runner/common/util/safe_shell_exec.py",
-        "exit_code = executor_shell.wait()",
-        "exit_code = executor_shell.wait() or (128 + signal.SIGTERM if exit_event.is_set() else 0)",
-    ),
-)
 
 
 class InstallError(Exception):
@@ -75,20 +44,22 @@ def install(*, cache: Path | None = None, jobs: int | None = None, rebuild: bool
     _say(f"Installing {wheel}")
     log.pip("install", *_RUN_PACKAGES)
     log.pip("install", "--force-reinstall", "--no-deps", str(wheel))
-    log.run([sys.executable, "-c", "import horovod.torch as hvd; assert hvd.gloo_built()"])
-    controllers = "the Gloo and MPI controllers" if mpi else "the Gloo controller alone (no mpicxx on PATH)"
-    _say(f"Horovod {VERSION} is installed, with {controllers}.")
+    log.run([sys.executable, "-c", "import horovod.torch as hvd; assert hvd.gloo_built() or hvd.mpi_built()"])
+    built = recipe.variables(has_mpi=mpi is not None)
+    controllers = [name for name in ("Gloo", "MPI") if built.get(f"HOROVOD_WITHOUT_{name.upper()}") != "1"]
+    device = "GPUs" if recipe.is_for_gpu() else "the CPU"
+    note = "" if mpi else " (no mpicxx on PATH)"
+    _say(f"Horovod {VERSION} is installed, for {device}. Its controllers: {' and '.join(controllers)}{note}.")
 
 
 def cache_key(mpi: str | None) -> str:
     """Name everything that the compiled extension depends on."""
-    recipe = hashlib.sha256(repr(_PATCHES).encode()).hexdigest()[:8]
     parts = (
         VERSION,
         sysconfig.get_config_var("SOABI"),
         f"torch-{_torch_version()}",
         mpi or "no-mpi",
-        recipe,
+        recipe.digest(),
     )
     return re.sub(r"[^\w.+-]+", "-", "_".join(parts))
 
@@ -112,17 +83,20 @@ def _mpi_version() -> str | None:
 
 def _check_prerequisites() -> None:
     missing = []
+    cmake_program = recipe.users_variables().get("HOROVOD_CMAKE", "cmake")
     compiler = os.environ.get("CXX", "g++").split()[0]
     if not shutil.which(compiler):
         missing.append(f"{compiler}, a C++20 compiler: apt-get install g++")
     if not shutil.which("make"):
         missing.append("make: apt-get install make")
-    cmake = re.search(r"(\d+)\.(\d+)", _output_of("cmake", "--version")) if shutil.which("cmake") else None
+    cmake = re.search(r"(\d+)\.(\d+)", _output_of(cmake_program, "--version")) if shutil.which(cmake_program) else None
     if cmake is None or not (3, 13) <= (int(cmake[1]), int(cmake[2])) < (4, 0):
         found = f" (found {cmake.group()})" if cmake else ""
         missing.append(f"cmake 3, from 3.13 on{found}: pip install 'cmake<4'")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         missing.append("Python's headers: apt-get install python3-dev")
+    if recipe.is_for_gpu() and not _torch_has_gpu_support():
+        missing.append(f"a torch that is built for GPUs (found {_torch_version()}); or unset HOROVOD_GPU*")
     if missing:
         raise InstallError("building Horovod needs:\n" + "\n".join(f"  - {item}" for item in missing))
 
@@ -130,18 +104,13 @@ def _check_prerequisites() -> None:
 def _build(folder: Path, *, with_mpi: bool, jobs: int) -> Path:
     log = _Log(folder / "build.log")
     _say(f"Building Horovod {VERSION} for torch {_torch_version()}. This takes minutes. Log: {log.path}")
+    for name, value in recipe.users_variables().items():
+        _say(f"Using {name}={value}")
     log.pip("install", *_BUILD_PACKAGES, *_RUN_PACKAGES)
     with tempfile.TemporaryDirectory(prefix="rankgroup-horovod-") as scratch:
         source = _download(Path(scratch), log)
-        _patch(source)
-        environment = {
-            "HOROVOD_WITH_PYTORCH": "1",
-            "HOROVOD_WITH_GLOO": "1",
-            "HOROVOD_WITH_MPI" if with_mpi else "HOROVOD_WITHOUT_MPI": "1",
-            "HOROVOD_WITHOUT_TENSORFLOW": "1",
-            "HOROVOD_WITHOUT_MXNET": "1",
-            "MAKEFLAGS": f"-j{jobs}",
-        }
+        recipe.patch(source)
+        environment = {**recipe.variables(has_mpi=with_mpi), "MAKEFLAGS": f"-j{jobs}"}
         arguments = ("--verbose", "--no-deps", "--no-build-isolation", "--wheel-dir", scratch, str(source))
         log.pip("wheel", *arguments, environment=environment, on_line=_progress_printer())
         built = next(Path(scratch).glob("horovod-*.whl"))
@@ -161,12 +130,6 @@ def _download(scratch: Path, log: _Log) -> Path:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(scratch)
     return scratch / f"horovod-{VERSION}"
-
-
-def _patch(source: Path) -> None:
-    for name, old, new in _PATCHES:
-        file = source / name
-        file.write_text(file.read_text().replace(old, new))
 
 
 def _progress_printer() -> Callable[[str], None]:
@@ -233,6 +196,12 @@ def _torch_version() -> str:
     import torch  # here, so that the other subcommands start without it
 
     return torch.__version__
+
+
+def _torch_has_gpu_support() -> bool:
+    import torch
+
+    return bool(torch.version.cuda or torch.version.hip)
 
 
 def _say(message: str) -> None:

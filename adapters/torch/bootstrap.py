@@ -1,19 +1,21 @@
-"""Bootstrapping through a store: the program's, torchrun's, or one at MASTER_ADDR."""
+"""Bootstrapping through a store: the program's, torchrun's, or one that rank 0 opens at a known address."""
 
 from __future__ import annotations
 
-import ipaddress
 import os
 import socket
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch.distributed as dist
 
 from .._concurrency.waiting import Wait, polled
 from .._control.rendezvous import Rendezvous
+from .._environment import descriptors, network
 from .._environment.launcher import Launch
 from .._environment.signals import reraise_if_from_handler
-from .._errors.classes import BackendUnavailableError, PeerTimeoutError
+from .._errors.classes import BackendUnavailableError, MismatchError, PeerTimeoutError
+from .._errors.wording import name_ranks
 from .._transport.backend import Bootstrap
 from . import private, store
 
@@ -21,22 +23,29 @@ _DEFAULT_PORT = "29500"
 _LONGEST_SLEEP = 0.05
 
 
+class Address(NamedTuple):
+    host: str
+    port: int
+    source: str  # where the user gave it, for error messages
+
+
 class StoreBootstrap(Bootstrap):
     def __init__(self, client: dist.Store, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
-        self._store = dist.PrefixStore("rankgroup-init", client)
-        self._rendezvous = Rendezvous("world", range(size), rank)
+        self._store: store.Client = dist.PrefixStore("rankgroup-init", client)
+        self._rendezvous = Rendezvous("world", range(size), rank, metadata=str(size))
         self._rounds = 0
 
     def all_gather(self, mine: bytes, wait: Wait) -> list[bytes]:
         if self._rounds == 0:
             wait(polled(lambda: self._rendezvous.advance(self._store), longest_sleep=_LONGEST_SLEEP))
+            self._check_sizes(wait)
         self._rounds += 1
         keys = [f"{self._rendezvous.key}/round{self._rounds}/{rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], mine.decode())
         wait(polled(lambda: self._store.check(keys), longest_sleep=_LONGEST_SLEEP))
-        return self._store.multi_get(keys)
+        return list(self._store.multi_get(keys))
 
     def absent(self) -> Sequence[int]:
         return self._rendezvous.absent(self._store)
@@ -46,50 +55,68 @@ class StoreBootstrap(Bootstrap):
         left = f"{self._rendezvous.key}/left"
         self._store.add(left, 1)
         if self.rank == 0:
-            wait(polled(lambda: self._store.add(left, 0) == self.size))
+            wait(polled(lambda: self._store.add(left, 0) == len(self._rendezvous.metadata)))
         del self._store
+
+    def _check_sizes(self, wait: Wait) -> None:
+        """Rank 0's size decides who is in the rendezvous. A rank beyond it may still see the decision."""
+        by_size: dict[str, list[int]] = {}
+        for rank, size in {**self._rendezvous.metadata, self.rank: str(self.size)}.items():
+            by_size.setdefault(size, []).append(rank)
+        if len(by_size) > 1:
+            if self.rank in self._rendezvous.metadata:
+                self.close(wait)
+            listing = "".join(f"\n  {name_ranks(ranks)}: world_size={size}" for size, ranks in by_size.items())
+            raise MismatchError(f"init: the ranks disagree on world_size.{listing}\nPass the same on every rank.")
 
 
 def from_running_world() -> Bootstrap:
-    return StoreBootstrap(private.connect_to_default_store(), dist.get_rank(), dist.get_world_size())
+    return StoreBootstrap(store.connect_like(private.default_store()), dist.get_rank(), dist.get_world_size())
 
 
 def from_environment(launch: Launch, seconds: float, wait: Wait) -> Bootstrap:
     if launch.size == 1:
         return StoreBootstrap(store.in_memory(), 0, 1)
-    host, port = _master()
-    if launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return StoreBootstrap(_serve(host, port), 0, launch.size)
-    _await_listener(host, port, seconds, wait)
-    return StoreBootstrap(store.connect(host, port, seconds), launch.rank, launch.size)
+    address = _master_address()
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return StoreBootstrap(_connect(address, seconds, wait), launch.rank, launch.size)
+    return from_address(address, launch, seconds, wait)
 
 
-def _master() -> tuple[str, int]:
-    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", _DEFAULT_PORT)
+def from_address(address: Address | dist.Store, launch: Launch, seconds: float, wait: Wait) -> Bootstrap:
+    if not isinstance(address, Address):
+        return StoreBootstrap(address, launch.rank, launch.size)
+    if network.names_loopback(address.host):
+        address = address._replace(host=store.LOOPBACK)
+    client = _serve(address, launch.size) if launch.rank == 0 else _connect(address, seconds, wait)
+    return StoreBootstrap(client, launch.rank, launch.size)
+
+
+def _master_address() -> Address:
+    host, port = os.environ.get("MASTER_ADDR", "").strip(), os.environ.get("MASTER_PORT", _DEFAULT_PORT).strip()
     if not host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise BackendUnavailableError(
             f"init: the torch backend cannot find rank 0 from MASTER_ADDR={host!r} and MASTER_PORT={port!r}. "
             "Set them to rank 0's host and a free port, or start the job with torchrun."
         )
-    return host, int(port)
+    return Address(host, int(port), "MASTER_ADDR and MASTER_PORT")
 
 
-def _serve(host: str, port: int) -> dist.Store:
-    # Do not resolve the name: Debian maps a host's own name to loopback, though others reach it by that name.
+def _serve(address: Address, size: int) -> dist.Store:
+    if shortage := descriptors.make_room(size + 16, f"a job of {size} ranks"):
+        raise BackendUnavailableError(f"init: rank 0 {shortage}.")
     try:
-        loopback = host == "localhost" or ipaddress.ip_address(host) == ipaddress.ip_address(store.LOOPBACK)
-    except ValueError:
-        loopback = False
-    try:
-        return store.serve(loopback=loopback, port=port)
+        return store.serve(loopback=address.host == store.LOOPBACK, port=address.port)
     except OSError as error:
         raise BackendUnavailableError(
-            f"init: rank 0 cannot listen on port {port} ({error.strerror}). Set MASTER_PORT to a free one."
+            f"init: rank 0 cannot listen on port {address.port} ({error.strerror}). "
+            f"Choose a free port in {address.source}, and check that only one process has rank 0."
         ) from error
 
 
-def _await_listener(host: str, port: int, seconds: float, wait: Wait) -> None:
-    """TCPStore's own retries are noisy, deaf to Ctrl-C, and overrun the timeout."""
+def _connect(address: Address, seconds: float, wait: Wait) -> store.Client:
+    """Wait for the server first: TCPStore's own retries are noisy, deaf to Ctrl-C, and overrun the timeout."""
+    host, port, source = address
     refusal = ""
 
     def is_listening() -> bool:
@@ -107,6 +134,7 @@ def _await_listener(host: str, port: int, seconds: float, wait: Wait) -> None:
     except PeerTimeoutError:
         raise PeerTimeoutError(
             f"init timed out after {seconds:g} s, waiting for rank 0 to listen at {host}:{port} ({refusal}). "
-            "Check MASTER_ADDR and MASTER_PORT, have every rank call init, or raise the timeout.",
+            f"Check {source}, have every rank call init, or raise the timeout.",
             missing=[0],
         ) from None
+    return store.connect(host, port, seconds)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from .._transport.backend import GroupInfo, GroupSpec, NativeGroup
 from . import private
+from .group_store import GroupStore
 
 
 class WorldGroup(NativeGroup):
@@ -19,7 +20,7 @@ class WorldGroup(NativeGroup):
 class TorchNativeGroup(NativeGroup):
     """It has its own Gloo context, since our async calls would interleave with the program's calls on a shared one."""
 
-    def __init__(self, store: dist.Store, spec: GroupSpec, rank: int, gloo: private.Engine, timeout: timedelta) -> None:
+    def __init__(self, store: GroupStore, spec: GroupSpec, rank: int, gloo: private.Engine, timeout: timedelta) -> None:
         super().__init__()
         self._store, self._gloo, self._timeout = store, gloo, timeout
         self._identity = (spec.members, rank, spec.name)
@@ -29,8 +30,10 @@ class TorchNativeGroup(NativeGroup):
         # Register it only when asked: each registered group changes the names that torch gives the program's own.
         if self._group is None or not private.is_registered(self._group):
             self._registrations += 1  # NCCL must not find the keys of an earlier registration
-            store = dist.PrefixStore(f"registered{self._registrations}", self._store)
-            self._group = private.register(store, *self._identity, self._timeout, self._gloo)
+            prefix, nccl = f"registered{self._registrations}", None
+            if private.has_nccl():
+                nccl = private.nccl(self._store.dedicated(f"{prefix}/cuda"), *self._identity, self._timeout)
+            self._group = private.register(self._store.shared(prefix), *self._identity, self._timeout, self._gloo, nccl)
         return self._group
 
     def close(self) -> None:

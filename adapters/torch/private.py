@@ -2,59 +2,49 @@
 
 `new_group` needs all ranks, or with `use_local_synchronization` members that hold equally many groups.
 So we assemble process groups ourselves, which also keeps NCCL from splitting the world's communicator.
+
+A newer torch may lack any of it. Then only the feature that needs it fails, and what merely names things is left out.
 """
 
 from __future__ import annotations
 
 import contextlib
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from .._environment.signals import reraise_if_from_handler
 from .._errors.classes import BackendUnavailableError
 
-VERSIONS = "torch>=2.13,<2.15"
+NEWEST_TESTED = "2.16"
 
 _c10d: Any = distributed_c10d
 
 Engine = Any
 """A ProcessGroupGloo or ProcessGroupNCCL, whose methods torch leaves untyped."""
 
-
-_NEEDED = (
-    "_get_default_store",
-    "_register_pg_in_world",
-    "_register_process_group",
-    "_unregister_process_group",
-    "_update_default_pg",
-    "_world.pg_group_ranks",
-    "_world.tags_to_pg",
-    "ProcessGroup._register_backend",
-    "ProcessGroup._set_default_backend",
-    "ProcessGroup._set_group_name",
-    "ProcessGroupGloo._Options",
-)
+_PROCESS_GROUPS = "A ProcessGroup, as from Group.native or as_process_group,"
 
 
-def require() -> None:
-    for name in _NEEDED:
-        try:
-            operator.attrgetter(name)(_c10d)
-        except AttributeError:
-            raise BackendUnavailableError(
-                f"torch {torch.__version__} lacks torch.distributed's private {name}. "
-                f"This rankgroup works with torch 2.13 and 2.14. Run: pip install '{VERSIONS}'"
-            ) from None
+@contextlib.contextmanager
+def _needed_for(feature: str) -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        reraise_if_from_handler(error)
+        raise BackendUnavailableError(
+            f"{feature} needs a private API that torch {torch.__version__} lacks ({error}). "
+            f"Upgrade rankgroup, or run: pip install 'torch<={NEWEST_TESTED}'"
+        ) from None
 
 
-def connect_to_default_store() -> dist.Store:
-    require()
-    store: dist.Store = _c10d._get_default_store().clone()
+@_needed_for("Using the program's own torch.distributed world")
+def default_store() -> dist.Store:
+    store: dist.Store = _c10d._get_default_store()
     return store
 
 
@@ -66,45 +56,55 @@ def gloo(
     store: dist.Store, ranks: Sequence[int], rank: int, name: str, timeout: timedelta, beside: Engine = None
 ) -> Engine:
     """Connect a Gloo context. One made `beside` another shares its I/O thread, and has one worker."""
-    if beside is None:
-        engine: Engine = dist.ProcessGroupGloo(store, ranks.index(rank), len(ranks), timeout)
-    else:
-        options = _c10d.ProcessGroupGloo._Options()
-        options._devices, options._threads, options._timeout = beside.options._devices, 1, timeout
-        engine = dist.ProcessGroupGloo(store, ranks.index(rank), len(ranks), options)
-    engine.options.global_ranks_in_group = list(ranks)
-    engine.options.group_name = name
-    # torch's Flight Recorder reads a different name, which can be set only through a ProcessGroup.
-    namer = _c10d.ProcessGroup(store, ranks.index(rank), len(ranks))
-    namer._register_backend(torch.device("cpu"), _c10d.ProcessGroup.BackendType.GLOO, engine)
-    namer._set_group_name(name)
-    namer._set_group_desc("rankgroup")
+    options: Any = timeout
+    if beside is not None:
+        with contextlib.suppress(AttributeError):
+            sharing = _c10d.ProcessGroupGloo._Options()
+            sharing._devices, sharing._threads, sharing._timeout = beside.options._devices, 1, timeout
+            options = sharing
+    engine: Engine = dist.ProcessGroupGloo(store, ranks.index(rank), len(ranks), options)
+    with contextlib.suppress(AttributeError):  # older versions of torch have no Flight Recorder for Gloo
+        engine.options.global_ranks_in_group = list(ranks)
+        engine.options.group_name = name
+        # The Flight Recorder reads a different name, which can be set only through a ProcessGroup.
+        namer = _c10d.ProcessGroup(store, ranks.index(rank), len(ranks))
+        namer._register_backend(torch.device("cpu"), _c10d.ProcessGroup.BackendType.GLOO, engine)
+        namer._set_group_name(name)
+        namer._set_group_desc("rankgroup")
     return engine
 
 
+@_needed_for("NCCL")
 def nccl(store: dist.Store, ranks: Sequence[int], rank: int, name: str, timeout: timedelta) -> Engine:
     """An NCCL communicator, which connects at its first collective."""
-    own_client = cast(Any, store).clone()  # NCCL blocks on the store while it connects
     options = _c10d.ProcessGroupNCCL.Options()
     options._timeout = timeout
     options.global_ranks_in_group = list(ranks)
     options.group_name = name
-    return _c10d.ProcessGroupNCCL(own_client, ranks.index(rank), len(ranks), options)
+    return _c10d.ProcessGroupNCCL(store, ranks.index(rank), len(ranks), options)
 
 
+@_needed_for("NCCL")
+def close_nccl(engine: Engine, *, broken: bool) -> None:
+    if broken:
+        engine.abort()
+    else:
+        engine.shutdown() if hasattr(engine, "shutdown") else engine._shutdown()  # its name in torch 2.6
+
+
+@_needed_for(_PROCESS_GROUPS)
 def register(
-    store: dist.Store, ranks: Sequence[int], rank: int, name: str, timeout: timedelta, cpu: Engine
+    store: dist.Store, ranks: Sequence[int], rank: int, name: str, timeout: timedelta, cpu: Engine, cuda: Engine
 ) -> dist.ProcessGroup:
-    """Wrap a Gloo context, with NCCL beside it if there is a GPU, as a group that `dist.*` accepts."""
+    """Wrap a Gloo context, and an NCCL communicator if there is one, as a group that `dist.*` accepts."""
     name = unused_name(name)
     kinds = _c10d.ProcessGroup.BackendType
     group = _c10d.ProcessGroup(store, ranks.index(rank), len(ranks))
     cpu._set_default_timeout(timeout)
     group._register_backend(torch.device("cpu"), kinds.GLOO, cpu)
-    if has_nccl():
-        cuda = nccl(dist.PrefixStore("cuda", store), ranks, rank, name, timeout)
+    if cuda is not None:
         group._register_backend(torch.device("cuda"), kinds.NCCL, cuda)
-    group._set_default_backend(kinds.NCCL if has_nccl() else kinds.GLOO)
+    group._set_default_backend(kinds.GLOO if cuda is None else kinds.NCCL)
     group._set_group_name(name)
     group._set_group_desc(name)
     add_to_world(group, store, ranks, name, backend_string())
@@ -112,24 +112,32 @@ def register(
     return registered
 
 
+@_needed_for(_PROCESS_GROUPS)
 def unused_name(name: str) -> str:
     while name in _c10d._world.pg_names.values():  # taken by a group from before `init`
         name += "+"
     return name
 
 
+@_needed_for(_PROCESS_GROUPS)
 def add_to_world(group: dist.ProcessGroup, store: dist.Store, ranks: Sequence[int], name: str, backend: str) -> None:
-    _c10d._register_pg_in_world(
-        group,
-        backend_name=backend,
-        store=store,
-        group_name=name,
-        backend_config=str(_c10d.BackendConfig(backend)),
-        rank_mapping={member: position for position, member in enumerate(ranks)},
-        add_to_default_tag=True,
-    )
+    """Fill in the tables that `new_group` fills in."""
+    world, tag = _c10d._world, f"ptd:{name}"
+    entries = [  # all are looked up first, so that a missing table leaves the others unchanged
+        (world.pg_map, group, (backend, store)),
+        (world.pg_names, group, name),
+        (world.pg_backend_config, group, str(_c10d.BackendConfig(backend))),
+        (world.pg_group_ranks, group, {member: position for position, member in enumerate(ranks)}),
+        (world.pg_to_tag, group, tag),
+        (world.tags_to_pg, tag, [group]),
+        (world.tags_to_pg, "", [*world.tags_to_pg.get("", ()), group]),
+    ]
+    _c10d._register_process_group(name, group)
+    for table, key, value in entries:
+        table[key] = value
 
 
+@_needed_for("as_process_group without init_process_group")
 def set_default_group(group: dist.ProcessGroup | None) -> None:
     _c10d._update_default_pg(group)
 
@@ -144,8 +152,10 @@ def remove_from_world(group: dist.ProcessGroup) -> None:
             world.tags_to_pg[tag].remove(group)
             if not world.tags_to_pg[tag]:
                 del world.tags_to_pg[tag]
-        _c10d._unregister_process_group(world.pg_names.pop(group))
+        name = world.pg_names.pop(group)
         del world.pg_map[group], world.pg_backend_config[group], world.pg_group_ranks[group]
+        with _needed_for(_PROCESS_GROUPS):
+            _c10d._unregister_process_group(name)
 
 
 def keep_from_compiler(function: Any) -> None:
@@ -158,12 +168,15 @@ def keep_from_compiler(function: Any) -> None:
 
 def rename_default_group(name: str) -> None:
     """torch calls every default group "0", so the flight records of replicas cannot be told apart."""
-    group = _c10d._get_default_group()
-    group._set_group_name(name)
-    _c10d._world.pg_names[group] = name
-    _c10d._register_process_group(name, group)  # "0" stays registered too
+    group: Any = dist.group.WORLD
+    with contextlib.suppress(AttributeError):
+        names, rename = _c10d._world.pg_names, group._set_group_name
+        _c10d._register_process_group(name, group)  # "0" stays registered too
+        rename(name)
+        names[group] = name
 
 
+@_needed_for("Passing or returning a ProcessGroup")
 def is_registered(group: dist.ProcessGroup) -> bool:
     return group in _c10d._world.pg_map
 

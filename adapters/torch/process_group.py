@@ -151,7 +151,10 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         pending = self._api.start_message(self._message_context, "recv", self._members[src], tag)
         return Work.of(pending, tensors, lambda result: _copy("recv", tensors, result))
 
+    # Their names in older versions of torch.
     _allgather_base, _reduce_scatter_base, alltoall_base = all_gather_single, reduce_scatter_single, all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def _run(
         self, name: str, opts: Any, outputs: Tensors, *arguments: Any, in_place: bool = False, **options: Any
@@ -190,8 +193,15 @@ for _method, _what in _LACKING.items():
 
 
 def register_name() -> None:
-    """Without this, torch warns of an unknown backend."""
-    dist.Backend.register_backend(NAME, _lacking("other way to be made"), devices=["cpu", "cuda"])
+    if NAME not in dist.Backend.backend_list:
+        dist.Backend.register_backend(NAME, _new_group, extended_api=True, devices=["cpu", "cuda"])
+
+
+def _new_group(request: Any, options: Any) -> Adapter | None:
+    """What `dist.new_group` calls on the versions of torch that do not ask the default group."""
+    if not isinstance(world := dist.group.WORLD, Adapter):
+        raise NotImplementedError(f"torch's {NAME!r} backend is made only by rankgroup.as_process_group")
+    return world.new_group(request.global_ranks_in_group, group_name=request.group_id)
 
 
 def _listed(tensors: Any) -> list[torch.Tensor]:

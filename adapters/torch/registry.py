@@ -20,7 +20,6 @@ class Registry:
         self._lock = threading.RLock()
 
     def get(self, members: Members, api: Api) -> Adapter:
-        private.require()
         register_name()
         with self._lock:
             if not dist.is_initialized():  # without a default group, dist.get_rank(group) raises

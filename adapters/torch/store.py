@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import secrets
 import socket
 from datetime import timedelta
+from typing import Any, TypeAlias
 
+import torch
 import torch.distributed as dist
 
 from .._concurrency.waiting import to_timedelta
+
+Client: TypeAlias = Any
+"""A `dist.Store`. torch's type stubs leave out some of its methods."""
 
 LOOPBACK = "127.0.0.1"
 
 # Our blocking reads are meant to end only when the key is written. This is about the longest that poll() accepts.
 _LONGEST_TIMEOUT = timedelta(days=20)
+
+# torch 2.6's libuv server cannot take over a socket, but its other server can.
+_USES_LIBUV = torch.__version__ >= "2.7"
 
 
 def serve(*, loopback: bool, port: int = 0) -> dist.TCPStore:
@@ -25,14 +34,37 @@ def serve(*, loopback: bool, port: int = 0) -> dist.TCPStore:
     else:
         listener = socket.create_server(("", port))
     port = listener.getsockname()[1]
-    return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return dist.TCPStore(
+        LOOPBACK,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=_USES_LIBUV,
+    )
 
 
-def connect(host: str, port: int, seconds: float) -> dist.Store:
+def connect(host: str, port: int, seconds: float) -> Client:
     client = dist.TCPStore(host, port, timeout=min(to_timedelta(seconds), _LONGEST_TIMEOUT))
     client.set_timeout(_LONGEST_TIMEOUT)
     return client
 
 
-def in_memory() -> dist.Store:
+def connect_like(programs: Client) -> Client:
+    """Our own part of the program's store, on a connection that the program's blocking reads do not hold up."""
+    base = underlying(programs)
+    if not isinstance(base, dist.TCPStore):  # torch's other stores serve several threads at once
+        return dist.PrefixStore("rankgroup", programs)
+    # Several worlds may share a server under prefixes that cannot be read, so each agrees on a prefix of its own.
+    prefix = programs.compare_set("rankgroup/prefix", "", f"rankgroup/{secrets.token_hex(8)}").decode()
+    return dist.PrefixStore(prefix, connect(base.host, base.port, programs.timeout.total_seconds()))
+
+
+def underlying(store: dist.Store) -> dist.Store:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def in_memory() -> Client:
     return dist.HashStore()

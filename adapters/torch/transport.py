@@ -18,6 +18,7 @@ from .._transport import buffers
 from .._transport.backend import GroupSpec
 from .._transport.interface import CPU, PointToPointTransport, Transfer
 from . import private
+from .group_store import GroupStore
 from .transfer import GlooTransfer
 
 _OPS = {
@@ -33,7 +34,7 @@ _UNUSED_TAG = 1 << 15
 class TorchTransport(PointToPointTransport):
     chunks_per_reduce = 16
 
-    def __init__(self, store: dist.Store, spec: GroupSpec, rank: int, gloo: private.Engine, timeout: timedelta) -> None:
+    def __init__(self, store: GroupStore, spec: GroupSpec, rank: int, gloo: private.Engine, timeout: timedelta) -> None:
         self._timeout = timeout
         self._store = store
         self._identity = (spec.members, rank, spec.name)
@@ -98,13 +99,13 @@ class TorchTransport(PointToPointTransport):
         if self._staging_device is None:
             self._staging_device = CPU
             if self._each_has_own_gpu(own, wait):
-                self._nccl = private.nccl(dist.PrefixStore("nccl", self._store), *self._identity, FOREVER)
+                self._nccl = private.nccl(self._store.dedicated("nccl"), *self._identity, FOREVER)
                 self._staging_device = own
         return self._staging_device
 
     def close(self, *, broken: bool) -> None:
         if self._nccl is not None:
-            self._nccl.abort() if broken else self._nccl.shutdown()
+            private.close_nccl(self._nccl, broken=broken)
         if broken:
             self._cut_connections()
         deadline = Deadline(JOIN_SECONDS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import json
 import os
 import re
@@ -143,13 +144,21 @@ def test_libraries_need_no_init(kind, tmp_path):
         rg.rank()
 
 
+def keys_in(file):
+    """Every key that was ever written to a FileStore, whose records are a length and that many bytes."""
+    data, fields = io.BytesIO(file.read_bytes() if file.exists() else b""), []
+    while length := data.read(4):
+        fields.append(data.read(int.from_bytes(length, sys.byteorder)))
+    return {key.decode()[1:] for key in fields[::2] if key.startswith(b"/")}
+
+
 @before_init
 def test_without_init_a_timeout_names_the_absent_and_leaves_nothing_for_the_next_world(tmp_path):
     def world():
         # As after a torchrun restart, our keys of the first world are still there in the second.
         store = dist.FileStore(str(tmp_path / "store"), -1)
         if harness.number == 0:
-            for key in store.list_keys():
+            for key in keys_in(tmp_path / "store"):
                 if "rankgroup" not in key:
                     store.delete_key(key)
         sync()
@@ -206,7 +215,8 @@ def test_replicas_get_their_own_names_in_pytorchs_flight_recorder(tmp_path):
     dist.all_reduce(torch.ones(1))
     assert rg.all_reduce(1) == 2
     dist.all_reduce(torch.ones(1), group=solo.native)
-    assert flight_records()[-3:] == [world.name, world.name, solo.name]
+    if torch.__version__ >= "2.8":  # the first whose recorder covers Gloo
+        assert flight_records()[-3:] == [world.name, world.name, solo.name]
     assert (dist.group.WORLD.group_name, solo.native.group_name) == (world.name, solo.name)
     names = sync(world.name)
     assert names[0] == names[1] != names[2] == names[3]

@@ -20,7 +20,8 @@ def test_queries(placement):
     assert rg.is_initialized()
     assert (rg.backend(), rg.world_size()) == (placement.launcher.backend, placement.size)
     assert sorted(sync(rg.rank())) == list(range(placement.size))
-    assert rg.local_rank() == rg.rank()
+    assert (rg.local_rank(), rg.local_size()) == (rg.rank(), placement.size)
+    assert (rg.Group.local(), rg.Group.cross()) == (rg.Group.world(), rg.Group([rg.rank()]))
     expected = torch.device("cuda", rg.rank() % torch.cuda.device_count()) if torch.cuda.is_available() else "cpu"
     assert rg.device() == torch.device(expected)
 

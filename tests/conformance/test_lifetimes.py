@@ -114,6 +114,7 @@ def test_threads_do_not_grow_with_pending_calls_or_tags():
 
 @contextlib.contextmanager
 def descriptors_left(count):
+    """Under the soft limit."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + 20, limits[1]))
     taken = []
@@ -131,6 +132,12 @@ def descriptors_left(count):
 
 
 @pytest.mark.ranks(4, launchers=NATURAL, restart=True)
+def test_a_soft_limit_on_descriptors_is_raised_for_a_new_group():
+    with descriptors_left(2):
+        assert_usable([rg.rank() & 2, rg.rank() | 1])
+
+
+@pytest.mark.ranks(4, launchers=NATURAL, restart=True)
 def test_a_member_that_is_out_of_descriptors_is_named_at_once(placement):
     # MPI opens none for a group. On Horovod a pair is always Gloo's.
     uses_gloo = placement.launcher.name in ("torchrun", "horovodrun-gloo")
@@ -145,6 +152,11 @@ def test_a_member_that_is_out_of_descriptors_is_named_at_once(placement):
         with contextlib.ExitStack() as stack:
             if rg.rank() == 1:
                 stack.enter_context(descriptors_left(spare))
+                # A hard limit that was really lowered could not be raised again.
+                soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+                stack.enter_context(
+                    mock.patch.multiple(resource, getrlimit=lambda _, n=soft: (n, n), setrlimit=mock.DEFAULT)
+                )
             if rg.rank() in members and fails:
                 with pytest.raises(rg.PeerFailedError, match=r"rank 1 cannot open .*ulimit -n") as caught:
                     call()

@@ -30,12 +30,12 @@ def random_steps(seed, size):
         yield Step(name, ranks, rng.choice(ranks), op, leaves, rng.randrange(1000), async_on, slow, wrong)
 
 
-def rounds(seeds):
+def rounds(seeds, **options):
     """Returns how many operations, mismatches and frees there were, each counted once and not once a member."""
     steps = []
     for seed in seeds:
         steps += (latest := list(random_steps(seed, rg.world_size())))
-        run_steps(latest)
+        run_steps(latest, **options)
     calls = [step for step in steps if step.name != "free"]
     return len(calls), sum(step.wrong is not None for step in calls), len(steps) - len(calls)
 

@@ -7,13 +7,15 @@ import pytest
 
 import rankgroup as rg
 from rankgroup._environment.launcher import Launch, detect
-from rankgroup.torch import private
-
-from ..matrix import ROOT
+from rankgroup._runtime import backend_choice
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
 HOROVODRUN = {"HOROVOD_RANK": "1", "HOROVOD_SIZE": "2"}
 MPIRUN = {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3"}
+MPIRUN_OF_ONE = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1"}
+HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "2"}
+MVAPICH = {"MV2_COMM_WORLD_RANK": "3", "MV2_COMM_WORLD_SIZE": "4", "MV2_COMM_WORLD_LOCAL_RANK": "1"}
+PRTERUN = {"PRTE_LAUNCHED": "1", "PMIX_RANK": "1"}
 SBATCH = {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
 SRUN = {**SBATCH, "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "0"}
 
@@ -30,6 +32,16 @@ SRUN = {**SBATCH, "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "0"}
         (SRUN | {"WORLD_SIZE": "8"}, Launch("srun", 0, 8, 0)),
         ({"RANK": "3", "WORLD_SIZE": "4"}, Launch("torchrun", 3, 4)),
         ({"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1"}, Launch("mpirun", 1, 2, 1)),
+        (HYDRA | {"RANK": "0", "WORLD_SIZE": "1"}, Launch("mpirun", 1, 2)),  # in a pod
+        (MPIRUN_OF_ONE | {"RANK": "1", "WORLD_SIZE": "2"}, Launch("torchrun", 1, 2)),
+        (MPIRUN | TORCHRUN | {"RANK": "0", "WORLD_SIZE": "1"}, Launch("torchrun", 0, 1, 0)),
+        (MVAPICH, Launch("mpirun", 3, 4, 1)),
+        (PRTERUN, Launch("mpirun", 1, 2, tells_size=False)),
+        (SRUN | PRTERUN, Launch("mpirun", 1, 2, tells_size=False)),
+        (PRTERUN | {"WORLD_SIZE": "4"}, Launch("mpirun", 1, 4)),
+        (SRUN | {"PMIX_RANK": "0"}, Launch("srun", 0, 8, 0)),
+        ({"PMI_ID": "0", "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "2"}, Launch("mpirun", 0, 2, 0, 2, False)),
+        ({"PALS_RANKID": "5", "PALS_LOCAL_RANKID": "1", "PMI_RANK": "5"}, Launch("mpirun", 5, 6, 1, None, False)),
     ],
 )
 def test_the_innermost_launcher_is_found(environment, launch):
@@ -49,6 +61,8 @@ def test_the_innermost_launcher_is_found(environment, launch):
         (MPIRUN, "mpi", "mpi4py", "pip install mpi4py"),
         (MPIRUN | {"OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, None, "mpi4py", "torch backend needs mpi4py.*MASTER_ADDR"),
         (MPIRUN, None, "mpi4py", "RANKGROUP_BACKEND"),
+        (PRTERUN, None, "mpi4py", "pip install mpi4py.*WORLD_SIZE"),
+        (PRTERUN, "single", None, "its 2 or more processes"),
         (HOROVODRUN, None, "horovod", "rankgroup install-horovod"),
         ({}, "nccl", None, "one of torch, horovod, mpi, single"),
         ({"RANKGROUP_BACKEND": "tensorflow"}, None, None, "RANKGROUP_BACKEND must be"),
@@ -92,8 +106,37 @@ def test_a_plain_process_acts_as_single_without_fixing_that(monkeypatch):
     assert rg.backend() == "single"
 
 
-def test_a_torch_without_our_private_api_is_told_which_versions_work(monkeypatch):
-    monkeypatch.delattr("torch.distributed.distributed_c10d._register_pg_in_world")
-    with pytest.raises(rg.BackendUnavailableError, match=r"_register_pg_in_world.*torch 2\.13 and 2\.14"):
+def test_rank_0_warns_if_nothing_can_tell_it_the_size(monkeypatch):
+    monkeypatch.setenv("PMIX_RANK", "0")
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    try:
+        with pytest.warns(UserWarning, match="job of one.*WORLD_SIZE and MASTER_ADDR"):
+            rg.init()
+    finally:
+        rg.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("extra", "backend"),
+    [({"MASTER_ADDR": "a"}, "torch"), ({"MASTER_ADDR": "a", "PMIX_RANK": "0"}, "mpi"), ({}, "mpi")],
+)
+def test_srun_without_pmi_runs_on_torch_if_it_can(extra, backend, monkeypatch):
+    for name, value in (SRUN | extra).items():
+        monkeypatch.setenv(name, value)
+    assert backend_choice.choose(detect(), None) == backend
+    if not extra:
+        with pytest.raises(rg.BackendUnavailableError, match=r"--mpi=pmix.*MASTER_ADDR"):
+            backend_choice.check_size("mpi", detect(), 1)
+
+
+def test_a_torch_without_a_private_api_fails_only_in_what_needs_it(monkeypatch):
+    monkeypatch.delattr("torch.distributed.distributed_c10d._register_process_group")
+    with pytest.raises(rg.BackendUnavailableError, match=r"as_process_group.*_register_process_group.*'torch<="):
         rg.as_process_group()
-    assert f'"{private.VERSIONS}"' in (ROOT / "pyproject.toml").read_text()
+    monkeypatch.undo()
+    monkeypatch.delattr("torch.distributed.distributed_c10d._get_default_store")
+    rg.init("torch")
+    try:
+        assert rg.all_gather("x") == ["x"]
+    finally:
+        rg.shutdown()

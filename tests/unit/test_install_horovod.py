@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rankgroup._cli import main
-from rankgroup.horovod import install
+from rankgroup.horovod import install, recipe
 
 
 def test_every_missing_prerequisite_is_named_before_anything_is_done(tmp_path, monkeypatch, capsys):
@@ -47,7 +47,35 @@ def test_the_cache_is_keyed_by_python_torch_and_mpi(monkeypatch):
     keys.add(install.cache_key(None))
     monkeypatch.setattr(install.sysconfig, "get_config_var", lambda name: "cpython-399")
     keys.add(install.cache_key(None))
-    assert len(keys) == 5
+    monkeypatch.setenv("HOROVOD_GPU_OPERATIONS", "NCCL")
+    keys.add(install.cache_key(None))
+    assert len(keys) == 6
+    monkeypatch.setenv("HOROVOD_GPU_OPERATIONS", " nccl")
+    monkeypatch.setenv("HOROVOD_CYCLE_TIME", "5")  # read when it runs
+    assert install.cache_key(None) in keys
+
+
+def test_the_users_build_variables_replace_our_defaults(monkeypatch):
+    given = {"HOROVOD_GPU_OPERATIONS": "nccl ", "HOROVOD_NCCL_HOME": "~/nccl", "HOROVOD_WITHOUT_MPI": "1", "HOME": "/h"}
+    for name, value in {**given, "HOROVOD_WITH_TENSORFLOW": "1", "HOROVOD_GPU": ""}.items():
+        monkeypatch.setenv(name, value)
+    assert recipe.variables(has_mpi=True) == {
+        "HOROVOD_GPU_OPERATIONS": "NCCL",
+        "HOROVOD_NCCL_HOME": "/h/nccl",
+        "HOROVOD_WITHOUT_MPI": "1",
+        "HOROVOD_WITHOUT_MXNET": "1",
+        "HOROVOD_WITH_GLOO": "1",
+        "HOROVOD_WITH_PYTORCH": "1",
+        "HOROVOD_WITH_TENSORFLOW": "1",
+    }
+    assert not any("Pytorch_CUDA FALSE" in new for _, _, new in recipe._patches())
+
+
+def test_a_gpu_build_beside_a_cpu_torch_is_refused_at_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOROVOD_GPU_OPERATIONS", "NCCL")
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert main(["install-horovod", "--cache-dir", str(tmp_path / "cache")]) == 1
+    assert "a torch that is built for GPUs" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("arguments", [[], ["install-horovod", "--jobs", "0"]])

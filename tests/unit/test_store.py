@@ -33,7 +33,7 @@ def test_waiting_for_entries_leaves_nothing_with_the_host(clients):
 
     def echo():
         for _ in range(sum(rounds)):
-            enqueue(theirs, "back", dequeue(theirs, "there").decode())
+            enqueue(theirs, "back", dequeue(theirs, "there"))
         dequeue(theirs, "there")
 
     with ThreadPoolExecutor(1) as pool:

@@ -1,0 +1,66 @@
+"""Which ranks share this rank's host, and which share its local rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .._environment.launcher import Launch
+from .._errors.classes import NotInitializedError
+
+
+@dataclass(frozen=True)
+class Topology:
+    local_rank: int
+    # None where it cannot be known without `init`.
+    local_ranks: tuple[int, ...] | None
+    cross_ranks: tuple[int, ...] | None
+
+    @classmethod
+    def of_one_host(cls, rank: int, size: int) -> Topology:
+        return cls(rank, tuple(range(size)), (rank,))
+
+    @classmethod
+    def gathered(cls, rank: int, host_ids: Sequence[str], stated: Sequence[int | None]) -> Topology:
+        """From each rank's host, and from the local rank that its launcher gave it, if any."""
+        latest: dict[str, dict[int, int]] = {}
+        places = []  # for each rank: its local rank, and its host's ranks by local rank
+        for peer, (host_id, local_rank) in enumerate(zip(host_ids, stated, strict=True)):
+            # Two torchrun agents on one machine both count from 0. They are two hosts, as they are to torch.
+            if host_id not in latest or local_rank in latest[host_id]:
+                latest[host_id] = {}
+            host = latest[host_id]
+            if local_rank is None:
+                local_rank = max(host) + 1 if len(host) in host else len(host)
+            host[local_rank] = peer
+            places.append((local_rank, host))
+        own, host = places[rank]
+        cross = tuple(peer for peer, (local_rank, _) in enumerate(places) if local_rank == own)
+        return cls(own, tuple(host[local_rank] for local_rank in sorted(host)), cross)
+
+    @classmethod
+    def inferred(cls, launch: Launch, rank: int, size: int, *, is_on_loopback: bool) -> Topology:
+        """What can be known without communicating, for a world that the program has started."""
+        local_rank = launch.local_rank if launch.local_rank is not None and launch.size > 1 else rank
+        local_size = launch.local_size if (launch.rank, launch.size) == (rank, size) else None
+        if size == 1 or (local_rank == rank and (local_size == size if local_size else is_on_loopback)):
+            return cls(local_rank, tuple(range(size)), (rank,))
+        first = rank - local_rank
+        if launch.launcher == "torchrun" and local_size and 0 <= first <= rank < first + local_size <= size:
+            return cls(local_rank, tuple(range(first, first + local_size)), None)  # it numbers ranks host by host
+        return cls(local_rank, None, None)
+
+    def local(self, what: str) -> tuple[int, ...]:
+        return _require(self.local_ranks, what)
+
+    def cross(self, what: str) -> tuple[int, ...]:
+        return _require(self.cross_ranks, what)
+
+
+def _require(ranks: tuple[int, ...] | None, what: str) -> tuple[int, ...]:
+    if ranks is None:
+        raise NotInitializedError(
+            f"{what} needs to know which host each rank is on, and here only init can find that out. "
+            "Call rankgroup.init() on every rank, after init_process_group."
+        )
+    return ranks

@@ -1,0 +1,42 @@
+"""Which ranks share a host, from what the ranks and their launcher say."""
+
+import pytest
+
+import rankgroup as rg
+from rankgroup._environment.launcher import Launch
+from rankgroup._runtime.topology import Topology
+
+
+@pytest.mark.parametrize(
+    ("hosts", "stated", "local", "cross"),
+    [
+        ("aaab", [None] * 4, [(0, 1, 2)] * 3 + [(3,)], [(0, 3), (1,), (2,), (0, 3)]),
+        ("abbb", [0, 0, 1, 2], [(0,)] + [(1, 2, 3)] * 3, [(0, 1), (0, 1), (2,), (3,)]),
+        ("ababa", [0, 0, 1, 1, 2], [(0, 2, 4), (1, 3)] * 2 + [(0, 2, 4)], [(0, 1), (0, 1), (2, 3), (2, 3), (4,)]),
+        ("aaaa", [0, 0, 1, 2], [(0,)] + [(1, 2, 3)] * 3, [(0, 1), (0, 1), (2,), (3,)]),  # two agents on one machine
+        ("aa", [1, 0], [(1, 0)] * 2, [(0,), (1,)]),
+        ("aa", [1, None], [(0, 1)] * 2, [(0,), (1,)]),
+    ],
+)
+def test_hosts_may_be_uneven_or_interleaved(hosts, stated, local, cross):
+    found = [Topology.gathered(rank, hosts, stated) for rank in range(len(hosts))]
+    assert ([each.local_ranks for each in found], [each.cross_ranks for each in found]) == (local, cross)
+
+
+@pytest.mark.parametrize(
+    ("launch", "is_on_loopback", "expected"),
+    [
+        (Launch("torchrun", 2, 4, 2, 4), False, Topology(2, (0, 1, 2, 3), (2,))),
+        (Launch("python"), True, Topology(2, (0, 1, 2, 3), (2,))),
+        (Launch("torchrun", 2, 4, 1, 3), True, Topology(1, (1, 2, 3), None)),
+        (Launch("mpirun", 2, 4, 1, 3), False, Topology(1, None, None)),
+        (Launch("python"), False, Topology(2, None, None)),
+    ],
+)
+def test_without_init_nothing_is_guessed(launch, is_on_loopback, expected):
+    assert Topology.inferred(launch, 2, 4, is_on_loopback=is_on_loopback) == expected
+
+
+def test_what_is_unknown_says_to_call_init():
+    with pytest.raises(rg.NotInitializedError, match=r"Group.cross\(\) needs .* Call rankgroup.init\(\)"):
+        Topology(0, (0,), None).cross("Group.cross()")
