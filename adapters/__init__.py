@@ -96,5 +96,5 @@ __all__ = [
     "world_size",
 ]
 
-publish(__name__, [globals()[_name] for _name in __all__])
+publish(globals())
 del publish

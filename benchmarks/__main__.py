@@ -11,11 +11,12 @@ from rankgroup._launching.launchers import Launcher, named
 from tests.matrix import NATURAL
 from tests.whole_jobs import run
 
-from . import growth, plot, start_up
+from . import growth, plot, ranks, start_up
 from .job import SUITES
 from .measuring import Row
 
-ALONE = {"import": start_up.report, "counts": growth.counts, "groups": growth.groups}  # these need no launcher
+# These need no launcher.
+ALONE = {"import": start_up.report, "counts": growth.counts, "groups": growth.groups, "ranks": ranks.report}
 HEADLINES = ["all_reduce", "workloads"]  # on 2 ranks, these run several times, each in a new job
 
 Results = dict[str, list[Row]]

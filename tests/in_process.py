@@ -143,6 +143,7 @@ class Memory:
         self._values, self._appeared = {}, defaultdict(threading.Event)
 
     def set(self, key, value):
+        assert value, "torch's server without libuv takes 200 ms to send an empty value"
         self._values[key] = value
         if key in self._appeared:
             self._appeared.pop(key).set()

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from .._concurrency.waiting import Timeout
 from .._runtime import backend_choice, current
 from .._runtime.manual_launch import ManualLaunch
 from .._runtime.settings import Settings
+from ..torch.store import TorchStore
 from .group import GroupLike
 
 
@@ -27,7 +27,7 @@ def init(
     job_ranks: Iterable[int] | None = None,
     rank: int | None = None,
     world_size: int | None = None,
-    address: str | dist.Store | None = None,
+    address: str | TorchStore | None = None,
 ) -> None:
     """Join the job. Every rank calls it; a second call with the same arguments, or none, does nothing.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
@@ -10,13 +9,20 @@ from .._communicator.work import JointWork
 from ..torch.private import keep_from_compiler
 
 
-def publish(package: str, public: Sequence[Any]) -> None:
-    for each in public:
-        each.__module__ = package  # pickles and tracebacks name the public place, so private modules are free to move
-    for each in (*public, JointWork):
-        members = (
-            [getattr(member, "fget", member) for member in vars(each).values()] if isinstance(each, type) else [each]
-        )
-        for function in members:
-            if isinstance(function, FunctionType):
-                keep_from_compiler(function)
+def publish(package: dict[str, Any]) -> None:
+    for name in package["__all__"]:
+        # Pickles and tracebacks name the public place, so private modules are free to move.
+        package[name].__module__ = package["__name__"]
+        package[name] = _kept_from_compiler(package[name])
+    _kept_from_compiler(JointWork)
+
+
+def _kept_from_compiler(value: Any) -> Any:
+    if isinstance(value, FunctionType):
+        return keep_from_compiler(value)
+    if isinstance(value, property):
+        return value.getter(keep_from_compiler(value.fget))
+    for name, member in dict(vars(value)).items():
+        if isinstance(member, FunctionType | property):
+            setattr(value, name, _kept_from_compiler(member))
+    return value

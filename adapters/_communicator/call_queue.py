@@ -11,11 +11,12 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
-from threading import Lock, get_ident
+from threading import get_ident
 from typing import Any
 
 from .._concurrency import thread_pool
 from .._concurrency.future import drop_tracebacks
+from .._concurrency.locks import Lock
 from .._errors.classes import MismatchError, NotInitializedError
 from . import creation
 from .call import Call

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from .._concurrency.locks import Lock, RLock
 from .._control.control_plane import ControlPlane
 from .._control.records import Failure
 from .._errors.classes import GroupBrokenError, MismatchError, PeerTimeoutError
@@ -36,7 +36,7 @@ class SharedState:
     control: ControlPlane
     recorder: Recorder
     local_rank: int
-    lock: threading.RLock = field(default_factory=threading.RLock)  # held briefly, never while waiting
+    lock: RLock = field(default_factory=RLock)  # held briefly, never while waiting
     retained: dict[CommunicatorId, Communicator] = field(default_factory=dict)  # connected or broken ones, kept alive
     is_closed: bool = False  # new calls are refused
     failure: str | None = None  # what ended this rank; its calls give up
@@ -59,7 +59,7 @@ class Communicator:
         self.matcher: Matcher | None = None  # of a pair, once it is connected
         self.row_buffer = RowBuffer()
 
-        self.connecting = threading.Lock()
+        self.connecting = Lock()
         self.generation: str | None = None  # the random id of the connection; set just before it is created
         self.connection: Connection | None = None
         self.rendezvous_keys: list[str] = []  # in the store, until `free`

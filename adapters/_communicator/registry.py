@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from .._concurrency.locks import RLock
 from .._concurrency.waiting import polled
 from .._control.control_plane import ControlPlane
 from .._control.records import Departure, Report
@@ -44,7 +44,7 @@ class Communicators:
         self._group_name = group_name
         # Weak, so that a communicator that is not in `SharedState.retained` lives only as long as a call uses it.
         self._all: WeakValueDictionary[CommunicatorId, Communicator] = WeakValueDictionary()
-        self._lock = threading.RLock()
+        self._lock = RLock()
         recorder.unfinished_calls = self._unfinished_calls
         self._control = ControlPlane(backend, connector, status_class, self._report, recorder.dump_on_failure)
         self._shared = SharedState(self._control, recorder, local_rank, self._lock)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 import torch
 
 from .._concurrency.future import Future, completed
+from .._concurrency.locks import RLock
 from .._errors.classes import NotInitializedError
 from .._values.nest import leaves_of
 from .call import Call
@@ -40,7 +41,7 @@ class PendingCall:
         self.future: Future[Any] = Future(call.site if call.waiter is None else None)
         self._operation: Runnable | None = operation
         self._finish = finish
-        self._finishing = threading.RLock()
+        self._finishing = RLock()
         self._finished: list[Any] = []
         self._pid = os.getpid()
         cuda: Any = torch.cuda

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import warnings
 import weakref
 from collections import deque
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from .._errors.call_site import Site
+from .locks import Lock
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Future(Generic[T]):
         self._site = site
         self._warning: weakref.finalize[[str, Site], Future[T]] | None = None
         self._callbacks: deque[Callable[[], object]] = deque()
-        self._unfinished = threading.Lock()
+        self._unfinished = Lock()
         self._unfinished.acquire()
 
     def set_result(self, result: T) -> None:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from .._environment.signals import reraise_if_from_handler
 from .future import Future
+from .locks import RLock
 
 T = TypeVar("T")
 
@@ -55,7 +56,7 @@ class _Worker(threading.Thread):
         return stays
 
 
-_lock = threading.RLock()
+_lock = RLock()
 _workers: set[_Worker] = set()
 _idle: list[_Worker] = []
 
@@ -105,7 +106,7 @@ def stop() -> None:
 
 def _forget_parents_threads() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = RLock()
     _workers.clear()
     _idle.clear()
 

@@ -43,8 +43,8 @@ class Rendezvous:
         if not store.check(keys):
             return False
         store.delete_key(self._invitation)
-        stated = zip(self._members, store.multi_get(keys), strict=True)
-        return self._decide(store, json.dumps([(rank, text.decode()) for rank, text in stated if text]))
+        stated = zip(self._members, map(json.loads, store.multi_get(keys)), strict=True)
+        return self._decide(store, json.dumps([(rank, text) for rank, text in stated if text]))
 
     def cancel(self, store: Store) -> bool:
         """Returns False if it is too late, because the rendezvous is complete."""
@@ -62,7 +62,7 @@ class Rendezvous:
 
     def _check_in(self, store: Store, key: str) -> None:
         self.key = key
-        store.set(self._key_of(self._rank), self._own_metadata)
+        store.set(self._key_of(self._rank), json.dumps(self._own_metadata))
 
     def _key_of(self, rank: int) -> str:
         return f"{self.key}/present/{rank}"

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
+from .._concurrency.locks import Lock
+
 
 class Store(Protocol):
-    """The part of torch's stores that we use. Every supported version of torch has it."""
+    """The part of torch's stores that we use. Every supported version of torch has it.
+
+    Never store an empty value: torch's server without libuv takes 200 ms to send one.
+    """
 
     def set(self, key: str, value: str, /) -> None: ...
     def add(self, key: str, amount: int, /) -> int: ...
@@ -29,7 +33,7 @@ class StoreConnector(Generic[S]):
     def __init__(self, connect: Callable[[], S]) -> None:
         self._connect = connect
         self._shared: S | None = None
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def shared(self) -> S:
         """For requests that never wait for a key."""
@@ -58,17 +62,18 @@ def peek(store: Store, key: str) -> str | None:
 
 def enqueue(store: Store, queue: str, line: str) -> None:
     """A queue is one key with a line for each entry, so that adding an entry is a single step."""
-    store.append(queue, f"{line}\n")
+    store.append(queue, f"\n{line}")
     store.set(f"{queue}/wake", "1")
 
 
 def dequeue(store: Store, queue: str) -> str:
     """Wait for the next entry, as the queue's only reader."""
     while True:
-        if entries := peek(store, queue):
-            first, _, rest = entries.partition("\n")
-            if store.compare_set(queue, entries, rest).decode() == rest:  # otherwise one was added meanwhile
-                return first
+        value = peek(store, queue) or ""
+        if entries := value.split("\n")[1:]:
+            rest = "\n".join(["queue", *entries[1:]])  # the first line keeps the value from being empty
+            if store.compare_set(queue, value, rest).decode() == rest:  # otherwise one was added meanwhile
+                return entries[0]
         else:
             store.wait([f"{queue}/wake"])
             store.delete_key(f"{queue}/wake")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 from .._concurrency import thread_pool
 from .._concurrency.future import Future
+from .._concurrency.locks import RLock
 from .._concurrency.waiting import Ready, polled
 from .store import Store, StoreConnector
 
@@ -29,7 +29,7 @@ class StoreClient:
         self._connector = connector
         self._requests: SimpleQueue[tuple[Callable[[Store], Any], Future[Any]] | None] = SimpleQueue()
         self._thread: Future[None] | None = None
-        self._starting = threading.RLock()
+        self._starting = RLock()
         self._busy_since: float | None = None
         self.lost: str | None = None  # why the store can no longer be reached
 

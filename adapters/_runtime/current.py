@@ -6,11 +6,11 @@ import atexit
 import contextlib
 import os
 import sys
-import threading
 import traceback
 import weakref
 from types import TracebackType
 
+from .._concurrency.locks import RLock
 from .._control.status_store import BorrowedStatusStore
 from .._control.store import StoreConnector
 from .._environment import exit_status
@@ -31,7 +31,7 @@ from .topology import Topology
 
 class _Process:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self.joined: Job | None = None
         self.found_no_peers = False  # `init` chose to run alone, and has not yet warned of a larger world
         self.departed: Job | None = None  # `shutdown` was called during an exception; it is closed later
@@ -223,7 +223,7 @@ def _before_fork() -> None:
 
 
 def _after_fork() -> None:
-    _process.lock = threading.RLock()
+    _process.lock = RLock()
     for inherited in (_process.joined, _process.departed, _process.job_on(running_world())):
         if inherited:
             inherited.outlive_interpreter()

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-import torch.distributed as dist
-
 from .._values.scalars import MAX_RANKS, as_integer
 from ..torch.bootstrap import Address
+from ..torch.store import TorchStore
 
 EXAMPLE = "init(rank=..., world_size=..., address='host:port')"
 
@@ -18,7 +17,7 @@ EXAMPLE = "init(rank=..., world_size=..., address='host:port')"
 class ManualLaunch:
     rank: int
     world_size: int
-    address: Address | dist.Store
+    address: Address | TorchStore
 
     @classmethod
     def read(cls, rank: Any, world_size: Any, address: Any) -> ManualLaunch | None:
@@ -33,7 +32,7 @@ class ManualLaunch:
             raise ValueError(f"init: world_size must be from 1 to {MAX_RANKS}, got {world_size}")
         if not 0 <= rank < world_size:
             raise ValueError(f"init: rank must be from 0 to {world_size - 1} for world_size={world_size}, got {rank}")
-        return cls(rank, world_size, address if isinstance(address, dist.Store) else _read_address(address))
+        return cls(rank, world_size, address if isinstance(address, TorchStore) else _read_address(address))
 
 
 def _read_integer(value: Any, what: str) -> int:

@@ -9,6 +9,7 @@ A newer torch may lack any of it. Then only the feature that needs it fails, and
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -158,12 +159,27 @@ def remove_from_world(group: dist.ProcessGroup) -> None:
             _c10d._unregister_process_group(name)
 
 
-def keep_from_compiler(function: Any) -> None:
-    """Like `torch.compiler.disable`, but without importing Dynamo or adding a wrapper to every call."""
+def keep_from_compiler(function: Any) -> Any:
+    """Like `torch.compiler.disable`, but without importing Dynamo, and after torch 2.6 without a wrapper."""
     function._torchdynamo_disable = True  # a graph break instead of inlining
-    with contextlib.suppress(AttributeError):  # without this, Dynamo only wastes time tracing the function
+    with contextlib.suppress(AttributeError):  # without this, Dynamo still compiles the functions that it calls
         frames: Any = torch._C._dynamo.eval_frame
+        if not hasattr(frames, "set_code_exec_strategy"):
+            return _with_dynamo_off(function, frames)
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return function
+
+
+def _with_dynamo_off(function: Any, frames: Any) -> Any:
+    def call(*arguments: Any, **options: Any) -> Any:
+        previous = frames.set_eval_frame(None)
+        try:
+            return function(*arguments, **options)
+        finally:
+            frames.set_eval_frame(previous)
+
+    frames.skip_code(call.__code__)
+    return functools.wraps(function)(call)
 
 
 def rename_default_group(name: str) -> None:

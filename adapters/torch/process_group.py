@@ -169,9 +169,9 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         with torch.no_grad():
             result = getattr(self._api.collectives, name)(*arguments, **options, async_op=async_op)
         if async_op:
-            return Work.of(result, outputs, store)
+            return Work.of(result, outputs, store).keep_if_for_cpp()
         store(result)
-        return Work(outputs)
+        return Work(outputs).keep_if_for_cpp()
 
     def _root(self, opts: Any, root: int) -> int:
         """The short forms of torch's methods pass the root or the op in the place of `opts`, or by name."""

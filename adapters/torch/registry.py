@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 
 import torch.distributed as dist
 
+from .._concurrency.locks import RLock
 from .._errors.classes import BackendUnavailableError
 from .._transport.backend import Members
 from . import private
@@ -17,7 +17,7 @@ class Registry:
     def __init__(self, rank: int, world: Members, name: Callable[[Members], str]) -> None:
         self._rank, self._world, self._name = rank, world, name
         self._adapters: dict[Members, Adapter] = {}
-        self._lock = threading.RLock()
+        self._lock = RLock()
 
     def get(self, members: Members, api: Api) -> Adapter:
         register_name()

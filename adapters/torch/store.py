@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 from .._concurrency.waiting import to_timedelta
 
+TorchStore: TypeAlias = dist.Store
+
 Client: TypeAlias = Any
 """A `dist.Store`. torch's type stubs leave out some of its methods."""
 

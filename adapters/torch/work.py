@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,6 +13,12 @@ import torch.distributed as dist
 from .._concurrency import thread_pool
 from .._concurrency.future import Future, completed, drop_tracebacks
 from .._environment.signals import reraise_if_from_handler
+from .._errors.call_site import site_of
+
+# Comparing versions is slow, so it is done once.
+_CPP_DROPS_WORKS = torch.__version__ < "2.7"
+
+_in_use_by_cpp: set[Work] = set()
 
 
 class Work(dist.Work):
@@ -45,7 +52,17 @@ class Work(dist.Work):
         pending._future.add_done_callback(finish)
         return work
 
+    def keep_if_for_cpp(self) -> Work:
+        """torch 2.6's C++ does not keep the Python object of a Work, and without that it waits for ever.
+
+        So keep it until its first use, unless it goes to one of torch.distributed's Python functions.
+        """
+        if _CPP_DROPS_WORKS and site_of(sys._getframe()).file != dist.distributed_c10d.__file__:
+            _in_use_by_cpp.add(self)
+        return self
+
     def wait(self, timeout: timedelta | None = None) -> bool:
+        _in_use_by_cpp.discard(self)
         if pending := self._pending:
             pending.note_waiter()
         if timeout and not self._stored.wait(timeout.total_seconds()):
@@ -61,6 +78,7 @@ class Work(dist.Work):
         return self._outputs
 
     def get_future(self) -> torch.futures.Future[Any]:
+        _in_use_by_cpp.discard(self)
         ended: torch.futures.Future[Any] = torch.futures.Future(devices=_gpus(self._outputs))
         # DistributedDataParallel's C++ recognises an error only if a callback raised it.
         future: torch.futures.Future[Any] = ended.then(lambda done: done.value())

@@ -232,6 +232,7 @@ def test_replicas_get_their_own_names_in_pytorchs_flight_recorder(tmp_path):
 
 
 @afresh
+@pytest.mark.filterwarnings("ignore:DTensor random operators")  # torch 2.6 says so of every CPU mesh
 def test_torchs_own_tools_accept_the_renamed_default_group():
     mesh = DeviceMesh("cpu", [[0, 1], [2, 3]])
     whole = distribute_tensor(torch.arange(4.0), mesh, [Shard(0), Shard(0)]).full_tensor()

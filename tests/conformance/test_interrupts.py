@@ -112,10 +112,17 @@ CALLS = {
     "async": lambda: rg.all_reduce(torch.ones(2), async_op=True).wait().tolist() == [rg.world_size()] * 2,
 }
 
+needs_python_3_11 = pytest.mark.skipif(
+    sys.version_info < (3, 11),
+    reason="Python 3.10 skips any __exit__ if a handler raises while an exception reaches it",
+)
+
 
 @pytest.mark.ranks(1, restart=True)
 @pytest.mark.parametrize("kind", CALLS)
-@pytest.mark.parametrize("times", [1, 2], ids=["once", "again during the clean-up"])
+@pytest.mark.parametrize(
+    "times", [1, pytest.param(2, marks=needs_python_3_11)], ids=["once", "again during the clean-up"]
+)
 def test_a_loop_survives_interrupts_at_random_moments(kind, times):
     def interrupt(*_):
         nonlocal left

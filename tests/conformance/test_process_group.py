@@ -25,6 +25,10 @@ without_torchs_own = pytest.mark.ranks(4, launchers=["mpirun", "horovodrun-gloo"
 
 TRIO = [1, 2, 3]
 
+# Newer versions of torch have renamed these, and warn about the old names.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 def part(sender, receiver=0):
     return sample(4 * sender + receiver, (2, 3))
@@ -56,14 +60,17 @@ def test_every_call_gives_what_torchs_does(async_op):
     call(dist.reduce, x := part(me), x, 2)
     assert torch.equal(x, sum(everyones)) or me != 2
     assert_same(call(dist.all_gather, xs := blanks(), xs, part(me)), everyones)
-    assert_same(call(dist.all_gather_single, x := torch.zeros(6, 3), x, part(me)), torch.cat(everyones))
+    assert_same(call(all_gather_single, x := torch.zeros(6, 3), x, part(me)), torch.cat(everyones))
     assert_same(call(dist.gather, xs := blanks() if me == 2 else None, part(me), xs, 2), everyones if me == 2 else None)
     assert_same(call(dist.scatter, x := part(0), x, outgoing if me == 3 else None, 3), part(3, me))
     assert_same(call(dist.all_to_all_single, x := torch.zeros(6, 3), x, torch.cat(outgoing)), torch.cat(incoming))
-    assert_same(call(dist.all_to_all, xs := blanks(), xs, outgoing), incoming)
+    is_old_gloo = rg.backend() == "torch" and torch.__version__ < "2.13"  # which may lack the forms that take lists
+    if not is_old_gloo:
+        assert_same(call(dist.all_to_all, xs := blanks(), xs, outgoing), incoming)
     if not async_op:  # Gloo's own have no is_completed
-        assert_same(call(dist.reduce_scatter, x := part(0), x, outgoing), sum(incoming))
-        assert_same(call(dist.reduce_scatter_single, x := part(0), x, torch.cat(outgoing)), sum(incoming))
+        assert_same(call(reduce_scatter_single, x := part(0), x, torch.cat(outgoing)), sum(incoming))
+        if not is_old_gloo:
+            assert_same(call(dist.reduce_scatter, x := part(0), x, outgoing), sum(incoming))
     call(dist.barrier, None)
 
     dist.all_gather_object(objects := [None] * 3, {"rank": me}, group=group)
@@ -206,6 +213,8 @@ def test_destroying_a_group_releases_it_and_futures_start_no_thread_each():
     assert len(seen | workers()) <= MAX_WORKERS
 
     dist.destroy_process_group(group)
+    if torch.__version__ < "2.7":  # which does not tell a group that it is destroyed
+        group.shutdown()
     deadline = time.monotonic() + 30
     while communicator.connection is not None:
         assert time.monotonic() < deadline
@@ -274,7 +283,7 @@ def test_what_it_lacks_is_named_and_what_is_wrong_is_an_error():
     with pytest.raises(ValueError, match="got 'BAND'"):
         dist.all_reduce(x.long(), dist.ReduceOp.BAND, group=group)
     with pytest.raises(ValueError, match=r"all_gather: the output is torch.float32\[3\], but the result is"):
-        dist.all_gather_single(torch.ones(3), x, group=group)
+        all_gather_single(torch.ones(3), x, group=group)
     with pytest.raises(rg.MismatchError):
         dist.all_reduce(torch.ones(1 + rg.rank()))
     ddp = DistributedDataParallel(nn.Linear(2, 2))

@@ -26,20 +26,25 @@ while case $1 in -o|-p|-i) shift 2;; -*) shift;; *) [ -z "$host" ] && host=$1 &&
 exec on "$host" bash -c "$*"
 """,
     "torchrun-twice": """
-agent() {{ host=$1; rank=$2; shift 2
-    on "$host" torchrun --nnodes 2 --node-rank "$rank" --nproc-per-node 2 --master-addr 10.77.0.1 --no-python "$@"; }}
-agent node-b 1 "$@" & second=$!
-agent node-a 0 "$@" && wait $second
+agent() {{ host=$1; rank=$2; size=$3; shift 3
+    on $host torchrun --nnodes 2 --node-rank $rank --nproc-per-node $size --master-addr 10.77.0.1 --no-python "$@"; }}
+on_a=$1; on_b=$2; shift 2
+agent node-b 1 $on_b "$@" & second=$!
+agent node-a 0 $on_a "$@" && wait $second
 """,
 }
 
-_HOROVODRUN = "on node-a horovodrun -np 4 -H node-a:2,node-b:2 --network-interface eth0 --disable-cache"
+_HOROVODRUN = "on node-a horovodrun -np 4 -H node-a:{0},node-b:{1} --network-interface eth0 --disable-cache"
 _PREFIXES = {
-    "torchrun": "torchrun-twice",
-    "mpirun": "on node-a mpirun -np 4 -H node-a:2,node-b:2 --bind-to none",
+    "torchrun": "torchrun-twice {0} {1}",
+    "mpirun": "on node-a mpirun -np 4 -H node-a:{0},node-b:{1} --bind-to none",
     "horovodrun-gloo": f"{_HOROVODRUN} --gloo",
     "horovodrun-mpi": f"{_HOROVODRUN} --mpi",
 }
+
+
+def spread(launcher, sizes=(2, 2)):
+    return dataclasses.replace(launcher, prefix=_PREFIXES.get(launcher.name, _PREFIXES["mpirun"]).format(*sizes))
 
 
 def ip(*arguments):
@@ -66,9 +71,6 @@ def two_hosts():
         # Each knows itself by loopback, as on Debian, and only the first knows the other's name.
         (folder / "hosts-node-a").write_text("127.0.0.1 localhost\n127.0.1.1 node-a\n10.77.0.2 node-b\n")
         (folder / "hosts-node-b").write_text("127.0.0.1 localhost\n127.0.1.1 node-b\n")
-
-        def spread(launcher):
-            return dataclasses.replace(launcher, prefix=_PREFIXES.get(launcher.name, _PREFIXES["mpirun"]))
 
         defaults = {name: value for name, value in launchers._DEFAULTS.items() if name not in _ON_LOOPBACK}
         stack.enter_context(mock.patch.multiple(launchers, _DEFAULTS=defaults, ALL=[*map(spread, launchers.ALL[1:])]))

@@ -1,5 +1,6 @@
 """What differs when the ranks are on two hosts."""
 
+import contextlib
 import socket
 import subprocess
 import time
@@ -9,21 +10,25 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._testing import plugin
+from rankgroup._launching.launchers import PYTHON
+from rankgroup._launching.processes import LaunchedProcess
 from rankgroup._testing import rank as harness
 from rankgroup._testing.job import WorkerJob
 from rankgroup._testing.rank import sync
 from rankgroup._testing.request import Place
 
-from ..matrix import NATURAL
+from ..matrix import NATURAL, ROOT
 from ..natives import native_sum
 from ..oracle import BULK, assert_usable
+from .network import spread
 
 
 @pytest.mark.ranks(4, restart=True)
 def test_each_rank_knows_its_place_and_the_backends_own_calls_cross_too():
     places = rg.all_gather((socket.gethostname(), rg.local_rank()))
     assert places == [("node-a", 0), ("node-a", 1), ("node-b", 0), ("node-b", 1)]
+    assert rg.Group.local() == rg.Group([0, 1] if rg.rank() < 2 else [2, 3])
+    assert rg.Group.cross() == rg.Group([rg.rank() % 2, rg.rank() % 2 + 2])
     assert native_sum(rg.Group.world().native, 1.0) == 4
 
 
@@ -36,6 +41,42 @@ def test_a_container_may_have_its_own_name_on_its_hosts_network():
 
 def place_of(function):
     return Place(__name__, __file__, (function.__name__,))
+
+
+def neighbours():
+    """As the groups' own collectives report them."""
+    local, cross = (rg.all_gather(rg.rank(), group=group) for group in (rg.Group.local(), rg.Group.cross()))
+    return rg.local_rank(), rg.local_size(), local, cross
+
+
+@pytest.mark.parametrize("launcher", NATURAL, indirect=True)
+def test_hosts_with_different_numbers_of_ranks(launcher):
+    job = WorkerJob(spread(launcher, (1, 3)), 4)
+    try:
+        assert job.call(place_of(neighbours), init={}) == [
+            (0, 1, [0], [0, 1]),
+            (0, 3, [1, 2, 3], [0, 1]),
+            (1, 3, [1, 2, 3], [2]),
+            (2, 3, [1, 2, 3], [3]),
+        ]
+    finally:
+        job.kill()
+
+
+def test_a_job_without_a_launcher_whose_ranks_alternate_between_hosts():
+    program = (
+        "import sys, rankgroup as rg; rg.init(rank=sys.argv[1], world_size=3, address='10.77.0.1:29400', timeout=60);"
+        "print(rg.local_rank(), rg.Group.local().ranks, rg.Group.cross().ranks, rg.all_reduce(1))"
+    )
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(
+                LaunchedProcess(["on", host, *PYTHON.command(1, "-c", program, rank)], PYTHON.environment(), ROOT)
+            )
+            for rank, host in enumerate(["node-a", "node-b", "node-a"])
+        ]
+        outcomes = [(each.status(90), each.output().splitlines()[-1]) for each in ranks]
+    assert outcomes == [(0, "0 (0, 2) (0, 1) 3"), (0, "0 (1,) (0, 1) 3"), (0, "1 (0, 2) (2,) 3")]
 
 
 def backend_name():
@@ -69,9 +110,8 @@ def lose_the_link():
 
 
 @pytest.mark.parametrize("launcher", NATURAL, indirect=True)
-def test_the_launcher_is_detected_and_a_cut_link_is_an_error(launcher, pytestconfig):
-    (spread,) = (each for each in plugin.chosen(pytestconfig) if each.name == launcher.name)
-    job = WorkerJob(spread, 4)
+def test_the_launcher_is_detected_and_a_cut_link_is_an_error(launcher):
+    job = WorkerJob(spread(launcher), 4)
     try:
         assert job.call(place_of(backend_name), init={}) == [launcher.backend] * 4
         job.call(place_of(lose_the_link), init={})

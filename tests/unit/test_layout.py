@@ -56,6 +56,13 @@ def test_imports_point_downwards():
     assert [(source, target) for source, target in edges if HEIGHT[target] >= HEIGHT[source]] == []
 
 
+def test_every_lock_is_safe_from_interrupts():
+    users = [
+        file.name for file in PACKAGE.rglob("*.py") if re.search(r"threading(\.| import .*)R?Lock", file.read_text())
+    ]
+    assert users == ["locks.py"]
+
+
 def test_every_folder_is_packaged():
     listed = set(re.findall(r'"rankgroup\.(\w+)",', (ROOT / "pyproject.toml").read_text()))
     assert listed == {file.parent.name for file in PACKAGE.glob("*/__init__.py")}
