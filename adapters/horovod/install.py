@@ -22,6 +22,8 @@ SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 _BUILD_PACKAGES = ("setuptools>=70.1",)  # which builds wheels by itself
 _RUN_PACKAGES = ("cffi", "cloudpickle", "packaging", "psutil", "pyyaml")
 
+_COMPILER_ERROR = re.compile(r"\d\)?: (fatal )?error:")
+
 
 class InstallError(Exception):
     """The installation stopped; the message says why and what to do."""
@@ -110,7 +112,11 @@ def _build(folder: Path, *, with_mpi: bool, jobs: int) -> Path:
     with tempfile.TemporaryDirectory(prefix="rankgroup-horovod-") as scratch:
         source = _download(Path(scratch), log)
         recipe.patch(source)
-        environment = {**recipe.variables(has_mpi=with_mpi), "MAKEFLAGS": f"-j{jobs}"}
+        environment = {
+            **recipe.variables(has_mpi=with_mpi),
+            "CXXFLAGS": recipe.compiler_flags(),
+            "MAKEFLAGS": f"-j{jobs}",
+        }
         arguments = ("--verbose", "--no-deps", "--no-build-isolation", "--wheel-dir", scratch, str(source))
         log.pip("wheel", *arguments, environment=environment, on_line=_progress_printer())
         built = next(Path(scratch).glob("horovod-*.whl"))
@@ -184,8 +190,10 @@ class _Log:
                 if on_line:
                     on_line(line)
         if process.returncode != 0:
-            tail = "\n".join(self.path.read_text().splitlines()[-20:])
-            raise InstallError(f"`{' '.join(command)}` failed:\n{tail}\nThe whole log is {self.path}")
+            lines = self.path.read_text().splitlines()
+            # pip's own traceback is long, and would hide the compiler's errors.
+            excerpt = "\n".join([line for line in lines if _COMPILER_ERROR.search(line)][:5] or lines[-20:])
+            raise InstallError(f"`{' '.join(command)}` failed:\n{excerpt}\nThe whole log is {self.path}")
 
 
 def _output_of(*command: str) -> str:

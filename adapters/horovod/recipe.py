@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import shlex
+import sys
 from pathlib import Path
 
 # (file, old text, new text)
@@ -80,6 +82,11 @@ def variables(*, has_mpi: bool) -> dict[str, str]:
         if not chosen.keys() & choices.values():
             chosen[choices[is_built]] = "1"
     return chosen
+
+
+def compiler_flags() -> str:
+    """conda's torch keeps pybind11's headers in the environment's folder, which is searched after all others."""
+    return f"{os.environ.get('CXXFLAGS', '')} -idirafter {shlex.quote(str(Path(sys.prefix, 'include')))}"
 
 
 def patch(source: Path) -> None:

@@ -41,6 +41,12 @@ def test_a_download_with_another_hash_is_not_run(tmp_path, monkeypatch, capsys):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_failed_build_shows_the_compilers_error(tmp_path):
+    error = "a.h:12:10: fatal error: b.h: No such file or directory"
+    with pytest.raises(install.InstallError, match=f"failed:\n{error}\nThe whole log"):
+        install._Log(tmp_path / "log").run(["sh", "-c", f"echo {error}; seq 100; exit 1"])
+
+
 def test_the_cache_is_keyed_by_python_torch_and_mpi(monkeypatch):
     keys = {install.cache_key("openmpi-4.1.4"), install.cache_key("openmpi-5.0.0"), install.cache_key(None)}
     monkeypatch.setattr(torch, "__version__", "9.9.9")
