@@ -22,8 +22,8 @@ LOOPBACK = "127.0.0.1"
 # Our blocking reads are meant to end only when the key is written. This is about the longest that poll() accepts.
 _LONGEST_TIMEOUT = timedelta(days=20)
 
-# torch 2.6's libuv server cannot take over a socket, but its other server can.
-_USES_LIBUV = torch.__version__ >= "2.7"
+# Before torch 2.8 the libuv server cannot take over a socket, but the other server can.
+_USES_LIBUV = torch.__version__ >= "2.8"
 
 
 def serve(*, loopback: bool, port: int = 0) -> dist.TCPStore:
