@@ -31,6 +31,7 @@ class CallQueue:
         self._shared = communicator.shared
         self._inline: Call | None = None  # the latest call that ran inline
         self._inline_running = Lock()  # held by that call's thread for as long as it runs
+        self._inline_thread: int | None = None  # that thread. The lock cannot tell, since the worker takes it too
         self._pending: OrderedDict[Call, PendingCall] = OrderedDict()  # queued, or running on the worker
         self._working = Lock()  # held by the worker
         self._first_pending: Call | None = None  # the call that last found the queue empty
@@ -46,13 +47,16 @@ class CallQueue:
                     previous = self._inline
                     if not (self._pending or self._inline_running.locked() or (previous and not previous.ended)):
                         self._accept(call)
-                        self._inline, self._inline_running = call, running
+                        self._inline, self._inline_running, self._inline_thread = call, running, call.waiter
                 if self._inline is call and (work := self._run_inline(call, operation)) is None:
                     return operation.result()
             except BaseException as error:
                 if self._inline is call:
                     self._fail(call, error)
                 raise
+            finally:
+                if self._inline is call:
+                    self._inline_thread = None
         try:
             work = work or self.start(call, operation)
             self.ensure_worker()
@@ -64,9 +68,7 @@ class CallQueue:
 
     def start(self, call: Call, operation: Runnable, finish: Callable[[Any], Any] | None = None) -> Work[Any]:
         """Make an async call. `finish` turns the operation's result into the call's, on the thread that waits."""
-        with self._shared.lock:
-            inline = self._inline if self._inline_running.locked() else None
-        if inline and inline.waiter == get_ident():
+        if self._inline_thread == get_ident() and (inline := self._inline):
             raise RuntimeError(f"{call.name} was called in the middle of {inline.title}, as by a signal handler")
         pending = PendingCall(call, operation, finish)
         try:

@@ -18,8 +18,9 @@ class _Lock:
     _create: Any = staticmethod(threading.Lock)
 
     def __init__(self) -> None:
-        self._lock = self._create()
-        self._acquisitions = iter(self._lock.acquire, None)
+        self._lock = lock = self._create()
+        self.acquire, self.release, self.locked = lock.acquire, lock.release, lock.locked
+        self._acquisitions = iter(lock.acquire, None)
 
     def __enter__(self) -> None:
         # Handlers run after a call, but not after a step of an iterator, or after a Python function has returned.
@@ -27,9 +28,6 @@ class _Lock:
             return
 
     __exit__ = property(attrgetter("_lock.__exit__"))  # built in, so no handler runs before it
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._lock, name)
 
 
 class _RLock(_Lock):

@@ -29,8 +29,10 @@ class ChildProcess:
 
     def failure(self) -> BaseException | None:
         """What the target has raised, if it has ended."""
-        error = self._propagating
-        if error is None and (code := self._entry.f_locals.get("exitcode")):
+        error, code = self._propagating, self._entry.f_locals.get("exitcode")
+        if code == 0:  # then `error` is one that the parent was handling when it forked
+            return None
+        if error is None and code:
             has_exited = self.last_exit is not None and self.last_exit.code == code
             error = self.last_exit if has_exited else ChildProcessError(f"its exit code is {code}")
         if isinstance(error, SystemExit):
@@ -41,5 +43,8 @@ class ChildProcess:
     def _finalize(self) -> None:
         """Older versions of Python call this while the exception propagates, and newer ones from an exit handler."""
         self._propagating = self._propagating or sys.exc_info()[1]
-        if multiprocessing.get_start_method(allow_none=True) != "spawn" or self.failure():
+        if self.failure():
+            self._at_exit()
+        elif multiprocessing.get_start_method(allow_none=True) != "spawn":  # which runs the exit handlers
+            threading._shutdown()  # type: ignore[attr-defined]  # joins the program's threads, as an exit would first
             self._at_exit()

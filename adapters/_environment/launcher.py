@@ -52,10 +52,10 @@ _KNOWN = (
     _Variables("horovodrun", "HOROVOD_SIZE", *_HOROVOD),
     _Variables("mpirun", "OMPI_COMM_WORLD_SIZE", *_OPEN_MPI),
     _BY_HAND,
-    _Variables("mpirun", "PMI_SIZE", "PMI_RANK", "PMI_SIZE", *_HYDRA_LOCAL),
-    _Variables("mpirun", "MV2_COMM_WORLD_SIZE", *_MVAPICH),
     _Variables("mpirun", "PMI_ID", "PMI_ID", "", *_HYDRA_LOCAL),  # Hydra with -pmi-port
     _Variables("mpirun", "PRTE_LAUNCHED", "PMIX_RANK"),
+    _Variables("mpirun", "PMI_SIZE", "PMI_RANK", "PMI_SIZE", *_HYDRA_LOCAL),
+    _Variables("mpirun", "MV2_COMM_WORLD_SIZE", *_MVAPICH),
     # A batch script has SLURM_NTASKS too, but is one process; only srun's tasks belong to a step.
     _Variables("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
     # srun can set these too.
@@ -83,8 +83,8 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch:
     names = present[0]
     # Variables that were set by hand may come from inside a launcher or from outside. A job of one gives way.
     if number(names.size) == 1 and _BY_HAND in present and names is not _TORCHRUN:
-        if names is _BY_HAND:
-            names = next((each for each in present[1:2] if number(each.size) != 1), names)
+        if names is _BY_HAND:  # but under srun, WORLD_SIZE=1 is the usual way to ask for independent tasks
+            names = next((each for each in present[1:2] if each.launcher != "srun" and number(each.size) != 1), names)
         elif (number("WORLD_SIZE") or 0) > 1 and "RANK" in environment:
             names = _BY_HAND
     size_name, size = names.size, number(names.size)
@@ -104,6 +104,10 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch:
             f"and the size of its job. Set both, or unset {names.marker} to run alone."
         )
     return Launch(names.launcher, rank, size, local_rank, local_size)
+
+
+def is_torchrun_worker() -> bool:
+    return _TORCHRUN.marker in os.environ
 
 
 def is_srun_without_pmi(launch: Launch) -> bool:

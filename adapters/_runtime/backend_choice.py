@@ -66,7 +66,7 @@ def check_fit(name: str, launch: Launch) -> None:
     """Refuse a backend that is not installed, or under which each process would run as a job of one."""
     if launch.size > 1 and not (name == "torch" and is_running(name)):
         command = f"-np {launch.size if launch.tells_size else 'N'} python ..."
-        if name == "single":
+        if name == "single" and os.environ.get("WORLD_SIZE", "").strip() != "1":  # both together are deliberate
             _refuse(name, launch, "Leave the backend out, or start one process with plain python")
         if name == "mpi" and not launch.is_for_mpi:
             _refuse(name, launch, f"Start it with `mpirun {command}`, or leave the backend out")

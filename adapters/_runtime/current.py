@@ -16,13 +16,7 @@ from .._control.store import StoreConnector
 from .._environment import exit_status
 from .._environment.launcher import detect
 from .._errors.classes import AlreadyInitializedError, Error, NotInitializedError
-from ..torch.backend import (
-    TorchBackend,
-    connect_to_running_world,
-    running_world,
-    running_world_is_on_loopback,
-    world_identity,
-)
+from ..torch.backend import TorchBackend, connect_to_running_world, running_world, world_identity
 from . import running_alone, startup
 from .job import Job
 from .settings import Settings
@@ -168,9 +162,7 @@ def _job_on_torch_world() -> Job | None:
             return None
         settings, connector = Settings(), StoreConnector(connect_to_running_world)
         backend = TorchBackend(world.rank(), world.size(), connector, settings.timeout)
-        topology = Topology.inferred(
-            detect(), backend.rank, backend.size, is_on_loopback=running_world_is_on_loopback()
-        )
+        topology = Topology.inferred(detect(), backend.rank, backend.size)
         borrowing = Job(backend, connector, BorrowedStatusStore, settings, topology, world_identity())
         _process.finalizer = weakref.finalize(world, _close_at_exit, borrowing)
         return borrowing

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 
-from .._environment.launcher import Launch
+from .._environment.launcher import Launch, is_torchrun_worker
 from .._errors.call_site import warn_user
 from .._errors.hints import GET_MPI4PY
 from .backend_choice import is_installed
@@ -18,7 +18,7 @@ def warn_after_init(launch: Launch) -> None:
             f"init: this process runs as a job of one, because its launcher does not say how many it has started. "
             f"Set WORLD_SIZE and MASTER_ADDR, or run: {GET_MPI4PY}"
         )
-    elif launch.launcher != "torchrun" and multiprocessing.parent_process() is not None:
+    elif not is_torchrun_worker() and multiprocessing.parent_process() is not None:
         warn_user(
             "init: this multiprocessing child has found no job to join, so it runs as a job of one. "
             f"To form one job with its siblings, call {EXAMPLE}. To run alone without this warning, pass "

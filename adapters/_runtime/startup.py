@@ -108,8 +108,9 @@ def _join(name: str, launch: Launch, settings: Settings, deadline: _StartupDeadl
         arguments = settings.shared(bootstrap.size)
         stated_local_rank = launch.local_rank if launch.size > 1 or not launch.tells_size else None
         shortage = _make_room(name, bootstrap.rank, bootstrap.size)
-        own = [_digest(network.host_identity()), stated_local_rank, _digest(arguments), shortage]
-        hosts, local_ranks, digests, shortages = zip(*all_gather(own), strict=True)
+        is_other_job = launch.rank != bootstrap.rank or (launch.tells_size and launch.size != bootstrap.size)
+        own = [_digest(network.host_identity()), stated_local_rank, is_other_job, _digest(arguments), shortage]
+        hosts, local_ranks, of_other_job, digests, shortages = zip(*all_gather(own), strict=True)
         if short := next((f"rank {rank} {text}" for rank, text in enumerate(shortages) if text), None):
             bootstrap.close(deadline.wait)
             raise BackendUnavailableError(f"init: {short}.")
@@ -129,7 +130,7 @@ def _join(name: str, launch: Launch, settings: Settings, deadline: _StartupDeadl
             _check_routes(routes, hosts, names, port)
             steer_gloo(route[1] if route else next(filter(None, routes))[0])
 
-        topology = Topology.gathered(bootstrap.rank, hosts, local_ranks)
+        topology = Topology.gathered(bootstrap.rank, hosts, local_ranks, of_other_job)
         if not borrowed:
             _select_device(topology.local_rank)
         store_host = route[0] if route else store.LOOPBACK

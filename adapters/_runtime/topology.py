@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,11 +22,16 @@ class Topology:
         return cls(rank, tuple(range(size)), (rank,))
 
     @classmethod
-    def gathered(cls, rank: int, host_ids: Sequence[str], stated: Sequence[int | None]) -> Topology:
-        """From each rank's host, and from the local rank that its launcher gave it, if any."""
+    def gathered(
+        cls, rank: int, host_ids: Sequence[str], stated: Sequence[int | None], of_other_job: Sequence[bool]
+    ) -> Topology:
+        """From each rank's host, the local rank that its launcher gave it, and whether that describes another job."""
+        claims = Counter(zip(host_ids, stated, strict=True))
         latest: dict[str, dict[int, int]] = {}
         places = []  # for each rank: its local rank, and its host's ranks by local rank
         for peer, (host_id, local_rank) in enumerate(zip(host_ids, stated, strict=True)):
+            if of_other_job[peer] and claims[host_id, local_rank] > 1:  # siblings have inherited their parent's
+                local_rank = None
             # Two torchrun agents on one machine both count from 0. They are two hosts, as they are to torch.
             if host_id not in latest or local_rank in latest[host_id]:
                 latest[host_id] = {}
@@ -39,11 +45,11 @@ class Topology:
         return cls(own, tuple(host[local_rank] for local_rank in sorted(host)), cross)
 
     @classmethod
-    def inferred(cls, launch: Launch, rank: int, size: int, *, is_on_loopback: bool) -> Topology:
+    def inferred(cls, launch: Launch, rank: int, size: int) -> Topology:
         """What can be known without communicating, for a world that the program has started."""
         local_rank = launch.local_rank if launch.local_rank is not None and launch.size > 1 else rank
         local_size = launch.local_size if (launch.rank, launch.size) == (rank, size) else None
-        if size == 1 or (local_rank == rank and (local_size == size if local_size else is_on_loopback)):
+        if size == 1 or (local_rank == rank and local_size == size):
             return cls(local_rank, tuple(range(size)), (rank,))
         first = rank - local_rank
         if launch.launcher == "torchrun" and local_size and 0 <= first <= rank < first + local_size <= size:

@@ -32,12 +32,6 @@ def connect_to_running_world() -> store.Client:
     return store.connect_like(private.default_store())
 
 
-def running_world_is_on_loopback() -> bool:
-    """Whether its ranks reach their store by a loopback address, and so share a host."""
-    base = store.underlying(private.default_store())
-    return isinstance(base, dist.TCPStore) and network.names_loopback(base.host)
-
-
 def steer_gloo(address: str) -> None:
     """Gloo listens at the address of this host's name. If that is loopback, make it listen at `address` instead."""
     if not network.has_outward_name() and (interface := network.interface_of(address)):

@@ -109,6 +109,8 @@ def register(
     group._set_group_name(name)
     group._set_group_desc(name)
     add_to_world(group, store, ranks, name, backend_string())
+    with contextlib.suppress(AttributeError):  # in older versions of torch, Gloo records its own calls
+        _c10d._maybe_attach_flight_recorder(group, _c10d.BackendConfig(backend_string()), list(ranks))
     registered: dist.ProcessGroup = group
     return registered
 

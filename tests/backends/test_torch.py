@@ -215,8 +215,10 @@ def test_replicas_get_their_own_names_in_pytorchs_flight_recorder(tmp_path):
     dist.all_reduce(torch.ones(1))
     assert rg.all_reduce(1) == 2
     dist.all_reduce(torch.ones(1), group=solo.native)
-    if torch.__version__ >= "2.8":  # the first whose recorder covers Gloo
-        assert flight_records()[-3:] == [world.name, world.name, solo.name]
+    if torch.__version__ >= "2.10":  # older recorders may leave Gloo out
+        has_ours = not hasattr(dist.distributed_c10d, "FlightRecorderHook")  # which sees only a ProcessGroup's calls
+        expected = [world.name, *[world.name] * has_ours, solo.name]
+        assert flight_records()[-len(expected) :] == expected
     assert (dist.group.WORLD.group_name, solo.native.group_name) == (world.name, solo.name)
     names = sync(world.name)
     assert names[0] == names[1] != names[2] == names[3]

@@ -1,5 +1,7 @@
 """A repeated call reuses its plan, and still makes every check."""
 
+import sys
+
 import pytest
 import torch
 
@@ -15,7 +17,8 @@ pytestmark = pytest.mark.ranks(4)
 def test_a_repeated_call_makes_few_python_calls():
     x = torch.zeros(1)
     fewest = min((python_calls(lambda: rg.all_reduce_(x)) for _ in range(20)), key=len)  # a long wait makes more
-    assert len(fewest) <= 35, fewest
+    for_locks = 4 if sys.version_info[:2] == (3, 14) else 0  # see locks.py
+    assert len(fewest) <= 35 + for_locks, fewest
 
 
 def test_a_peer_that_differs_is_noticed_however_often_the_call_was_made():

@@ -116,7 +116,7 @@ def test_results_own_their_memory():
 def test_anything_picklable_moves():
     def value(rank):
         leaves = [None, "é\ud800" * rank, b"\x00" * rank, 10**40 + rank, -0.0, 2j, Fraction(rank, 3), {rank}]
-        arrays = [np.array(["a", "bc"]), np.datetime64("2020-01-01") + rank, np.ones(2, "i2,f8")]
+        arrays = [np.array(["a", "bc"]), np.datetime64(18262 + rank, "D"), np.ones(2, "i2,f8")]
         return {"leaves": leaves, "arrays": arrays, None: Record(Pair(sample(rank, (2,)), rank), np.arange(rank))}
 
     assert_same(rg.all_gather(value(rg.rank())), [value(rank) for rank in everyone()])

@@ -66,6 +66,10 @@ def test_a_bare_init_in_a_child_warns_and_stays_single(method):
     assert len(re.findall(r"children.py:\d+: UserWarning: .*init\(rank=.*world_size=.*address=", output)) == 2
 
 
+def test_it_warns_in_a_pod_with_a_world_size_of_one_too():
+    assert output_of("bare", "fork", 2, "in a pod").count("has found no job to join") == 2
+
+
 @pytest.mark.parametrize(("case", "warnings"), [("world_after_init", 2), ("single_on_purpose", 0)])
 def test_a_world_that_starts_after_init_warns_once_and_stays_single(case, warnings):
     output = output_of(case, "fork", 2)
@@ -75,7 +79,12 @@ def test_a_world_that_starts_after_init_warns_once_and_stays_single(case, warnin
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.soak)])
 def test_rank_0_outlasts_its_function_while_others_need_the_store(method):
-    assert sorted(output_of("first_rank_ends_early", method, 3).splitlines()) == ["rank 1: sum 2", "rank 2: sum 2"]
+    output = output_of("first_rank_ends_early", method, 3, "in an except block")
+    assert sorted(output.splitlines()) == ["rank 1: sum 2", "rank 2: sum 2"]
+
+
+def test_a_child_stays_in_the_job_until_its_threads_end():
+    assert reports(output_of("thread_outlives_the_function", "fork", 2)) == one_job(2)
 
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.soak)])

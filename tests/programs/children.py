@@ -7,6 +7,7 @@ import resource
 import runpy
 import socket
 import sys
+import threading
 import warnings
 
 import torch.distributed as dist
@@ -55,6 +56,8 @@ def against_the_environment(rank, address):
 
 
 def bare(rank, address):
+    if ARGUMENT == "in a pod":
+        os.environ.update(RANK="0", WORLD_SIZE="1")
     rg.init()
     report(rank)
 
@@ -76,12 +79,12 @@ def single_on_purpose(rank, address):
 
 def world_before_init(rank, address):
     dist.init_process_group("gloo", f"tcp://{address}", rank=rank, world_size=SIZE)
-    assert (rg.local_size(), rg.Group.cross()) == (SIZE, rg.Group([rank]))
     try:
         join(0, address, world_size=1)
     except ValueError as error:
         say(error)
     join(rank, address)
+    assert (rg.local_size(), rg.Group.cross()) == (SIZE, rg.Group([rank]))
     report(rank)
     rg.shutdown()
     dist.barrier()
@@ -102,6 +105,15 @@ def first_rank_ends_early(rank, address):
             rg.barrier()
         except rg.PeerFailedError:  # so rank 0's function has returned
             say(f"rank {rank}: sum {rg.all_reduce(1, group=range(1, SIZE))}")
+
+
+def thread_outlives_the_function(rank, address):
+    def later():
+        threading.main_thread().join()
+        report(rank)
+
+    join(rank, address)
+    threading.Thread(target=later).start()
 
 
 def one_fails(rank, address):
@@ -158,5 +170,10 @@ if __name__ == "__main__":
             for child in children:
                 getattr(child, step)()
         say("exit codes", *(child.exitcode for child in children))
+    elif ARGUMENT == "in an except block":
+        try:
+            raise OSError("the parent has handled this")
+        except OSError:
+            mp.start_processes(rank_main, (address,), SIZE, start_method=METHOD)
     else:
         mp.start_processes(rank_main, (address,), SIZE, start_method=METHOD)

@@ -35,6 +35,8 @@ SRUN = {**SBATCH, "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "0"}
         (HYDRA | {"RANK": "0", "WORLD_SIZE": "1"}, Launch("mpirun", 1, 2)),  # in a pod
         (MPIRUN_OF_ONE | {"RANK": "1", "WORLD_SIZE": "2"}, Launch("torchrun", 1, 2)),
         (MPIRUN | TORCHRUN | {"RANK": "0", "WORLD_SIZE": "1"}, Launch("torchrun", 0, 1, 0)),
+        (SRUN | {"RANK": "0", "WORLD_SIZE": "1"}, Launch("torchrun", 0, 1)),  # a sweep
+        (PRTERUN | {"PMI_RANK": "0", "PMI_SIZE": "1"}, Launch("mpirun", 1, 2, tells_size=False)),  # in srun's shell
         (MVAPICH, Launch("mpirun", 3, 4, 1)),
         (PRTERUN, Launch("mpirun", 1, 2, tells_size=False)),
         (SRUN | PRTERUN, Launch("mpirun", 1, 2, tells_size=False)),
@@ -104,6 +106,16 @@ def test_a_plain_process_acts_as_single_without_fixing_that(monkeypatch):
     finally:
         rg.shutdown()
     assert rg.backend() == "single"
+
+
+def test_a_process_can_opt_out_of_an_mpi_job(monkeypatch):
+    for name, value in (HYDRA | {"RANK": "0", "WORLD_SIZE": "1"}).items():
+        monkeypatch.setenv(name, value)
+    rg.init("single")
+    try:
+        assert (rg.rank(), rg.all_reduce(1)) == (0, 1)
+    finally:
+        rg.shutdown()
 
 
 def test_rank_0_warns_if_nothing_can_tell_it_the_size(monkeypatch):

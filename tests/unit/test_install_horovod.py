@@ -44,7 +44,7 @@ def test_a_download_with_another_hash_is_not_run(tmp_path, monkeypatch, capsys):
 def test_a_failed_build_shows_the_compilers_error(tmp_path):
     error = "a.h:12:10: fatal error: b.h: No such file or directory"
     with pytest.raises(install.InstallError, match=f"failed:\n{error}\nThe whole log"):
-        install._Log(tmp_path / "log").run(["sh", "-c", f"echo {error}; seq 100; exit 1"])
+        install._Log(tmp_path / "log").run(["sh", "-c", "echo $ERROR; seq 100; exit 1"], {"ERROR": error})
 
 
 def test_the_cache_is_keyed_by_python_torch_and_mpi(monkeypatch):

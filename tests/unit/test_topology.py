@@ -19,22 +19,28 @@ from rankgroup._runtime.topology import Topology
     ],
 )
 def test_hosts_may_be_uneven_or_interleaved(hosts, stated, local, cross):
-    found = [Topology.gathered(rank, hosts, stated) for rank in range(len(hosts))]
+    found = [Topology.gathered(rank, hosts, stated, [False] * len(hosts)) for rank in range(len(hosts))]
     assert ([each.local_ranks for each in found], [each.cross_ranks for each in found]) == (local, cross)
 
 
+@pytest.mark.parametrize(("stated", "expected"), [([0, 0, 0, 0], [0, 1, 0, 1]), ([2, 3, 0, 1], [2, 3, 0, 1])])
+def test_an_outer_jobs_local_ranks_count_unless_siblings_share_them(stated, expected):
+    found = [Topology.gathered(rank, "aabb", stated, [True] * 4) for rank in range(4)]
+    assert [each.local_rank for each in found] == expected
+    assert [each.local_ranks for each in found] == [(0, 1), (0, 1), (2, 3), (2, 3)]
+
+
 @pytest.mark.parametrize(
-    ("launch", "is_on_loopback", "expected"),
+    ("launch", "expected"),
     [
-        (Launch("torchrun", 2, 4, 2, 4), False, Topology(2, (0, 1, 2, 3), (2,))),
-        (Launch("python"), True, Topology(2, (0, 1, 2, 3), (2,))),
-        (Launch("torchrun", 2, 4, 1, 3), True, Topology(1, (1, 2, 3), None)),
-        (Launch("mpirun", 2, 4, 1, 3), False, Topology(1, None, None)),
-        (Launch("python"), False, Topology(2, None, None)),
+        (Launch("torchrun", 2, 4, 2, 4), Topology(2, (0, 1, 2, 3), (2,))),
+        (Launch("torchrun", 2, 4, 1, 3), Topology(1, (1, 2, 3), None)),
+        (Launch("mpirun", 2, 4, 1, 3), Topology(1, None, None)),
+        (Launch("python"), Topology(2, None, None)),
     ],
 )
-def test_without_init_nothing_is_guessed(launch, is_on_loopback, expected):
-    assert Topology.inferred(launch, 2, 4, is_on_loopback=is_on_loopback) == expected
+def test_without_init_nothing_is_guessed(launch, expected):
+    assert Topology.inferred(launch, 2, 4) == expected
 
 
 def test_what_is_unknown_says_to_call_init():
