@@ -28,7 +28,9 @@ def test_values_and_gradients_are_dtensors(shape):
         result = rg.redistribute(ours, src, dst, grad=grad)
         spread = DTensor.from_local(theirs, mesh, before, shape=whole.shape, stride=whole.stride())
         expected = spread.redistribute(mesh, after).to_local(grad_placements=grad)
-        if torch.__version__ >= "2.13" or Partial() not in (*before, *grad):  # older DTensors get these wrong
+        # Older DTensors get a Partial's gradient wrong, and 2.6 raises in the backward of a move that changes nothing.
+        is_oracle = torch.__version__ >= "2.13" or Partial() not in (*before, *grad)
+        if is_oracle and (torch.__version__ >= "2.7" or before != after):
             for each in (result, expected):
                 each.backward(pieces(gradient, rg.Layout(mesh, grad))[rg.rank()])
         assert_same([result, ours.grad], [expected.detach().clone() + 0, theirs.grad], f"{src} to {dst}, grad={grad}")
