@@ -15,6 +15,12 @@ _PATCHES = (
     ("horovod/torch/CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 20)"),
     # Built below C++17, the bundled Gloo fails to link with that C++20 code.
     ("CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 17)"),
+    # Debug information slows the build and is most of the wheel.
+    (
+        "CMakeLists.txt",
+        'string(REPLACE "-O2" "-O3" CMAKE_CXX_FLAGS_RELWITHDEBINFO',
+        'string(REPLACE "-O2 -g" "-O3" CMAKE_CXX_FLAGS_RELWITHDEBINFO',
+    ),
     # Process sets would listen at the address of the host's name, which may be loopback.
     (
         "horovod/common/gloo/gloo_context.cc",
