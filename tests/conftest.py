@@ -11,6 +11,7 @@ from .hosts.network import two_hosts
 from .matrix import LAUNCHERS, ROOT
 
 os.environ["RES_OPTIONS"] = "attempts:0"  # torch asks DNS for a name at each connection to a store
+os.environ["TORCH_FR_BUFFER_SIZE"] = "2000"  # on torch 2.10, PyTorch's Flight Recorder is off by default
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles the package
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(ROOT / "tests" / "startup"), os.environ.get("PYTHONPATH")])

@@ -18,6 +18,12 @@ def output_of(*arguments, launcher=PYTHON, status=0, timeout=90):
     return outcome.output
 
 
+def own_lines(output):
+    """Without what Gloo prints on torch 2.8 to 2.10. It writes each line in pieces, which the ranks interleave."""
+    from_gloo = r"\[Gloo\] Rank | is connected to | peer ranks\. |Expected number of connected peer ranks is : "
+    return [line for line in re.sub(from_gloo, "", output).splitlines() if line and not line.isdecimal()]
+
+
 def reports(output):
     return sorted(re.findall(r"rank \d+: size .*", output))
 
@@ -32,8 +38,8 @@ JOBS_OF_ONE = ["rank 0: size 1, sum 1, single", "rank 1: size 1, sum 1, single"]
 @pytest.mark.parametrize("method", START_METHODS)
 def test_the_example(method):
     outcome = run(PYTHON.command(1, "examples/spawn.py", "--ranks", 3, "--start-method", method), PYTHON.environment())
-    expected = "".join(f"rank {r} of 3: every other rank -> {s}, world -> 6\n" for r, s in enumerate([4, 2, 4]))
-    assert outcome == (0, expected)
+    expected = [f"rank {r} of 3: every other rank -> {s}, world -> 6" for r, s in enumerate([4, 2, 4])]
+    assert (outcome.status, own_lines(outcome.output)) == (0, expected)
 
 
 def test_a_store_can_be_the_address_again_and_again(tmp_path):
@@ -80,7 +86,7 @@ def test_a_world_that_starts_after_init_warns_once_and_stays_single(case, warnin
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.soak)])
 def test_rank_0_outlasts_its_function_while_others_need_the_store(method):
     output = output_of("first_rank_ends_early", method, 3, "in an except block")
-    assert sorted(output.splitlines()) == ["rank 1: sum 2", "rank 2: sum 2"]
+    assert sorted(own_lines(output)) == ["rank 1: sum 2", "rank 2: sum 2"]
 
 
 def test_a_child_stays_in_the_job_until_its_threads_end():
