@@ -26,6 +26,8 @@ def leaves() -> Iterator[Row]:
 
     few, many = reducing(200), reducing(2000)
     yield from race("`all_reduce`, 2,000 leaves", many, {"200 leaves, ten times": lambda: [few() for _ in range(10)]})
+    # Tracing is never stopped: Python crashes if that happens while Horovod's thread is releasing a tensor.
+    tracemalloc.start()
     yield Row("memory: `all_reduce`, 2,000 leaves", "ten times that of 200", _traced(many), 10 * _traced(few))
 
 
@@ -72,8 +74,7 @@ def counts() -> str:
 
 
 def _traced(action: Action) -> int:
-    tracemalloc.start()
+    tracemalloc.reset_peak()
+    before = tracemalloc.get_traced_memory()[0]
     action()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
+    return tracemalloc.get_traced_memory()[1] - before

@@ -17,13 +17,13 @@ SUITES = {
     "checks": costs.checks,
     "overlap": costs.overlap,
     "memory": costs.memory,
-    "leaves": growth.leaves,
     "crowding": messages.crowding,
     "messages": messages.rows,
     "idle": costs.idle,
     "redistribution": redistribution.rows,
     "ddp": training.rows,
     "subgroup": workloads.subgroup,
+    "leaves": growth.leaves,  # last, because it leaves tracemalloc running
 }
 
 if __name__ == "__main__":

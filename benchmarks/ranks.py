@@ -31,7 +31,8 @@ def report() -> str:
 
 
 def _launch(size: int) -> list[float]:
-    outcome = run(PYTHON.command(1, "-m", "benchmarks.ranks", size), PYTHON.environment(), timeout=300)
+    environment = PYTHON.environment(RES_OPTIONS="attempts:0")  # or a resolver that drops torch's queries is timed too
+    outcome = run(PYTHON.command(1, "-m", "benchmarks.ranks", size), environment, timeout=300)
     if outcome.status:
         raise SystemExit(outcome.output)
     return json.loads(outcome.output.splitlines()[-1])
