@@ -69,6 +69,8 @@ def held():
     thread_pool.stop()  # how many idle threads it has by now is a matter of chance
     sync()
     _cache.clear_all()  # they fill slowly, up to a bound that has its own test
+    for communicator in current.job().communicators._communicators():
+        communicator.row_buffer.clear()  # so does this one
     gc.collect()
     process, store = psutil.Process(), current.job().hosted_store
     counts = process.num_fds(), process.num_threads(), store.num_keys() if store else 0

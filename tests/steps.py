@@ -4,8 +4,10 @@ import time
 from typing import NamedTuple
 
 import pytest
+import torch
 
 import rankgroup as rg
+from rankgroup._operations.limits import MAX_SMALL_GROUP
 
 from .oracle import OPS, assert_same, reduced, sample, tiny_limits
 
@@ -44,9 +46,12 @@ def plan(step, me):
         total = [reduced(column, op) for column in zip(*(value(step, rank) for rank in ranks), strict=True)]
         if name == "reduce_scatter":
             total = [[*each.chunk(len(ranks)), *[each[:0]] * len(ranks)][position] for each in total]
+        # A large group adds in a tree, and the float64 sum in the mean of 64-bit integers depends on the order.
+        rounds = op == "mean" and any(dtype in (torch.int64, torch.uint64) for _, dtype in step.leaves)
+        options = {"deterministic": True} if rounds and len(ranks) > MAX_SMALL_GROUP else {}
         if name == "reduce":
-            return [value(step, me), root], {"op": op}, total if me == root else None
-        return [value(step, me), op], {}, total
+            return [value(step, me), root], {"op": op, **options}, total if me == root else None
+        return [value(step, me), op], options, total
     everyones = [value(step, rank, ragged=True) for rank in ranks]
     outgoing = [value(step, me, rank, ragged=True) for rank in ranks]
     incoming = [value(step, rank, me, ragged=True) for rank in ranks]

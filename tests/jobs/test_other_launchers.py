@@ -1,5 +1,6 @@
 """Launchers of MPI that do not say how many processes they have started, or whose variables meet a pod's."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -36,7 +37,8 @@ def install(tmp_path_factory):
     def prefix_of(package):
         if not (prefix := root / package.partition("=")[0]).exists():
             command = "micromamba create --quiet --yes --override-channels --channel conda-forge --prefix"
-            subprocess.run([*command.split(), prefix, package], check=True, timeout=600)
+            with_dns = {name: value for name, value in os.environ.items() if name != "RES_OPTIONS"}  # see conftest.py
+            subprocess.run([*command.split(), prefix, package], env=with_dns, check=True, timeout=600)
         return prefix
 
     return prefix_of

@@ -9,6 +9,7 @@ import torch
 
 import rankgroup as rg
 from rankgroup import _cache
+from rankgroup._transport.row_buffer import RowBuffer
 
 SMALL_BUDGET = 256 << 10
 
@@ -45,6 +46,13 @@ def test_ever_new_values_hold_bounded_memory_and_shutdown_releases_it(call):
         assert held() < SMALL_BUDGET / 4
     finally:
         tracemalloc.stop()
+
+
+def test_a_communicator_keeps_the_rows_of_few_shapes():
+    buffer = RowBuffer()
+    for size in range(1, 200):
+        assert [len(row) for row in buffer[torch.uint8, size, 3][1]] == [size] * 3
+        assert len(buffer) <= 32
 
 
 def test_an_entry_that_is_larger_than_the_budget_is_not_kept():
