@@ -39,12 +39,15 @@ def test_creating_using_and_freeing_leaves_nothing(cycles):
     for _ in range(2 * cycles):  # to fill PyTorch's own recorder, a ring of 2,000
         rg.barrier(async_op=True).wait()
     before = held()
-    cycle(cycles)
+    cycle(cycles // 2)
+    halfway = held()
+    cycle(cycles // 2)
     after = held()
-    print(f"rank {rg.rank()}: {before} -> {after}")
+    print(f"rank {rg.rank()}: {before} -> {halfway} -> {after}")
     assert_flat(before, after, memory=3 << 20)
     if cycles >= 1000:  # and so PyTorch's ring is full
-        assert (after.heap - before.heap) / (cycles * 2 / 3) < BYTES_A_GROUP[rg.backend()]
+        growth = min(halfway.heap - before.heap, after.heap - halfway.heap)  # only a leak shows in both halves
+        assert growth / (cycles / 2 * 2 / 3) < BYTES_A_GROUP[rg.backend()]
 
 
 @pytest.mark.ranks(3, launchers=NATURAL)
