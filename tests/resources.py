@@ -17,7 +17,8 @@ from rankgroup._concurrency import thread_pool
 from rankgroup._runtime import current
 from rankgroup._testing.rank import sync
 
-MAX_WORKERS = 11  # 8 for calls, and 3 that last as long as the job
+LONG_LIVED_WORKERS = 3  # they last as long as the job
+MAX_WORKERS = 8 + LONG_LIVED_WORKERS  # for calls on one group or pair, however many
 
 
 class MallocInfo(ctypes.Structure):
@@ -64,7 +65,8 @@ def held():
     """Every rank calls it. The recorder's ring is first filled with like entries, since it may grow that far."""
     for _ in range(RING):
         rg.barrier(group=[rg.rank()])
-    assert len(workers()) <= MAX_WORKERS
+    # On Horovod each busy group can take two threads, so heavy traffic may leave as many as the pool keeps.
+    assert len(workers()) <= thread_pool._MAX_IDLE + LONG_LIVED_WORKERS
     rg.barrier()  # on Horovod, by now non-members too have done their part
     thread_pool.stop()  # how many idle threads it has by now is a matter of chance
     sync()
