@@ -17,7 +17,7 @@ from .measuring import Row
 
 # These need no launcher.
 ALONE = {"import": start_up.report, "counts": growth.counts, "groups": growth.groups, "ranks": ranks.report}
-HEADLINES = ["all_reduce", "workloads"]  # on 2 ranks, these run several times, each in a new job
+REPEATED = ["all_reduce", "workloads", "redistribution"]  # on 2 ranks, these run several times, each in a new job
 
 Results = dict[str, list[Row]]
 
@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join([*SUITES, *ALONE]))
     parser.add_argument("--launchers", default=",".join(NATURAL), help="default: %(default)s")
     parser.add_argument("--ranks", default="2,4", help="default: %(default)s")
-    parser.add_argument("--runs", type=int, default=5, help=f"of {' and '.join(HEADLINES)}; default: %(default)s")
+    parser.add_argument("--runs", type=int, default=5, help=f"of {', '.join(REPEATED)}; default: %(default)s")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw all_reduce_ on 2 ranks, time against size")
     options = parser.parse_args()
     if unknown := set(options.suites) - {*SUITES, *ALONE}:
@@ -87,7 +87,7 @@ def main() -> None:
     launchers = named(options.launchers)
     for size in map(int, options.ranks.split(",") if suites else ()):
         by_launcher = {launcher: [measure(launcher, size, suites)] for launcher in launchers}
-        repeated = [name for name in suites if name in HEADLINES and size == 2]
+        repeated = [name for name in suites if name in REPEATED and size == 2]
         for _, launcher in itertools.product(range(options.runs - 1 if repeated else 0), launchers):
             by_launcher[launcher].append(measure(launcher, size, repeated))
         print(f"\n{size} ranks: our time over the rival's, and our time\n\n{table(by_launcher, suites)}", flush=True)
