@@ -9,11 +9,18 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from ._doctor import examination
+import msgspec
+
+from ._doctor import examination, gpu
 from ._launching import launchers
 from ._trace import analysis, chrome, files
 from ._trace.report import report
 from .horovod.install import VERSION, InstallError, install
+
+_GPU_ROUTES = {
+    "nccl": "go through NCCL, if each rank has its own GPU.",
+    "host": 'are copied through host memory. NCCL needs init(backend="torch"), and a GPU for each rank.',
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,6 +41,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
     versions, findings = examination.versions(), []
     if not arguments.json:
         print(", ".join(f"{name} {number or 'not found'}" for name, number in versions.items()), end="\n\n")
+    if arguments.gpu:
+        return _examine_gpus(arguments, versions)
     for launcher in arguments.launchers or launchers.ALL:
         findings.append(finding := examination.examine(launcher))
         if not arguments.json:
@@ -42,7 +51,22 @@ def _doctor(arguments: argparse.Namespace) -> int:
             print(f"{finding.launcher:17}{finding.backend:9}{verdict}", flush=True)
     if arguments.json:
         print(json.dumps({"versions": versions, "launchers": [*map(_as_json, findings)]}, indent=2))
+    else:
+        for route, description in _GPU_ROUTES.items():
+            if names := [each.launcher for each in findings if each.gpu_route == route]:
+                print(f"\nUnder {', '.join(names)}, a collective's GPU tensors {description}")
     return int(any(not each.works and (arguments.launchers or each.output is not None) for each in findings))
+
+
+def _examine_gpus(arguments: argparse.Namespace, versions: dict[str, str | None]) -> int:
+    reports = []
+    for launcher in arguments.launchers or [launchers.TORCHRUN]:
+        reports.append(found := gpu.examine(launcher))
+        if not arguments.json:
+            print(gpu.describe(found), flush=True)
+    if arguments.json:
+        print(json.dumps({"versions": versions, "gpu": msgspec.to_builtins(reports)}, indent=2))
+    return int(not all(each.works for each in reports))
 
 
 def _as_json(finding: examination.Finding) -> dict[str, object]:
@@ -75,6 +99,12 @@ def _parser() -> argparse.ArgumentParser:
     names = ", ".join(map(str, launchers.ALL))
     doctor.add_argument(
         "--launchers", type=_launchers, metavar="NAMES", help=f"only these, separated by commas: {names}"
+    )
+    doctor.add_argument(
+        "--gpu",
+        action="store_true",
+        help="instead, check every operation on this host's GPUs, and time all_reduce_ beside NCCL; under torchrun, "
+        "or under --launchers",
     )
     doctor.add_argument("--json", action="store_true", help="print JSON, with the output of the jobs that failed")
     doctor.set_defaults(run=_doctor)

@@ -58,6 +58,7 @@ class Call(msgspec.Struct, eq=False):
     began: float = 0.0  # when it left the queue and began to run
     met: float = 0.0  # when all members were known to have arrived
     ended: float = 0.0
+    warning: str | None = None  # issued once it has ended, since a warnings filter may turn it into an error
 
     @property
     def name(self) -> str:

@@ -9,18 +9,21 @@ only by single assignments, and holds locks only through `with`. No interrupt ca
 
 from __future__ import annotations
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
 from .._concurrency import thread_pool
-from .._concurrency.future import drop_tracebacks
 from .._concurrency.locks import Lock
+from .._environment.signals import reraise_if_from_handler
 from .._errors.classes import MismatchError, NotInitializedError
+from .._transport import devices
 from . import creation
 from .call import Call
 from .communicator import Communicator
+from .streams import CallStreams, QueueStreams, current_device, on_accelerator
 from .watchdog import Watchdog
 from .work import PendingCall, Runnable, Work
 
@@ -29,6 +32,7 @@ class CallQueue:
     def __init__(self, communicator: Communicator) -> None:
         self.communicator = communicator
         self._shared = communicator.shared
+        self._streams = QueueStreams()
         self._inline: Call | None = None  # the latest call that ran inline
         self._inline_running = Lock()  # held by that call's thread for as long as it runs
         self._inline_thread: int | None = None  # that thread. The lock cannot tell, since the worker takes it too
@@ -46,10 +50,13 @@ class CallQueue:
                 with self._shared.lock:
                     previous = self._inline
                     if not (self._pending or self._inline_running.locked() or (previous and not previous.ended)):
-                        self._accept(call)
                         self._inline, self._inline_running, self._inline_thread = call, running, call.waiter
-                if self._inline is call and (work := self._run_inline(call, operation)) is None:
-                    return operation.result()
+                        self._accept(call, operation)
+                if self._inline is call:
+                    if self._streams.unawaited:
+                        self._streams.precede(operation.arguments())
+                    if (work := self._run_inline(call, operation)) is None:
+                        return operation.result()
             except BaseException as error:
                 if self._inline is call:
                     self._fail(call, error)
@@ -70,15 +77,20 @@ class CallQueue:
         """Make an async call. `finish` turns the operation's result into the call's, on the thread that waits."""
         if self._inline_thread == get_ident() and (inline := self._inline):
             raise RuntimeError(f"{call.name} was called in the middle of {inline.title}, as by a signal handler")
-        pending = PendingCall(call, operation, finish)
+        pending = self._new_pending(call, operation, finish)
+        never_blocks = call.signature.fingerprint in self.communicator.never_blocking
+        if never_blocks and self.is_idle and not (self._shared.launch_order or self._shared.is_closed):
+            return self._launch_inline(pending)
         try:
             with self._shared.lock:
-                self._accept(call)
+                self._accept(call, operation)
                 if not self._pending:
                     self._first_pending = call
                 self._pending[call] = pending
             self.ensure_worker()
         except BaseException:
+            if call not in self._pending:
+                self._shared.launch_order.pop(call, None)
             self.ensure_worker()  # an interrupt must not leave the call queued without a worker
             raise
         return Work(pending.future, pending)
@@ -93,11 +105,28 @@ class CallQueue:
             calls = dict.fromkeys([self._inline if self._inline_running.locked() else None, *self._pending])
         return [call for call in calls if call and not call.ended]
 
-    def _accept(self, call: Call) -> None:
+    def _new_pending(self, call: Call, operation: Runnable, finish: Callable[[Any], Any] | None = None) -> PendingCall:
+        streams = devices.running_module() and CallStreams(
+            self._streams, on_accelerator(operation.arguments()), current_device(self._shared.local_rank)
+        )
+        return PendingCall(call, operation, streams, finish)
+
+    def _launch_inline(self, pending: PendingCall) -> Work[Any]:
+        """An async call that waits for nothing needs no worker."""
+        try:
+            pending.resolve(pending.execute(self.run), None)
+        except Exception as error:
+            reraise_if_from_handler(error)
+            pending.resolve(None, error)
+        return Work(pending.future, pending)
+
+    def _accept(self, call: Call, operation: Runnable) -> None:
         if self._shared.is_closed:
             raise NotInitializedError("rankgroup is shutting down.")
         if call.is_numbered or self.communicator.connection is None:  # or `native` in a loop would flood the recorder
             self._shared.recorder.add(call)
+        if operation.may_launch and len(self.communicator.members) > 1:
+            self._shared.launch_order[call] = None
 
     def ensure_worker(self) -> None:
         """Start one if calls are pending without one."""
@@ -123,7 +152,13 @@ class CallQueue:
             creation.connect(watchdog)
         operation.communicate(watchdog)
         communicator.end(call, None)
+        if call.warning:
+            warnings.warn_explicit(call.warning, UserWarning, call.site.file, call.site.line)
         return None
+
+    def _result_of(self, call: Call, operation: Runnable) -> Any:
+        self._communicate(call, operation)
+        return operation.result()
 
     # Runs a call on its caller's thread. `MessageQueue` overrides it, and may queue the call and return its `Work`.
     _run_inline = _communicate
@@ -153,12 +188,11 @@ class CallQueue:
         result = None
         if error is None:
             try:
-                result = pending.execute(self._communicate)
+                result = pending.execute(self._result_of)
             except BaseException as raised:
                 error = raised
         if error is not None:
             self._fail(pending.call, error)
-            drop_tracebacks(error)
         pending.resolve(result, error)
         with self._shared.lock:
             del self._pending[pending.call]

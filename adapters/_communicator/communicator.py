@@ -15,6 +15,7 @@ from .._transport.backend import Connection
 from .._transport.row_buffer import RowBuffer
 from .call import Call, Direction
 from .identity import CommunicatorId
+from .launch_monitor import LaunchMonitor
 from .matching import Matcher
 from .recorder import Recorder
 from .signature import REFUSED
@@ -38,8 +39,19 @@ class SharedState:
     local_rank: int
     lock: RLock = field(default_factory=RLock)  # held briefly, never while waiting
     retained: dict[CommunicatorId, Communicator] = field(default_factory=dict)  # connected or broken ones, kept alive
+    # The unfinished calls that may launch on the GPU, in the order in which they were made. Only the first may launch,
+    # because NCCL deadlocks if ranks launch on different groups in different orders.
+    launch_order: dict[Call, None] = field(default_factory=dict)
+    launch_monitor: LaunchMonitor = field(default_factory=LaunchMonitor)
+    has_warned_of_staging: bool = False
     is_closed: bool = False  # new calls are refused
     failure: str | None = None  # what ended this rank; its calls give up
+
+    def launching_before(self, call: Call) -> Call | None:
+        """The call whose turn it is to launch, if `call` has to wait for it."""
+        with self.lock:
+            first = next(iter(self.launch_order), None)
+            return first if first is not call and call in self.launch_order else None
 
 
 class Communicator:
@@ -63,6 +75,7 @@ class Communicator:
         self.generation: str | None = None  # the random id of the connection; set just before it is created
         self.connection: Connection | None = None
         self.rendezvous_keys: list[str] = []  # in the store, until `free`
+        self.never_blocking: set[bytes] = set()  # the fingerprints of calls that only launch, and have run before
 
         # How many calls of each sequence have begun and finished. The counts restart with each generation.
         self.begun: dict[str, int] = {}
@@ -93,6 +106,7 @@ class Communicator:
                 if self.connection is None and self.matcher is None:
                     count = 0  # it has been freed, or has never connected
                 self.begun[call.sequence] = self.finished[call.sequence] = count
+            self.shared.launch_order.pop(call, None)
             call.state, call.fields, call.ended = state, (), time.monotonic()
 
     def mark_broken(self, failure: Failure) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from .._concurrency.waiting import Ready
+from .._concurrency.waiting import Ready, polled
 from .._control.rendezvous import Rendezvous
 from .._control.store import Store
 from .._environment import descriptors
@@ -12,9 +12,10 @@ from .._transport.backend import Connection, GroupSpec
 from .._transport.interface import PointToPointTransport
 from .matching import Matcher, PeerMatcher, SelfMatcher
 from .watchdog import Watchdog
+from .work import Runnable
 
 
-class ConnectOperation:
+class ConnectOperation(Runnable):
     """The operation that only connects. With `for_native`, its result is the backend's own group."""
 
     connects: ClassVar[bool] = False  # it does that itself, even for a group of one rank
@@ -92,6 +93,10 @@ def release(watchdog: Watchdog) -> None:
         creator.add_to_queues(store, "close", spec)
         return True
 
+    watchdog.wait(polled(lambda: communicator.shared.launch_monitor.is_idle(communicator)))
+    if communicator.failure:  # a launch has been aborted
+        raise watchdog.error_for(communicator.failure)
+    communicator.never_blocking.clear()
     watchdog.peers_may_leave = True
     with watchdog.translating_errors():
         # Wait for all members first, so that none closes a connection from which a peer is still reading.

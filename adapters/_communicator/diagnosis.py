@@ -105,6 +105,9 @@ class Diagnosis:
             reason = wait_graph.explain_absence(missing, reports, control.status.silence_message)
             if deadlock := wait_graph.explain_deadlock(control.rank, reports):
                 advice = f"{deadlock}\n{advice_for(communicator).deadlock}"
+        elif earlier := communicator.shared.launching_before(call):
+            reason = f"rank {control.rank} may use the GPU only after {earlier.title}, at {earlier.site}, has run"
+            advice = "With GPU tensors, have all ranks make their calls in the same order, on different groups too."
         else:
             reason, advice = "every member has arrived, but the data is still on its way", "Raise the timeout."
         message = f"{call.title} timed out after {expired.timeout:g} s: {reason}. {advice}"

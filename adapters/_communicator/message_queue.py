@@ -18,7 +18,7 @@ from .communicator import Communicator
 from .diagnosis import never_comes
 from .matching import Matcher
 from .watchdog import Watchdog, next_pause
-from .work import PendingCall, Runnable, Work
+from .work import Runnable, Work
 
 # Poll for at most this many seconds at a time, so that a newly queued call can begin promptly.
 _LONGEST_POLL = 0.002
@@ -47,7 +47,7 @@ class MessageQueue(CallQueue):
             return None
         # The peer is not there yet. The worker goes on waiting, so that calls with other tags can be made meanwhile,
         # by other threads or by a signal handler on this one.
-        pending = PendingCall(call, operation)
+        pending = self._new_pending(call, operation)
         with self._shared.lock:
             if not self._pending:
                 self._first_pending = call

@@ -130,7 +130,8 @@ class Communicators:
         queues = self._queues()
         for queue in queues:
             queue.ensure_worker()  # in case interrupts have kept a call from getting one
-        return polled(lambda: all(queue.is_idle for queue in queues), longest_sleep=0.05)(seconds)
+        monitor = self._shared.launch_monitor
+        return polled(lambda: all(queue.is_idle for queue in queues) and monitor.is_idle(), longest_sleep=0.05)(seconds)
 
     def _departure(self, handling: BaseException | None) -> Departure:
         finished: dict[str, int] = {}

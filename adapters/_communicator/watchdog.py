@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
-from .._concurrency.waiting import Ready
+from .._concurrency.waiting import Ready, polled
 from .._control.records import Failure
 from .._environment.signals import reraise_if_from_handler
 from .._errors.classes import Error, GroupBrokenError, PeerFailedError, PeerTimeoutError
@@ -55,10 +55,8 @@ class Watchdog:
 
         If a peer has left but `ready` is true by now, return None. A `Ready` must not be called again after that.
         """
-        communicator, shared = self.communicator, self.communicator.shared
-        if shared.failure:
-            raise self.fail_because([shared.control.rank], f"rank {shared.control.rank} {shared.failure}")
-        shared.control.agent.answer_if_asked()
+        communicator = self.communicator
+        self._check_own_rank()
         if failure := self._posted_failure():
             raise self._break(failure)
         if failure := self._diagnosis(self.call).departure():
@@ -72,6 +70,20 @@ class Watchdog:
             stuck = next((call for call in calls if call.sequence == urgent.sequence and call.number), self.call)
             raise self._break(self._diagnosis(stuck).timeout(urgent))
         return urgent.deadline
+
+    def check_launch(self) -> None:
+        """Raise if the call's transfer on the GPU cannot end. The failure of a later call does not stop it."""
+        self._check_own_rank()
+        diagnosis, posted = self._diagnosis(self.call), self._posted_failure()
+        if failure := posted if posted and posted["number"] <= self.call.number else diagnosis.departure():
+            raise self._break(failure)
+        if self.call.deadline <= time.monotonic():
+            raise self._break(diagnosis.timeout(self.call))
+
+    def wait_to_launch(self) -> None:
+        """Return once every earlier call that may launch on the GPU has ended, on whichever group."""
+        if self.communicator.shared.launching_before(self.call):
+            self.wait(polled(lambda: not self.communicator.shared.launching_before(self.call)))
 
     @contextlib.contextmanager
     def translating_errors(self) -> Iterator[None]:
@@ -111,6 +123,12 @@ class Watchdog:
             missing = [call.envelope.peer] if call.envelope and failure["ranks"] else failure["ranks"]
             return PeerTimeoutError(message, missing=missing)
         return GroupBrokenError(f"{call.name} {call.peers} cannot run, because {message}")
+
+    def _check_own_rank(self) -> None:
+        shared = self.communicator.shared
+        if shared.failure:
+            raise self.fail_because([shared.control.rank], f"rank {shared.control.rank} {shared.failure}")
+        shared.control.agent.answer_if_asked()
 
     def _diagnosis(self, call: Call) -> Diagnosis:
         return Diagnosis(self.communicator, call, self.non_members, self.peers_may_leave)

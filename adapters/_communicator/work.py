@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import torch
 
-from .._concurrency.future import Future, completed
+from .._concurrency.future import Future, completed, drop_tracebacks
 from .._concurrency.locks import RLock
 from .._errors.classes import NotInitializedError
 from .._values.nest import leaves_of
 from .call import Call
+from .streams import CallStreams, on_accelerator
 
 if TYPE_CHECKING:
     from .watchdog import Watchdog
@@ -21,41 +23,60 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Runnable(Protocol):
+class Runnable(ABC):
     """The part of an operation that a queue runs."""
 
-    connects: ClassVar[bool]  # whether the communicator has to be connected first, if this is its first call
+    connects: ClassVar[bool] = True  # whether the communicator has to be connected first, if this is its first call
+    may_launch = False  # on the GPU. A rank that only receives cannot know before the handshake
 
+    @abstractmethod
     def communicate(self, watchdog: Watchdog) -> None:
         """Any error breaks the communicator, except a `MismatchError`, which all members raise at the same point."""
 
     def result(self) -> Any:
         """Build the call's result. The communication has ended, so an error here affects only this rank."""
+        return None
+
+    def arguments(self) -> Iterable[torch.Tensor]:
+        """The program's tensors that the call reads or writes."""
+        return ()
+
+    def received(self) -> Iterable[torch.Tensor]:
+        """After `communicate`: the new tensors of the result, also those that are inside other objects."""
+        return ()
 
 
 class PendingCall:
-    """A call that another thread runs. It refers to the call's input only for as long as it needs that."""
+    """A queued or async call. It refers to the call's input only for as long as it needs that."""
 
-    def __init__(self, call: Call, operation: Runnable, finish: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self,
+        call: Call,
+        operation: Runnable,
+        streams: CallStreams | None,
+        finish: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """`streams` is None if the program has not started an accelerator."""
         self.call = call
+        self.streams = streams
         self.future: Future[Any] = Future(call.site if call.waiter is None else None)
         self._operation: Runnable | None = operation
         self._finish = finish
         self._finishing = RLock()
         self._finished: list[Any] = []
         self._pid = os.getpid()
-        cuda: Any = torch.cuda
-        self._stream = cuda.current_stream() if cuda.is_initialized() else None
-        self._event: Any = cuda.Event() if self._stream else None
 
-    def execute(self, communicate: Callable[[Call, Runnable], object]) -> Any:
-        assert self._operation is not None
-        if self._stream:
-            torch.cuda.set_stream(self._stream)  # orders the call after whatever computes its input
-        communicate(self.call, self._operation)
-        result = self._operation.result()
-        if self._stream:
-            self._event.record()
+    def execute(self, run: Callable[[Call, Runnable], Any]) -> Any:
+        operation, streams = self._operation, self.streams
+        assert operation is not None
+        if streams is None:
+            return run(self.call, operation)
+        with streams.selected():
+            result = run(self.call, operation)
+        if received := on_accelerator(operation.received()):
+            streams.end([*received, *on_accelerator(leaves_of(result))])
+        elif on_accelerator(operation.arguments()):
+            streams.end(())
         return result
 
     def resolve(self, result: Any, error: BaseException | None) -> None:
@@ -64,6 +85,7 @@ class PendingCall:
             self.future.set_result(result)
         else:
             self._finish = None
+            drop_tracebacks(error)
             self.future.set_error(error)
 
     def note_waiter(self) -> None:
@@ -75,11 +97,8 @@ class PendingCall:
     def wait(self) -> Any:
         self.note_waiter()
         result = self.future.result()
-        if self._stream and self._stream != (current := torch.cuda.current_stream()):
-            self._event.wait(current)
-            for leaf in leaves_of(result):
-                if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
-                    leaf.record_stream(current)  # or the call's stream could reuse its memory too early
+        if self.streams:
+            self.streams.join()
         with self._finishing:
             if not self._finished:
                 self._finished.append(self._finish(result) if self._finish else result)
@@ -98,7 +117,10 @@ class Work(Generic[T]):
         self._pending = _pending
 
     def wait(self) -> T:
-        """Return the call's result, or raise its error. The call's own timeout bounds the wait."""
+        """Return the call's result, or raise its error. The call's own timeout bounds the wait.
+
+        For GPU tensors it waits until the transfer is launched, and orders the current stream after it.
+        """
         result: T = self._pending.wait() if self._pending else self._future.result()
         return result
 

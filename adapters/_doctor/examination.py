@@ -15,6 +15,7 @@ from .._launching.launchers import AS_ROOT, Launcher, find_program
 from .._launching.processes import LaunchedProcess
 
 SUCCESS = "rankgroup works on {backend} with {size}"
+STAGED = "rankgroup has staged GPU tensors"
 
 _PATIENCE = 120
 
@@ -35,6 +36,7 @@ class Finding(NamedTuple):
     problem: str | None = None
     fix: str | None = None  # the command that fixes it; or, if it works, a setting that the user needs too
     output: str | None = None  # the end of the job's output, if it was run and failed
+    gpu_route: str | None = None  # if it works: "none" (in one process), "nccl" or "host"
 
 
 def versions() -> dict[str, str | None]:
@@ -62,12 +64,17 @@ def examine(launcher: Launcher) -> Finding:
     except OSError as error:  # as from a script whose interpreter has moved
         return Finding(*subject, False, f"it cannot be started ({error})", _fix(launcher, ""), "")
     if status == 0 and output.count(SUCCESS.format(backend=launcher.backend, size=size)) == size:
-        return Finding(*subject, True, fix=_for_root(launcher))
+        return Finding(*subject, True, fix=_for_root(launcher), gpu_route=_gpu_route(launcher, output))
     ending = f"it still ran after {_PATIENCE} s" if status is None else f"it ended with status {status}"
     problem = next(
         iter(_ERROR_LINE.findall(output)), ending if status != 0 else "its ranks did not give the right answer"
     )
     return Finding(*subject, False, problem, _fix(launcher, output), output[-4000:])
+
+
+def _gpu_route(launcher: Launcher, output: str) -> str:
+    """The route that the job took; or on a host without a GPU, the one that it would take."""
+    return {"single": "none", "torch": "host" if STAGED in output else "nccl"}.get(launcher.backend, "host")
 
 
 def _fix(launcher: Launcher, output: str) -> str:

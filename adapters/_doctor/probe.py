@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import warnings
+
 import torch
 
 from .._api import collectives, lifecycle, point_to_point
-from .examination import SUCCESS
+from .._operations.channel import STAGING_WARNING
+from .._operations.limits import LARGE_TO_STAGE
+from .examination import STAGED, SUCCESS
 
 if __name__ == "__main__":
     lifecycle.init(timeout=30)
     rank, size = lifecycle.rank(), lifecycle.world_size()
-    total = collectives.all_reduce(torch.ones(1 << 17, device=lifecycle.device()))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        total = collectives.all_reduce(torch.ones(LARGE_TO_STAGE // 4, device=lifecycle.device()))
+    if any(STAGING_WARNING in str(each.message) for each in caught):
+        print(STAGED, flush=True)
     before = point_to_point.send_recv(rank, (rank + 1) % size, (rank - 1) % size)
     if collectives.all_reduce(total.eq(size).all().item() and before == (rank - 1) % size, "min"):
         print(SUCCESS.format(backend=lifecycle.backend(), size=size), flush=True)

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 
 from .._communicator.call import Call
+from .._communicator.streams import current_device
 from .._operations.operation import Operation
 from .._runtime import current
 from .._runtime.job import Job
+from .._transport.devices import running_module
 from .._transport.interface import CPU
 from . import rules
 
@@ -47,7 +49,7 @@ class _Node:
         if not torch.is_inference_mode_enabled():
             devices = (each.device for each in (*operation.inputs, *operation.outputs))
             # Autograd has a thread for each device, and keeps its order only within one.
-            device = next(devices, job.device if torch.cuda.is_initialized() else CPU)  # type: ignore[no-untyped-call]
+            device = next(devices, current_device(job.topology.local_rank) if running_module() else CPU)
             anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
             save = rules.needs_inputs(operation)
             with torch.enable_grad():

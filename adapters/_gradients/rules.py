@@ -104,7 +104,8 @@ def _products_of_others(peers: Peers, inputs: Tensors) -> Tensors:
     def product(factors: Tensors) -> torch.Tensor:
         # Replace this member's factor by one instead of leaving it out, so that a second backward reaches the gather.
         stack = torch.stack(list(factors)).to(working_dtype(factors[0].dtype))
-        return stack.index_fill(0, torch.tensor([peers.position], device=stack.device), 1).prod(0).conj()
+        own = torch.full((1,), peers.position, device=stack.device)
+        return stack.index_fill(0, own, 1).prod(0).conj()
 
     return [product(factors) for factors in _gathered(peers, inputs)]
 

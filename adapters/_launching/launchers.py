@@ -21,6 +21,7 @@ _DEFAULTS = {
     "OMPI_MCA_mpi_yield_when_idle": "1",  # horovodrun hides from Open MPI that ranks outnumber cores
     # Everything stays on loopback.
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "OMPI_MCA_oob_tcp_if_include": "lo",
 }

@@ -18,7 +18,8 @@ _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.com
 _INEXACT = {torch.float32, torch.float64, torch.complex64, torch.complex128, *_WIDER}
 _ADDED_AS_THEY_ARE = {torch.float32, torch.float64, torch.int32, torch.int64}
 
-_BLOCK = 1 << 16  # half precision is widened this many elements at a time, so that the copies stay in the cache
+# Half precision is widened this many elements at a time: to stay in the CPU's cache, or to bound the GPU's scratch.
+_BLOCK, _DEVICE_BLOCK = 1 << 16, 1 << 23
 
 _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
@@ -61,9 +62,10 @@ def reduce_locally(rows: Sequence[torch.Tensor], op: str, out: torch.Tensor) -> 
         out.view(signed).bitwise_xor_(flip)
         return
     working = _WIDER.get(dtype, dtype)
-    if working is not dtype and out.is_cpu and out.ndim == 1 and len(out) > _BLOCK:
-        for start in range(0, len(out), _BLOCK):
-            reduce_locally([row[start : start + _BLOCK] for row in rows], op, out[start : start + _BLOCK])
+    block = _BLOCK if out.is_cpu else _DEVICE_BLOCK
+    if working is not dtype and out.ndim == 1 and len(out) > block:
+        for start in range(0, len(out), block):
+            reduce_locally([row[start : start + block] for row in rows], op, out[start : start + block])
         return
     combine = _COMBINE[op]
     if dtype.is_complex:

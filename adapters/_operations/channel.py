@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 
+from .._communicator.streams import current_device
 from .._communicator.watchdog import Watchdog
-from .._transport import buffers, devices
+from .._transport import buffers
 from .._transport.buffers import Parts
-from .._transport.interface import CPU, Transport
+from .._transport.interface import CPU, Collectives, DeviceTransport, Transport
 from .._transport.single import SingleTransport
 from . import limits
 
 T = TypeVar("T")
 
+STAGING_WARNING = "rankgroup is copying GPU tensors through host memory"
+
+_NO_NCCL = "NCCL is not available, or two of the group's ranks share a GPU. Give each rank its own."
 _NO_PEERS = SingleTransport()
+_MOST_REMEMBERED = 1024
 
 
 class Channel:
-    """Constructing one connects the communicator if needed. Members are given as positions in the caller's order."""
+    """Members are given as positions in the caller's order."""
 
     has_compared_fingerprints = False  # a large group compares them once, before its first handshake
+    _device_transport: DeviceTransport | None = None  # once it is this call's turn to launch
 
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
@@ -40,14 +47,37 @@ class Channel:
         self.transport: Transport = connection.transport if connection and size > 1 else _NO_PEERS
 
     def accelerator(self) -> torch.device:
-        return devices.in_use(self._watchdog.communicator.shared.local_rank)
+        return current_device(self._watchdog.communicator.shared.local_rank)
 
-    def staging_device(self, *, on_device: bool) -> torch.device:
-        """Where data must be in order to be sent. For accelerator data this is a collective."""
+    def staging_device(self, *, on_device: bool, nbytes: int = 0) -> torch.device:
+        """Where that many bytes must be in order to be sent. For accelerator data this is a collective."""
         if not on_device:
             return CPU
-        with self._watchdog.translating_errors():
-            return self.transport.staging_device(self.accelerator(), self._watchdog.wait)
+        if self.size == 1:
+            return self.accelerator()
+        watchdog, shared = self._watchdog, self._watchdog.communicator.shared
+        reason = shared.control.backend.staging_reason
+        if self._device_transport is None and reason is None:
+            watchdog.wait_to_launch()
+            with watchdog.translating_errors():
+                self._device_transport = self.transport.device_transport(self.accelerator, watchdog.wait)
+        if self._device_transport:
+            return self._device_transport.device
+        if nbytes >= limits.LARGE_TO_STAGE and not shared.has_warned_of_staging:
+            shared.has_warned_of_staging = True
+            self.call.warning = f"{STAGING_WARNING}, which is slow, because {reason or _NO_NCCL}"
+        return CPU
+
+    def note_only_launches(self) -> None:
+        """The call has sent only accelerator data, with no handshake. If none was staged, a repeat will never block.
+
+        The first one can, because NCCL sets up each of its algorithms with the peers when it is first used.
+        """
+        if self._device_transport:
+            never_blocking = self._watchdog.communicator.never_blocking
+            if len(never_blocking) >= _MOST_REMEMBERED:
+                never_blocking.clear()
+            never_blocking.add(self.call.signature.fingerprint)
 
     def exchange(self, messages: Sequence[bytearray], capacity: int) -> list[memoryview]:
         """See `Transport.exchange`."""
@@ -63,20 +93,20 @@ class Channel:
 
     def all_reduce(self, buffer: torch.Tensor, op: str) -> None:
         """One chunk, on the staging device."""
-        with self._watchdog.translating_errors():
-            self.transport.all_reduce(buffer, op, self._watchdog.wait)
+        with self._transport_for(buffer) as transport:
+            transport.all_reduce(buffer, op, self._watchdog.wait)
 
     def all_to_all(self, sends: Parts, receives: Parts) -> None:
         """One chunk of bytes, on the staging device. This rank's own entries are ignored."""
         sends, receives = list(sends), list(receives)
         sends[self.position] = receives[self.position] = buffers.buffer_for((), sends[self.position].device)
-        with self._watchdog.translating_errors():
-            self.transport.all_to_all(self._sorted(sends), self._sorted(receives), self._watchdog.wait)
+        with self._transport_for(sends[0]) as transport:
+            transport.all_to_all(self._sorted(sends), self._sorted(receives), self._watchdog.wait)
 
     def all_gather(self, parts: Parts) -> None:
         """One chunk of bytes, on the staging device. Each member has filled its own part."""
-        with self._watchdog.translating_errors():
-            self.transport.all_gather(self._sorted(parts), self._index(self.position), self._watchdog.wait)
+        with self._transport_for(parts[0]) as transport:
+            transport.all_gather(self._sorted(parts), self._index(self.position), self._watchdog.wait)
 
     def all_to_all_in_chunks(
         self,
@@ -86,15 +116,23 @@ class Channel:
         *,
         on_device: bool = False,
         is_gather: bool = False,
+        are_lone: bool = False,
     ) -> None:
         """An all-to-all of any size. All members pass the same `longest`: the most bytes that one sends to another.
 
-        `is_gather` means that each member sends the same data to all peers.
+        `is_gather` means that each member sends the same data to all peers, and `are_lone` that none sends one peer
+        more than one tensor.
         """
         if longest == 0:
             return
-        staging, me = self.staging_device(on_device=on_device), self.position
-        step = max(limits.CHUNK // (self.size - 1), 1)
+        staging, me = self.staging_device(on_device=on_device, nbytes=longest), self.position
+        step = max(limits.chunk(staging) // (self.size - 1), 1)
+        if staging != CPU:
+            step = longest if are_lone else step  # lone tensors are sent from where they are, with no scratch memory
+            # NCCL's own all-gather needs the parts side by side: in the result, or else in scratch memory.
+            lone = [each[0] for each in self._sorted(receives)] if are_lone and all(receives) else None
+            is_in_result = lone is not None and buffers.joined(lone) is not None
+            is_gather &= is_in_result or min(step, longest) * self.size <= limits.DEVICE_CHUNK
         peers = [peer for peer in range(self.size) if peer != me]
         # The same list often goes to every peer, and is then packed only once.
         outgoing = {id(sends[peer]): buffers.chunks(sends[peer], step) for peer in peers}
@@ -113,13 +151,32 @@ class Channel:
 
     def broadcast(self, parts: Parts, root: int, *, on_device: bool = False) -> None:
         """A sequence of bytes of any length, which is the same on every member."""
-        for chunk in buffers.chunks(parts, limits.CHUNK):
-            staging = self.staging_device(on_device=on_device)
+        if not (nbytes := buffers.length(parts)):
+            return
+        staging = self.staging_device(on_device=on_device, nbytes=nbytes)
+        for chunk in buffers.chunks(parts, limits.chunk(staging)):
             buffer = (buffers.packed if self.position == root else buffers.buffer_for)(chunk, staging)
-            with self._watchdog.translating_errors():
-                self.transport.broadcast(buffer, self._index(root), self._watchdog.wait)
+            with self._transport_for(buffer) as transport:
+                transport.broadcast(buffer, self._index(root), self._watchdog.wait)
             if self.position != root:
                 buffers.unpack(buffer, chunk)
+
+    @contextmanager
+    def _transport_for(self, buffer: torch.Tensor) -> Iterator[Collectives]:
+        """For one collective. A launch on the GPU is watched from before it is made until its kernel has ended."""
+        watchdog, on_device = self._watchdog, self._device_transport
+        with watchdog.translating_errors():
+            if buffer.is_cpu or on_device is None:
+                yield self.transport
+                return
+            monitor = watchdog.communicator.shared.launch_monitor
+            watched = monitor.watch(watchdog, on_device)
+            yield on_device
+            watched.launch = on_device.latest
+            if watched.launch is None:
+                monitor.forget(watched)
+            if on_device.is_aborted:
+                raise RuntimeError("the launch was aborted")
 
     def _index(self, position: int) -> int:
         """A member's rank in the transport, which numbers the members in ascending order."""

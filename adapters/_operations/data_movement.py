@@ -28,7 +28,7 @@ _REQUIRES_GRAD = b"grad"  # the handshake metadata of a member that sends a tens
 class Move(Operation):
     """Sends each member a value. The value that a rank sends itself is copied too, so no result aliases an input."""
 
-    is_differentiable = True
+    is_differentiable = may_launch = True
     _only_sender: int | None = None
     _is_all_gather = False
     _receiver: int | None = None  # if a single value goes to one member and not to all
@@ -60,6 +60,12 @@ class Move(Operation):
         """The values that have arrived, in group order."""
         return [*map(Decoder.value, self._decoders.values(), repeat(self._allow_pickle), repeat(self._local_classes))]
 
+    def arguments(self) -> Iterable[torch.Tensor]:
+        return [tensor for value in self._values for tensor in value.tensors]
+
+    def received(self) -> Iterable[torch.Tensor]:
+        return [tensor for decoder in self._decoders.values() for tensor in decoder.payload.device]
+
     def outputs_by_member(self, group_size: int) -> list[int]:
         """How many of the `outputs` came from each member."""
         return [len(self._decoders[m].tracked) if m in self._decoders else 0 for m in range(group_size)]
@@ -74,8 +80,8 @@ class Move(Operation):
         for member, decoder in self._decoders.items():
             decoder.allocate(handshake.max_bytes_from(member), channel.accelerator, into[member])
             sinks[member] = decoder.payload
-        handshake.receive_payloads(sinks, self._only_sender, is_gather=self._is_all_gather)
         sinks[channel.position].copy_from(own.payload)
+        handshake.receive_payloads(sinks, self._only_sender, is_gather=self._is_all_gather)
         self.outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.tracked]
         if not self.outputs and _REQUIRES_GRAD in handshake.metadata:
             # The peers' backward needs this rank to take part, so its results must require grad too.

@@ -31,7 +31,8 @@ from .mismatch import CallDescription, disagreement
 
 # The fingerprint; the lengths of the metadata and of the header; and the most bytes that the sender has for any peer of
 # text (metadata and header), host payload and device payload. From those three all members derive the further rounds.
-_PREFIX = struct.Struct("<16s5Q8x")
+# Last comes whether it has several device tensors for any peer.
+_PREFIX = struct.Struct("<16s5Q?7x")
 _START = _PREFIX.size
 
 # Payloads are reduced where they arrive, so each part of a message is padded to the widest dtype.
@@ -51,7 +52,7 @@ def exchange_payloads(channel: Channel, parts: Parts, size: int) -> Sequence[mem
 
     Members that agree then send identical prefixes. Returns each member's payload.
     """
-    prefix = _PREFIX.pack(channel.call.signature.fingerprint, 0, 0, 0, size, 0)
+    prefix = _PREFIX.pack(channel.call.signature.fingerprint, 0, 0, 0, size, 0, False)
     data = bytearray(prefix)
     buffers.append(data, parts)
     data += _PADDING[size % _ALIGNMENT]
@@ -96,7 +97,7 @@ class Handshake:
 
     has_payloads = False  # whether any member sends one to a peer
 
-    # "Late" data did not fit in the exchange. These are the most such bytes that any member has for one peer.
+    # Deferred data did not fit in the exchange. These are the most such bytes that any member has for one peer.
     _deferred_text = _deferred_host = _deferred_device = 0
 
     def __init__(
@@ -118,12 +119,13 @@ class Handshake:
 
     def max_bytes_from(self, member: int) -> float:
         """The largest payload that a header from this member may describe."""
-        return math.inf if member == self._channel.position else sum(self._prefixes[member][4:])
+        return math.inf if member == self._channel.position else sum(self._prefixes[member][4:6])
 
     def receive_payloads(self, sinks: Sequence[Payload], root: int | None = None, *, is_gather: bool = False) -> None:
         """Fill `sinks[i]` with peer i's payload.
 
         Pass `root` if only that member sends, or `is_gather` if all do. Either way, all peers get the same payload.
+        In a gather, this rank's own sink must be filled already, so that NCCL can gather in place.
         """
         channel, me, eager = self._channel, self._channel.position, self._eager_payloads
         for peer, payload in enumerate(eager):
@@ -144,11 +146,12 @@ class Handshake:
             is_gather=is_gather,
         )
         channel.all_to_all_in_chunks(
-            [source.device for source in sources],
+            [source.device for source in ([sinks[me]] * channel.size if is_gather else sources)],
             [sink.device for sink in sinks],
             self._deferred_device,
             on_device=True,
             is_gather=is_gather,
+            are_lone=not any(prefix[6] for prefix in self._prefixes),
         )
 
     def payloads(self, size: int) -> list[memoryview]:
@@ -166,6 +169,7 @@ class Handshake:
         channel, messages = self._channel, self._messages
         me, limit = channel.position, channel.eager_bytes
         text = host = device = 0
+        several = False
         previous = NO_MESSAGE  # one message often goes to every peer, and is then measured and serialised once
         for peer, message in enumerate(messages):
             if message is not previous and peer != me:
@@ -173,13 +177,14 @@ class Handshake:
                 text = size if (size := len(message.header)) > text else text
                 host = max(host, buffers.length(payload.host)) if payload.host else host
                 device = max(device, buffers.length(payload.device)) if payload.device else device
+                several |= len(payload.device) > 1
         text += len(metadata) if channel.size > 1 else 0
 
         outgoing, data, serialised = [], bytearray(), None
         for peer, message in enumerate(messages):
             if message is not serialised and peer != me:
                 serialised, header = message, message.header
-                data = bytearray(_PREFIX.pack(fingerprint, len(metadata), len(header), text, host, device))
+                data = bytearray(_PREFIX.pack(fingerprint, len(metadata), len(header), text, host, device, several))
                 if 0 < text <= limit:
                     data += metadata + header + _PADDING[(len(metadata) + len(header)) % _ALIGNMENT]
                 if host and text + host <= limit:
@@ -189,7 +194,7 @@ class Handshake:
 
         received = channel.exchange(outgoing, _OVERHEAD + limit)
         is_reusable = messages[me] is serialised
-        received[me] = memoryview(data if is_reusable else _PREFIX.pack(fingerprint, 0, 0, text, host, device))
+        received[me] = memoryview(data if is_reusable else _PREFIX.pack(fingerprint, 0, 0, text, host, device, several))
         return received
 
     def _read(self, received: Sequence[memoryview], fingerprint: bytes) -> bool:
@@ -203,7 +208,7 @@ class Handshake:
             if prefix is None or prefix[1] + prefix[2] > prefix[3]:
                 raise MalformedError("a member's handshake is malformed")
             self._prefixes.append(prefix)
-            theirs, metadata, header, text, host, device = prefix
+            theirs, metadata, header, text, host, device, _ = prefix
             agrees &= theirs == fingerprint
             end = _START + metadata + header
             if text > limit:

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from .._communicator.watchdog import Watchdog
 from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
@@ -23,6 +28,7 @@ class _InPlace(Operation):
         self._targets = targets = Targets(self._value)
         self._plan = plan = plan_for(targets.nest, targets.specs, op, deterministic)
         self.fields, self.leaves, self.leaf_count = plan.fields, plan.leaves, plan.leaf_count
+        self.may_launch = plan.host_bytes == math.inf
         for dtype, result, _, _, _ in plan.buckets:
             if result is not dtype:
                 raise TypeError(f"the {op} of {dtype} is {result}, which cannot be put in place; use all_reduce")
@@ -31,6 +37,19 @@ class _InPlace(Operation):
         if self._needs_write_back:
             self._targets.write_back()
         return self._value
+
+    def arguments(self) -> Iterable[torch.Tensor]:
+        return self._targets.tensors
+
+    @contextmanager
+    def _transferring(self, channel: Channel) -> Iterator[None]:
+        """Around the transfer of tensors that are not sent with the handshake."""
+        if self._checks:
+            handshake.check_signatures(channel)
+        with self._targets.writable():
+            yield
+        if not self._checks and all(bucket.on_device for bucket in self._plan.buckets):
+            channel.note_only_launches()
 
 
 class AllReduceInPlace(_InPlace):
@@ -43,9 +62,7 @@ class AllReduceInPlace(_InPlace):
             payloads = handshake.exchange_payloads(channel, in_order, int(plan.host_bytes))
             reduce_payloads(channel, payloads, plan.buckets, tensors, self._op)
             return
-        if self._checks:
-            handshake.check_signatures(channel)
-        with self._targets.writable():
+        with self._transferring(channel):
             reduce_in_chunks(channel, plan.buckets, tensors, tensors, self._op, deterministic=self._deterministic)
 
 
@@ -63,8 +80,6 @@ class BroadcastInPlace(_InPlace):
             sinks = [payload if member == root else NO_PAYLOAD for member in range(channel.size)]
             handshake.Handshake(channel, [message] * channel.size).receive_payloads(sinks, root)
             return
-        if self._checks:
-            handshake.check_signatures(channel)
-        with self._targets.writable():
+        with self._transferring(channel):
             channel.broadcast(payload.host, root)
             channel.broadcast(payload.device, root, on_device=True)

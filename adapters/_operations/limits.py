@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import torch
+
 from .._communicator.matching import EAGER_CAPACITY
 
 CHUNK = 16 << 20
 """The most bytes that a rank passes to the transport at once. It bounds scratch memory, and Horovod aborts at 2 GiB."""
+
+DEVICE_CHUNK = 256 << 20
+"""The same for NCCL, where each launch is costly."""
+
+LARGE_TO_STAGE = 1 << 20
+"""A collective that stages this many bytes of accelerator data through the host warns, once."""
 
 EAGER = EAGER_CAPACITY
 """The most bytes of eager data that a rank receives with a handshake, from all of its peers together."""
@@ -20,6 +28,10 @@ BRANCHES = 8
 """The fan-in of the tree in which a large group reduces what its backend cannot."""
 
 _LEAST_EAGER = 256
+
+
+def chunk(staging: torch.device) -> int:
+    return CHUNK if staging.type == "cpu" else DEVICE_CHUNK
 
 
 def eager_bytes(group_size: int) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -10,15 +9,14 @@ import torch
 
 from .._communicator.call import LeafSpec
 from .._communicator.signature import Fields
-from .._communicator.watchdog import Watchdog
+from .._communicator.work import Runnable
 
 
-class Operation(ABC):
+class Operation(Runnable):
     """The constructor runs on the caller's thread, and raises for bad arguments. It must not read tensors' elements,
     which an earlier async call may still be writing. `communicate` and `result` run when the call's turn comes.
     """
 
-    connects: ClassVar[bool] = True
     fields: Fields = ()  # what the members must agree on, besides the collective, the root and the order of ranks
 
     # For the flight recorder: the first few leaves, and how many there are.
@@ -29,12 +27,6 @@ class Operation(ABC):
     is_differentiable: ClassVar[bool] = False
     inputs: Sequence[torch.Tensor] = ()  # those that autograd should not follow are detached
     outputs: Sequence[torch.Tensor] = ()  # after `communicate`: the tensors of the result that must require grad
-
-    @abstractmethod
-    def communicate(self, watchdog: Watchdog) -> None: ...
-
-    def result(self) -> Any:
-        return None
 
     def finish(self, result: Any) -> Any:
         """If there are `outputs`, this is applied to the result once they are part of the autograd graph."""

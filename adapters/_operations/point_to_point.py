@@ -9,14 +9,17 @@ from __future__ import annotations
 import math
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import torch
 
 from .._communicator.call import LEAVES_RECORDED
 from .._communicator.matching import Matcher, PeerMatcher
+from .._communicator.streams import current_device
 from .._communicator.watchdog import Watchdog
 from .._errors.classes import MalformedError
-from .._transport import buffers, devices
+from .._transport import buffers
 from .._transport.buffers import Parts
 from .._transport.interface import CPU
 from .._values.decoding import Decoder
@@ -56,7 +59,7 @@ class Send(_PointToPoint):
         if len(header) <= limit:
             first += header
         if is_eager:
-            buffers.append(first, [*payload.host, *(part.cpu() for part in payload.device)])
+            buffers.append(first, [*payload.host, buffers.packed(payload.device, CPU)] if device else payload.host)
         with watchdog.translating_errors():
             matcher.send_first(first, watchdog.wait)
         if len(header) > limit:
@@ -64,6 +67,9 @@ class Send(_PointToPoint):
         if not is_eager:
             _send(watchdog, matcher, payload.host)
             _send(watchdog, matcher, payload.device)
+
+    def arguments(self) -> Iterable[torch.Tensor]:
+        return self._value.tensors
 
 
 class Receive(_PointToPoint):
@@ -77,7 +83,7 @@ class Receive(_PointToPoint):
             _receive(watchdog, matcher, [buffers.from_bytes(header)])
 
         self._decoder = decoder = Decoder(header.tobytes())
-        decoder.allocate(host + device, lambda: devices.in_use(watchdog.communicator.shared.local_rank))
+        decoder.allocate(host + device, lambda: current_device(watchdog.communicator.shared.local_rank))
         call.leaves, call.leaf_count = decoder.specs[:LEAVES_RECORDED], len(decoder.specs)
         payload = decoder.payload
         if (buffers.length(payload.host), buffers.length(payload.device)) != (host, device):
@@ -85,7 +91,9 @@ class Receive(_PointToPoint):
         if header_size + host + device <= limit:
             buffers.fill(payload.host, first[header_end:])
             if device:
-                buffers.unpack(buffers.from_bytes(first[header_end + host :][:device]), payload.device)
+                staged = buffers.buffer_for(payload.device, CPU)
+                buffers.fill([staged], first[header_end + host :])
+                buffers.unpack(staged, payload.device)
         else:
             _receive(watchdog, matcher, payload.host)
             _receive(watchdog, matcher, payload.device)
@@ -94,6 +102,9 @@ class Receive(_PointToPoint):
         for tensor in self._decoder.tracked:
             tensor.requires_grad_()
         return self._decoder.value(self._allow_pickle, {})
+
+    def received(self) -> Iterable[torch.Tensor]:
+        return self._decoder.payload.device
 
 
 def _send(watchdog: Watchdog, matcher: Matcher, parts: Parts) -> None:

@@ -9,7 +9,7 @@ sends its data eagerly along the previous routes. If all have guessed right, the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +59,7 @@ class Side(NamedTuple):
 
 
 class Redistribution(Operation):
-    is_differentiable = True
+    is_differentiable = may_launch = True
     _unreadable: Exception | None = None
 
     def __init__(self, value: Any, src: Side, dst: Side, grad: Side | None, me: int, *, allow_pickle: bool) -> None:
@@ -118,6 +118,12 @@ class Redistribution(Operation):
         for source, result in zip(self._sources, self._results, strict=True):
             leaves[source.leaf] = result
         return (self._nest or self._structure).rebuild(leaves)
+
+    def arguments(self) -> Iterable[torch.Tensor]:
+        return [*self.inputs, *self._skeleton.tensors]
+
+    def received(self) -> Iterable[torch.Tensor]:
+        return self._results
 
     def _describe(self, nest: Nest) -> None:
         is_tensor = [isinstance(leaf, torch.Tensor) for leaf in nest.leaves]

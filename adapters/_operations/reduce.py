@@ -7,7 +7,8 @@ which tensors require grad.
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,7 @@ class _Reduction(Operation):
         self._specs = tuple(self._nest.map(self._add_leaf))
         self._plan = plan = plan_for(self._nest, self._specs, op, deterministic)
         self.fields, self.leaves, self.leaf_count = plan.fields, plan.leaves, plan.leaf_count
+        self.may_launch = plan.host_bytes == math.inf
         self._metadata = _write(self._own_numbers, [i for i, each in enumerate(self.inputs) if each.requires_grad])
 
     def result(self) -> Any:
@@ -62,6 +64,12 @@ class _Reduction(Operation):
             else:
                 leaves.append(arrays.like(original, next(results)))
         return self._nest.rebuild(leaves)
+
+    def arguments(self) -> Iterable[torch.Tensor]:
+        return self._tensors
+
+    def received(self) -> Iterable[torch.Tensor]:
+        return self._results
 
     def _add_leaf(self, leaf: Any) -> tensors.Spec | str:
         if isinstance(leaf, torch.Tensor):

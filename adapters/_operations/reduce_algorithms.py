@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -46,14 +47,16 @@ def reduce_in_chunks(
     transport = channel.transport
     for bucket in buckets:
         dtype, result_dtype, on_device, indices, nbytes = bucket
-        staging = channel.staging_device(on_device=on_device)
+        staging = channel.staging_device(on_device=on_device, nbytes=nbytes)
         backend_op = "sum" if op == "mean" else op
         backend_dtype = dtype.to_real() if dtype.is_complex and backend_op == "sum" else dtype
         by_backend = not deterministic and dtype is result_dtype and (backend_dtype, backend_op) in transport.reducible
         by_backend &= channel.is_large or not transport.is_slow_to_reduce
-        by_tree = channel.is_large and not deterministic and nbytes <= limits.EAGER
+        by_tree = channel.is_large and not deterministic and nbytes <= limits.EAGER and staging == CPU
 
-        size = limits.CHUNK if by_backend else limits.CHUNK // 2  # smaller slices stay in the CPU's cache
+        size = limits.chunk(staging)
+        if staging == CPU and not by_backend:
+            size //= 2  # smaller slices stay in the CPU's cache
         if by_backend and len(indices) == 1 and not on_device:  # one tensor needs no scratch memory for packing
             size *= transport.chunks_per_reduce
         count = max(size // result_dtype.itemsize, 1)
@@ -82,9 +85,9 @@ def reduce_scatter_in_chunks(
     """`shares[i]` is the part of each source that member i reduces."""
     for bucket in buckets:
         dtype, result_dtype, on_device, indices, _ = bucket
-        staging = channel.staging_device(on_device=on_device)
-        count = max(limits.CHUNK // channel.size // result_dtype.itemsize, 1)
         sources = [[share[index] for index in indices] for share in shares]
+        staging = channel.staging_device(on_device=on_device, nbytes=sum(map(buffers.length, sources)))
+        count = math.ceil(limits.chunk(staging) / channel.size / result_dtype.itemsize)
         source_chunks = [buffers.chunks(parts, count * dtype.itemsize) for parts in sources]
         result_chunks = buffers.chunks([results[index] for index in indices], count * result_dtype.itemsize)
         for_rows = Scratch(staging)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -26,7 +26,7 @@ from .reduce_algorithms import reduce_in_chunks
 class ShardTransfer(Operation):
     """The backward of a redistribution, and its own backward. Pieces take the routes `there`, and gradients `back`."""
 
-    is_differentiable = True
+    is_differentiable = may_launch = True
 
     def __init__(self, pieces: Parts, there: tuple[Route, ...], back: tuple[Route, ...]) -> None:
         self.inputs = [tensors.tracked_or_plain(piece) for piece in pieces]
@@ -37,6 +37,12 @@ class ShardTransfer(Operation):
         requires_grad = Handshake(channel, metadata=b"1" * any(piece.requires_grad for piece in self.inputs)).metadata
         self._results = transfer_shards(channel, self.there, [tensors.plain(piece) for piece in self.inputs])
         self.outputs = self._results if any(requires_grad) else ()
+
+    def arguments(self) -> Iterable[torch.Tensor]:
+        return self.inputs
+
+    def received(self) -> Iterable[torch.Tensor]:
+        return self._results
 
     def result(self) -> Parts:
         return self._results
@@ -144,6 +150,6 @@ def _new_buffer(like: Parts, staging: torch.device) -> tuple[torch.Tensor, Parts
     if not like:
         return buffers.buffer_for((), staging), ()
     sizes = [each.nbytes for each in like]
-    message = buffers.allocate([sum(sizes)], torch.uint8, staging)
+    message = buffers.allocate_for(like, staging)
     parts = zip(message.split_with_sizes(sizes), like, strict=True)
     return message, [part.view(each.dtype).view(each.shape) for part, each in parts]

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._transport import buffers
+from .._transport.interface import EMPTY
 from . import limits
 from .channel import Channel
 
 
 def all_reduce(channel: Channel, partial: torch.Tensor, merge: Callable[[Sequence[torch.Tensor]], None]) -> None:
     """Reduce `partial` up a tree and broadcast the result. `merge` reduces the rows that it is given into the first."""
-    nothing, stride = buffers.buffer_for((), partial.device), 1
+    nothing, stride = EMPTY, 1
     while stride < channel.size:
         sends, receives = [nothing] * channel.size, [nothing] * channel.size
         family = range(channel.position - channel.position % (stride * limits.BRANCHES), channel.size, stride)[
@@ -28,7 +29,7 @@ def all_reduce(channel: Channel, partial: torch.Tensor, merge: Callable[[Sequenc
         if rows:
             merge([partial, *rows.values()])
         stride *= limits.BRANCHES
-    channel.broadcast([partial], 0, on_device=not partial.is_cpu)
+    channel.broadcast([partial], 0)
 
 
 def merge_texts(channel: Channel, text: bytes, longest: int, merge: Callable[[Sequence[bytes]], bytes]) -> bytes:

@@ -91,6 +91,9 @@ class Backend(ABC):
 
     subgroup_warning: str | None = None
 
+    staging_reason: ClassVar[str | None] = None
+    """For a backend that stages all accelerator data through the host: why, and how to avoid it."""
+
     def descriptors_needed(self, group_size: int) -> int:
         """An upper bound on the file descriptors that `create_group` opens."""
         return 0

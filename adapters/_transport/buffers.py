@@ -33,6 +33,19 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return tensor
 
 
+def allocate_for(parts: Parts, device: torch.device) -> torch.Tensor:
+    """Uninitialised bytes on `device`, as many as the sequence has. To stage an accelerator's data they are pinned."""
+    return _pinned(length(parts)) if _is_staged(parts, device) else allocate([length(parts)], torch.uint8, device)
+
+
+def _is_staged(parts: Parts, device: torch.device) -> bool:
+    return bool(parts) and not parts[0].is_cpu and device == CPU
+
+
+def _pinned(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)  # torch caches these
+
+
 def length(parts: Parts) -> int:
     total = 0
     for part in parts:
@@ -104,9 +117,20 @@ def buffer_for(parts: Parts, device: torch.device, scratch: Scratch | None = Non
     """One byte buffer on `device`, as long as the sequence: a lone part's own memory, or else uninitialised."""
     if len(parts) == 1 and parts[0].device == device:
         return as_bytes(parts[0])
-    if scratch:
+    if scratch and not _is_staged(parts, device):
         return scratch.take(length(parts))
-    return allocate([length(parts)], torch.uint8, device) if parts or device != CPU else EMPTY
+    return allocate_for(parts, device) if parts or device != CPU else EMPTY
+
+
+def joined(parts: Parts) -> torch.Tensor | None:
+    """The sequence as one byte view, if its parts follow each other in one storage."""
+    first = parts[0]
+    storage, address = first.untyped_storage().data_ptr(), first.data_ptr()
+    for part in parts:
+        if part.data_ptr() != address or part.untyped_storage().data_ptr() != storage:
+            return None
+        address += part.nbytes
+    return as_bytes(first).as_strided((length(parts),), (1,))
 
 
 def packed(parts: Parts, device: torch.device) -> torch.Tensor:
@@ -148,10 +172,13 @@ def _copy(parts: Parts, buffer: torch.Tensor, *, into_buffer: bool) -> None:
         raise ValueError(f"{buffer.nbytes} bytes do not match {length(parts)}")
     if len(parts) == 1 and parts[0].data_ptr() == buffer.data_ptr():
         return  # the buffer is that part's own memory
-    on_host, start = buffer.is_cpu, 0
+    if not (buffer.is_cpu and (not parts or parts[0].is_cpu)):
+        _copy_with_accelerator(parts, as_bytes(buffer), into_buffer=into_buffer)
+        return
+    start = 0
     for part in parts:
         size = part.nbytes
-        if on_host and part.is_cpu and size <= _LONGEST_COPY_WITH_GIL:
+        if part.is_cpu and size <= _LONGEST_COPY_WITH_GIL:
             view = _array_types[size].from_address
             in_buffer, own = view(buffer.data_ptr() + start), view(part.data_ptr())
             sink, source = (in_buffer, own) if into_buffer else (own, in_buffer)
@@ -160,3 +187,18 @@ def _copy(parts: Parts, buffer: torch.Tensor, *, into_buffer: bool) -> None:
             window = as_bytes(buffer)[start : start + size]
             window.copy_(as_bytes(part)) if into_buffer else as_bytes(part).copy_(window)
         start += size
+
+
+def _copy_with_accelerator(parts: Parts, buffer: torch.Tensor, *, into_buffer: bool) -> None:
+    """Many parts take one kernel. They cross to or from the host together, so that the CPU waits only once."""
+    views = [*map(as_bytes, parts)]
+    sizes, homes = [*map(len, views)], {view.device for view in views}
+    if len(views) == 1 or len(homes) != 1:
+        for view, window in zip(views, buffer.split_with_sizes(sizes), strict=True):
+            window.copy_(view) if into_buffer else view.copy_(window)
+    elif not into_buffer:
+        torch.split_with_sizes_copy(buffer.to(views[0].device), sizes, out=views)
+    elif buffer.device in homes:
+        torch.cat(views, out=buffer)
+    else:
+        buffer.copy_(torch.cat(views))

@@ -1,24 +1,26 @@
-"""Which accelerator this rank uses."""
+"""This rank's accelerator."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from .interface import CPU
 
 
+@functools.cache
 def by_local_rank(local_rank: int) -> torch.device:
     kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     return CPU if kind is None else torch.device(kind.type, local_rank % torch.accelerator.device_count())
 
 
-def in_use(local_rank: int) -> torch.device:
-    """The device that the program has selected. Index 0 counts as no choice, since every new thread starts on it."""
-    default = by_local_rank(local_rank)
-    index = 0 if default == CPU else torch.accelerator.current_device_index()
-    return torch.device(default.type, index) if index else default
+def running_module() -> Any:
+    """`torch.cuda`, or its like for another accelerator that has streams. None until the program has started it."""
+    module = torch.get_device_module()
+    return module if module is not torch.cpu and hasattr(module, "Stream") and module.is_initialized() else None
 
 
 def for_received(kind: str, accelerator: Callable[[], torch.device]) -> torch.device:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, Protocol
 
 import torch
@@ -14,11 +14,55 @@ CPU = torch.device("cpu")
 EMPTY = torch.empty(0, dtype=torch.uint8, device=CPU)
 
 
-class Transport(ABC):
-    """The connections of one communicator. Ranks are positions among its sorted members.
+class Collectives(ABC):
+    """Ranks are positions among the communicator's sorted members.
 
-    Tensors are flat and contiguous. One thread at a time runs collectives on it, and none does after `wait` has raised.
+    Tensors are flat and contiguous. One thread at a time runs collectives, and none does after `wait` has raised.
     """
+
+    @abstractmethod
+    def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
+        """Fill `receives[i]` with the bytes that member i sends here. This rank's own entries are empty."""
+
+    def all_gather(self, parts: Sequence[torch.Tensor], own: int, wait: Wait) -> None:
+        """Fill `parts[i]` with the bytes that member i has in its own `parts[i]`."""
+        nothing = EMPTY if parts[own].is_cpu else parts[own][:0]
+        sends = [nothing if member == own else parts[own] for member in range(len(parts))]
+        self.all_to_all(sends, [*parts[:own], nothing, *parts[own + 1 :]], wait)
+
+    @abstractmethod
+    def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
+        """Overwrite `buffer` with the root's bytes."""
+
+    @abstractmethod
+    def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
+        """Reduce in place. The dtype and `op` are in `Transport.reducible`."""
+
+
+class Launch(Protocol):
+    """A collective that has been put on a GPU's stream."""
+
+    def has_ended(self) -> bool:
+        """Asks the GPU. That would spoil a CUDA graph that another thread is capturing, so do it rarely."""
+
+    def is_known_to_have_ended(self) -> bool:
+        """Does not ask the GPU, and so may say no for a while after the end."""
+
+
+class DeviceTransport(Collectives):
+    """Moves tensors that are on `device`. A collective returns once it is launched, and orders the current stream."""
+
+    device: torch.device
+    latest: Launch | None = None
+    is_aborted = False
+
+    @abstractmethod
+    def abort(self) -> None:
+        """End every launch, and refuse new ones. Any thread may call it."""
+
+
+class Transport(Collectives):
+    """The connections of one communicator. It moves CPU tensors, and a collective returns once it has ended."""
 
     reducible: frozenset[tuple[torch.dtype, str]] = frozenset(
         [(dtype, op) for dtype in (torch.float32, torch.float64) for op in ("sum", "prod")]
@@ -40,27 +84,9 @@ class Transport(ABC):
         next exchange.
         """
 
-    @abstractmethod
-    def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
-        """Fill `receives[i]` with the bytes that member i sends here. This rank's own entries are empty."""
-
-    def all_gather(self, parts: Sequence[torch.Tensor], own: int, wait: Wait) -> None:
-        """Fill `parts[i]` with the bytes that member i has in its own `parts[i]`."""
-        nothing = EMPTY if parts[own].is_cpu else parts[own][:0]
-        sends = [nothing if member == own else parts[own] for member in range(len(parts))]
-        self.all_to_all(sends, [*parts[:own], nothing, *parts[own + 1 :]], wait)
-
-    @abstractmethod
-    def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
-        """Overwrite `buffer` with the root's bytes."""
-
-    @abstractmethod
-    def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
-        """Reduce in place. The dtype and `op` are in `reducible`."""
-
-    def staging_device(self, own: torch.device, wait: Wait) -> torch.device:
-        """Where accelerator data must be to be passed in: on this rank's `own` device, or the CPU. A collective."""
-        return CPU
+    def device_transport(self, own: Callable[[], torch.device], wait: Wait) -> DeviceTransport | None:
+        """The transport for the members' accelerators, if there can be one. The first call is a collective."""
+        return None
 
     @abstractmethod
     def close(self, *, broken: bool) -> None:

@@ -26,9 +26,6 @@ class SingleTransport(Transport):
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
         pass
 
-    def staging_device(self, own: torch.device, wait: Wait) -> torch.device:
-        return own
-
     def close(self, *, broken: bool) -> None:
         pass
 

@@ -9,6 +9,7 @@ import weakref
 import zlib
 from collections.abc import Callable
 
+import torch
 import torch.distributed as dist
 
 from .._concurrency.waiting import to_timedelta
@@ -30,6 +31,11 @@ def running_world() -> dist.ProcessGroup | None:
 
 def connect_to_running_world() -> store.Client:
     return store.connect_like(private.default_store())
+
+
+def bare_all_reduce(tensor: torch.Tensor) -> None:
+    """torch's own call on its default group, for `rankgroup doctor --gpu` to compare ours with."""
+    dist.all_reduce(tensor)
 
 
 def steer_gloo(address: str) -> None:

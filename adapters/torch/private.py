@@ -85,6 +85,25 @@ def nccl(store: dist.Store, ranks: Sequence[int], rank: int, name: str, timeout:
     return _c10d.ProcessGroupNCCL(store, ranks.index(rank), len(ranks), options)
 
 
+def nccl_version() -> tuple[int, ...]:
+    return tuple(torch.cuda.nccl.version())  # type: ignore[no-untyped-call]
+
+
+def all_gather_flat(engine: Engine, whole: torch.Tensor, own: torch.Tensor) -> dist.Work:
+    """Unlike `allgather`, which takes a list, this needs no copy."""
+    with _needed_for("NCCL"):
+        launch = engine._allgather_base
+    work: dist.Work = launch(whole, own)
+    return work
+
+
+@_needed_for("Telling whether this rank has selected GPU 0")
+def has_used_device(device: torch.device) -> bool:
+    """Whether any thread has selected it or run something on it. Only CUDA can tell."""
+    native: Any = torch._C
+    return device.type == "cuda" and bool(native._cuda_hasPrimaryContext(device.index))
+
+
 @_needed_for("NCCL")
 def close_nccl(engine: Engine, *, broken: bool) -> None:
     if broken:

@@ -1,33 +1,27 @@
-"""The transport on Gloo, and on NCCL for GPU tensors."""
+"""The transport on Gloo, which connects NCCL beside itself when GPU tensors first need it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from itertools import accumulate, chain
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from .._concurrency.thread_pool import JOIN_SECONDS
-from .._concurrency.waiting import FOREVER, Deadline, Ready, Wait, polled, to_timedelta
+from .._concurrency.waiting import FOREVER, Deadline, Ready, Wait, to_timedelta
 from .._environment.signals import reraise_if_from_handler
 from .._transport import buffers
 from .._transport.backend import GroupSpec
-from .._transport.interface import CPU, PointToPointTransport, Transfer
-from . import private
+from .._transport.interface import CPU, DeviceTransport, PointToPointTransport, Transfer
+from . import nccl, private
 from .group_store import GroupStore
+from .options import all_reduce_options, all_to_all_options, broadcast_options
 from .transfer import GlooTransfer
 
-_OPS = {
-    "sum": dist.ReduceOp.SUM,
-    "prod": dist.ReduceOp.PRODUCT,
-    "min": dist.ReduceOp.MIN,
-    "max": dist.ReduceOp.MAX,
-}
-_UUID_LENGTH = 36
 _UNUSED_TAG = 1 << 15
 
 
@@ -41,11 +35,10 @@ class TorchTransport(PointToPointTransport):
         self._position = spec.members.index(rank)
         self._size = len(spec.members)
         self._gloo = gloo
-        self._nccl: private.Engine = None
-        self._staging_device: torch.device | None = None
+        self._nccl: nccl.NcclTransport | None = None
+        self._has_tried_nccl = False
         self._transfers: set[GlooTransfer] = set()
         self._capacity = 0
-        self._all_to_all_options = _without_timeout(dist.AllToAllOptions())
 
     def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
         # Gloo's all-to-all consists of direct sends, which may be shorter than their receives.
@@ -60,34 +53,29 @@ class TorchTransport(PointToPointTransport):
         sizes[me] = 0
         outbox = messages[1 - me] if self._size == 2 else bytearray().join([*messages[:me], *messages[me + 1 :]])
         work = self._gloo.alltoall_base(
-            self._inbox, buffers.from_bytes(outbox), self._room, sizes, self._all_to_all_options
+            self._inbox, buffers.from_bytes(outbox), self._room, sizes, all_to_all_options()
         )
         wait(_gloo_ready(work))
         return self._slots
 
     def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
-        device = sends[0].device
-        if device == CPU and self._size > 2:  # direct sends need no packing, and skip the pairs that have no data
+        if self._size > 2:  # direct sends need no packing, and skip the pairs that have no data
             receiving = (self._gloo.recv([each], peer, 0) for peer, each in enumerate(receives) if each.nbytes)
             sending = (self._gloo.send([each], peer, 0) for peer, each in enumerate(sends) if each.nbytes)
             wait(self._start(chain(receiving, sending)).ready)
             return
         wanted = [each for each in receives if each.numel()]
-        outbox = buffers.packed([each for each in sends if each.numel()], device)
-        inbox = buffers.buffer_for(wanted, device)
+        outbox = buffers.packed([each for each in sends if each.numel()], CPU)
+        inbox = buffers.buffer_for(wanted, CPU)
         sizes = [each.nbytes for each in receives], [each.nbytes for each in sends]
-        _finish(self._engine(inbox).alltoall_base(inbox, outbox, *sizes, self._all_to_all_options), inbox, wait)
+        wait(_gloo_ready(self._gloo.alltoall_base(inbox, outbox, *sizes, all_to_all_options())))
         buffers.unpack(inbox, wanted)
 
     def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
-        options = _without_timeout(dist.BroadcastOptions())
-        options.rootRank = root
-        _finish(self._engine(buffer).broadcast([buffer], options), buffer, wait)
+        wait(_gloo_ready(self._gloo.broadcast([buffer], broadcast_options(root))))
 
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
-        options = _without_timeout(dist.AllreduceOptions())
-        options.reduceOp = _OPS[op]
-        _finish(self._engine(buffer).allreduce([buffer], options), buffer, wait)
+        wait(_gloo_ready(self._gloo.allreduce([buffer], all_reduce_options(op))))
 
     def isend(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, *, peer_is_ready: bool) -> Transfer:
         return self._start(self._gloo.send([buffer], peer, tag) for buffer in buffers)
@@ -95,17 +83,18 @@ class TorchTransport(PointToPointTransport):
     def irecv(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, *, peer_is_ready: bool) -> Transfer:
         return self._start(self._gloo.recv([buffer], peer, tag) for buffer in buffers)
 
-    def staging_device(self, own: torch.device, wait: Wait) -> torch.device:
-        if self._staging_device is None:
-            self._staging_device = CPU
-            if self._each_has_own_gpu(own, wait):
-                self._nccl = private.nccl(self._store.dedicated("nccl"), *self._identity, FOREVER)
-                self._staging_device = own
-        return self._staging_device
+    def device_transport(self, own: Callable[[], torch.device], wait: Wait) -> DeviceTransport | None:
+        if not self._has_tried_nccl:
+            self._has_tried_nccl, gpu = True, own()
+            if self._all_differ(nccl.identity_of(gpu), wait):
+                engine = private.nccl(self._store.dedicated("nccl"), *self._identity, FOREVER)
+                self._nccl = nccl.NcclTransport(engine, gpu)
+                self._nccl.connect(wait)
+        return self._nccl
 
     def close(self, *, broken: bool) -> None:
         if self._nccl is not None:
-            private.close_nccl(self._nccl, broken=broken)
+            self._nccl.close(broken=broken)
         if broken:
             self._cut_connections()
         deadline = Deadline(JOIN_SECONDS)
@@ -118,19 +107,13 @@ class TorchTransport(PointToPointTransport):
     def _start(self, works: Iterable[dist.Work]) -> Transfer:
         return GlooTransfer(works, self._transfers, self._timeout)
 
-    def _engine(self, buffer: torch.Tensor) -> private.Engine:
-        return self._gloo if buffer.is_cpu else self._nccl
-
-    def _each_has_own_gpu(self, gpu: torch.device, wait: Wait) -> bool:
-        """NCCL refuses two ranks on one GPU."""
-        blank = bytes(_UUID_LENGTH)
-        mine = str(torch.cuda.get_device_properties(gpu).uuid).encode() if private.has_nccl() else blank
-        own = torch.tensor(list(mine.ljust(_UUID_LENGTH)[-_UUID_LENGTH:]), dtype=torch.int32, device=CPU)
-        table = own.new_zeros(self._size, _UUID_LENGTH)
-        table[self._position] = own
-        self.all_reduce(table.view(-1), "sum", wait)
-        uuids = {bytes(row) for row in table.tolist()}
-        return len(uuids) == self._size and blank not in uuids
+    def _all_differ(self, identity: str | None, wait: Wait) -> bool:
+        """Whether every member has an identity, and no two have the same."""
+        digests = torch.zeros(self._size, dtype=torch.int64, device=CPU)
+        if identity is not None:
+            digests[self._position] = int(hashlib.blake2b(identity.encode(), digest_size=7).hexdigest(), 16)
+        self.all_reduce(digests, "sum", wait)
+        return len(set(digests.tolist()) - {0}) == self._size
 
     def _cut_connections(self) -> None:
         """Make abandoned transfers fail. Gloo's destructor, or a helper thread, would otherwise wait for them."""
@@ -140,19 +123,6 @@ class TorchTransport(PointToPointTransport):
             if peer != self._position:
                 with contextlib.suppress(RuntimeError):
                     self._gloo.recv([torch.empty(1, device=CPU)], peer, _UNUSED_TAG).wait(to_timedelta(0))
-
-
-def _without_timeout(options: Any) -> Any:
-    options.timeout = FOREVER
-    return options
-
-
-def _finish(work: dist.Work, buffer: torch.Tensor, wait: Wait) -> None:
-    if buffer.is_cpu:
-        wait(_gloo_ready(work))
-    else:
-        wait(polled(work.is_completed, spin=0.001))
-        work.wait()
 
 
 def _gloo_ready(work: dist.Work) -> Ready:

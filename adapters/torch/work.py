@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -35,13 +36,16 @@ class Work(dist.Work):
         """`store` copies the result of one of our `Work`s into `outputs` as the call ends, even if nothing waits."""
         stored: Future[Any] = Future(pending._pending.call.site)
         work = cls(outputs, stored)
-        work._pending = pending._pending
+        work._pending, streams = pending._pending, pending._pending.streams
+        if streams:
+            streams.protect(each for each in outputs if not each.is_cpu)
 
         def finish() -> None:
             work._pending = None
             try:
-                store(pending.wait())
-                events = [(gpu, torch.cuda.current_stream(gpu).record_event()) for gpu in _gpus(outputs)]
+                with streams.selected() if streams else contextlib.nullcontext():
+                    store(pending.wait())
+                    events = [(gpu, torch.cuda.current_stream(gpu).record_event()) for gpu in _gpus(outputs)]
             except Exception as error:
                 reraise_if_from_handler(error)
                 drop_tracebacks(error)

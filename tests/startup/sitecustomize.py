@@ -5,6 +5,8 @@ two fifths of a short job's time, so objects that exist while torch is being imp
 """
 
 import gc
+import importlib
+import os
 import sys
 
 
@@ -16,3 +18,7 @@ def freeze_while_torch_loads(phase, info):
 
 
 gc.callbacks.append(freeze_while_torch_loads)
+
+if (device := os.environ.get("TEST_DEVICE")) and sys.orig_argv[1:3] == ["-m", "rankgroup._testing.worker"]:
+    sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+    importlib.import_module("tests.devices.ranks").install(device)

@@ -1,0 +1,114 @@
+"""Deadlines for transfers on the GPU, which go on after their calls have returned.
+
+A kernel that waits for an absent peer blocks its stream for ever. So a helper thread watches every launch until it has
+ended, and aborts its transport if it cannot end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from .._concurrency import thread_pool
+from .._concurrency.locks import Lock
+from .._environment.signals import reraise_if_from_handler
+from .._errors.classes import Error
+from .._transport.interface import DeviceTransport, Launch
+
+if TYPE_CHECKING:
+    from .communicator import Communicator
+    from .watchdog import Watchdog
+
+_PAUSE = 0.05
+
+# A launch that ends within this many seconds costs no query of the GPU, and none of the store.
+_USUAL_SECONDS = 0.5
+
+
+@dataclass(eq=False, slots=True)
+class Watched:
+    watchdog: Watchdog
+    transport: DeviceTransport
+    launch: Launch | None = None  # None while it is being launched, which can block too
+    started: float = field(default_factory=time.monotonic)
+
+    def has_ended(self) -> bool:
+        return self.transport.is_aborted or (self.launch is not None and self.launch.has_ended())
+
+
+class LaunchMonitor:
+    def __init__(self) -> None:
+        self._watched: dict[Watched, None] = {}  # oldest first
+        self._lock = Lock()
+        self._has_thread = False
+        self._running = Lock()  # held by that thread
+
+    def watch(self, watchdog: Watchdog, transport: DeviceTransport) -> Watched:
+        """Call it just before a launch, and then set the result's `launch`."""
+        watched = Watched(watchdog, transport)
+        with self._lock:
+            self._watched[watched] = None
+            try:
+                if not self._has_thread:
+                    thread_pool.submit(self._run, long_lived=True)  # if an interrupt repeats this, the second waits
+                    self._has_thread = True
+            except RuntimeError as error:  # no thread can start during exit on Python 3.12
+                reraise_if_from_handler(error)
+                del self._watched[watched]
+        return watched
+
+    def forget(self, watched: Watched) -> None:
+        self._watched.pop(watched, None)
+
+    def is_idle(self, communicator: Communicator | None = None) -> bool:
+        """Whether all launches have ended, or all of that communicator."""
+        for watched in self._watched.copy():
+            if communicator in (None, watched.watchdog.communicator):
+                if not watched.has_ended():
+                    return False
+                self.forget(watched)
+        return True
+
+    def _run(self) -> None:
+        with self._running:
+            while True:
+                time.sleep(_PAUSE)
+                self._check_all()
+                with self._lock:
+                    if not self._watched:
+                        self._has_thread = False
+                        return
+
+    def _check_all(self) -> None:
+        checked: set[DeviceTransport] = set()  # a transport's launches end in order, so its oldest speaks for the rest
+        for watched in self._watched.copy():
+            now = time.monotonic()
+            is_overdue = watched.watchdog.call.deadline <= now
+            is_slow = watched.started + _USUAL_SECONDS <= now and watched.transport not in checked
+            if (watched.launch and watched.launch.is_known_to_have_ended()) or (
+                (is_overdue or is_slow) and watched.has_ended()
+            ):
+                self.forget(watched)
+            elif is_overdue or is_slow:
+                checked.add(watched.transport)
+                try:
+                    watched.watchdog.check_launch()
+                except Error as error:
+                    _abort(watched, error)
+
+
+def _abort(watched: Watched, error: Error) -> None:
+    call, communicator = watched.watchdog.call, watched.watchdog.communicator
+    if call.state == "completed":
+        # The program already has the call's result, and may never make another call that could raise.
+        communicator.end(call, error)
+        communicator.shared.recorder.dump_on_failure()
+        sys.stderr.write(
+            f"rankgroup: rank {communicator.shared.control.rank} has aborted the GPU transfer of {call.name}, "
+            f"at {call.site}, so its result is undefined: {error}\n"
+        )
+    with contextlib.suppress(RuntimeError):  # the backend may have found the fault itself
+        watched.transport.abort()
