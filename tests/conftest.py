@@ -4,9 +4,12 @@ import contextlib
 import os
 
 import pytest
+import torch
 
+from rankgroup._operations.channel import STAGING_WARNING
 from rankgroup._testing import plugin
 
+from .devices import selection
 from .hosts.network import two_hosts
 from .matrix import LAUNCHERS, ROOT
 
@@ -28,9 +31,15 @@ ROUTINE = {
 
 def pytest_addoption(parser):
     parser.addoption("--two-hosts", action="store_true", help="run the tests for 4 ranks across two network namespaces")
+    parser.addoption("--device", choices=["fake", "cuda"], help="run the device tests on it; `-m cuda` implies cuda")
 
 
 def pytest_configure(config):
+    if config.getoption("markexpr").strip() == "cuda":
+        config.option.device = "cuda"
+    if config.option.device == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError("torch sees no GPU; `pytest --device fake` needs none")
+    os.environ["TEST_DEVICE"] = config.option.device or ""  # read by startup/sitecustomize.py
     if config.getoption("two_hosts"):
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)
@@ -67,11 +76,19 @@ def fits_hosts(item, where):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     chosen, kept = {each.name for each in plugin.chosen(config)}, []
+    device = config.option.device
     for item in items:
-        if where := plugin.placement_of(item):
+        where = plugin.placement_of(item)
+        if not selection.runs_on(device, item, where):
+            continue
+        if where:
             item.add_marker(pytest.mark.filterwarnings("error"), append=False)
-            if not is_routine(item, where):
+            if not (selection.is_routine if device else is_routine)(item, where):
                 item.add_marker(pytest.mark.soak)
+        if device:
+            item.add_marker(pytest.mark.filterwarnings(f"ignore:{STAGING_WARNING}"))
+        if device == "cuda":
+            item.add_marker(pytest.mark.cuda)
         own = getattr(getattr(item, "callspec", None), "params", {}).get("launcher", "python")
         is_chosen = where or (own in chosen and not item.get_closest_marker("ranks"))
         if is_chosen and fits_hosts(item, where):

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import math
 from collections import namedtuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -76,7 +77,7 @@ def reduced(tensors, op):
             return sum(stack.double()) / len(stack)
         array = stack.numpy()  # torch has no arithmetic on most unsigned types
         options = {"dtype": array.dtype} if op in ("sum", "prod") else {}
-        return torch.from_numpy(np.asarray(getattr(array, op)(0, **options)))
+        return torch.from_numpy(np.asarray(getattr(array, op)(0, **options))).to(stack.device)
     wide = stack.float() if dtype in HALVES else stack
     return getattr(wide, {"min": "amin", "max": "amax"}.get(op, op))(0).to(dtype)
 
@@ -121,12 +122,8 @@ def assert_usable(group=None):
 @contextlib.contextmanager
 def tiny_limits(chunk=4096):
     """So that modest values take many rounds. Every rank must enter at the same point."""
-    before = limits.CHUNK, limits.EAGER
-    limits.CHUNK, limits.EAGER = chunk, 0
-    try:
+    with mock.patch.multiple(limits, CHUNK=chunk, DEVICE_CHUNK=chunk, EAGER=0):
         yield
-    finally:
-        limits.CHUNK, limits.EAGER = before
 
 
 def rankgroup_trace(*arguments):

@@ -15,6 +15,7 @@ from .._concurrency import thread_pool
 from .._concurrency.future import Future, completed, drop_tracebacks
 from .._environment.signals import reraise_if_from_handler
 from .._errors.call_site import site_of
+from .._transport.devices import running_module
 
 # Comparing versions is slow, so it is done once.
 _CPP_DROPS_WORKS = torch.__version__ < "2.7"
@@ -45,7 +46,7 @@ class Work(dist.Work):
             try:
                 with streams.selected() if streams else contextlib.nullcontext():
                     store(pending.wait())
-                    events = [(gpu, torch.cuda.current_stream(gpu).record_event()) for gpu in _gpus(outputs)]
+                    events = [(gpu, _current_stream(gpu).record_event()) for gpu in _gpus(outputs)]
             except Exception as error:
                 reraise_if_from_handler(error)
                 drop_tracebacks(error)
@@ -72,7 +73,7 @@ class Work(dist.Work):
         if timeout and not self._stored.wait(timeout.total_seconds()):
             raise RuntimeError(f"Work.wait timed out after {timeout.total_seconds():g} s; the call goes on")
         for gpu, event in self._stored.result():
-            event.wait(torch.cuda.current_stream(gpu))
+            _current_stream(gpu).wait_event(event)
         return True
 
     def is_completed(self) -> bool:
@@ -104,4 +105,8 @@ class Work(dist.Work):
 
 
 def _gpus(tensors: Sequence[torch.Tensor]) -> Any:
-    return list({each.device for each in tensors if each.is_cuda})
+    return list({each.device for each in tensors if not each.is_cpu}) if running_module() else []
+
+
+def _current_stream(gpu: torch.device) -> Any:
+    return torch.get_device_module(gpu).current_stream(gpu)

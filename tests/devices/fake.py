@@ -12,6 +12,7 @@ import threading
 import types
 from collections import Counter
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -175,7 +176,13 @@ def _run_on_host(op, *arguments, **options):
 
     with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C.DisableTorchFunction():
         arguments, options = tree_map(lambda each: twins[id(each)], (arguments, options))
-        return tree_map(back, op(*arguments, **options))
+        return tree_map(back, op(*map(_rewrapped, op._schema.arguments, arguments), **options))
+
+
+def _rewrapped(declared, argument):
+    """A number that torch has wrapped as a tensor reaches Python as a number again."""
+    is_wrapped = isinstance(argument, int | float | complex) and str(declared.type) == "Tensor"
+    return torch.from_numpy(np.array(argument)) if is_wrapped else argument
 
 
 def _copy(source, destination, non_blocking=False):
@@ -209,6 +216,8 @@ def install():
     _libraries.extend([every := torch.library.Library("_", "IMPL"), own := torch.library.Library("aten", "IMPL")])
     every.fallback(_run_on_host, "PrivateUse1")
     own.impl("_copy_from", _copy, "PrivateUse1")
+    for key in ("Conjugate", "Negative"):  # resolving such a view is itself a copy
+        own.impl("_copy_from", torch.library.fallthrough_kernel, key)
     own.impl("record_stream", lambda tensor, used: protected.add((address(tensor), used.stream_id)), "PrivateUse1")
     on_cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
     for name in _VIEWS:  # these touch no elements

@@ -19,7 +19,9 @@ def test_what_works(names):
     report = json.loads(output)
     assert status == 0
     assert [each["works"] for each in report["launchers"]] == [True] * (7 if names == "all" else 2)
-    assert list(report["launchers"][0]) == ["launcher", "backend", "works", "problem", "mend", "output"]
+    assert list(report["launchers"][0]) == ["launcher", "backend", "works", "problem", "mend", "output", "gpu_route"]
+    routes = {each["backend"]: each["gpu_route"] for each in report["launchers"]}
+    assert routes.items() <= {"single": "none", "torch": "nccl", "mpi": "host", "horovod": "host"}.items()
     needs_leave = os.geteuid() == 0 and "OMPI_ALLOW_RUN_AS_ROOT" not in os.environ
     assert ("export OMPI_ALLOW_RUN_AS_ROOT=1" in output) == needs_leave
     assert (report["versions"]["horovod"], report["versions"]["mpirun"][:8]) == ("0.28.1", "Open MPI")
@@ -40,3 +42,9 @@ def test_what_is_missing_or_broken_gets_its_fix(tmp_path):
     status, output = doctor("--launchers", "mpirun", PATH=str(tmp_path))
     assert status == 1
     assert "mpirun not found\n                          Run: apt-get install openmpi-bin" in output
+
+
+def test_without_a_gpu_it_says_so():
+    status, output = doctor("--gpu", CUDA_VISIBLE_DEVICES="")
+    assert status == 1
+    assert "torchrun: torch sees no GPU" in output

@@ -1,0 +1,32 @@
+"""Which tests `pytest --device` runs: those in this folder, and the conformance tests that are about tensors."""
+
+_CONFORMANCE = {"gradients", "in_place", "messages", "moves", "redistribute", "reductions", "values"}
+_ROUTINE_WHEN_STAGED = {"in_place", "moves", "staging", "streams"}
+
+# These expect CPU results, as a join of Python numbers gives.
+_ONLY_ON_CPU = {"test_scalars_join_as_tensors_of_length_one", "test_torch_modes_do_not_matter"}
+
+# The fake accelerator has no sparse tensors, and cannot resize storage.
+_NOT_ON_FAKE = {
+    "test_bad_use_raises_before_anything_leaves",
+    "test_parameters_in_records_and_gradients_of_unusual_kinds",
+    "test_results_own_their_memory",
+}
+
+
+def runs_on(device, item, where):
+    """`device` is None for the run on the CPU."""
+    folder, subject = item.path.parent.name, item.path.stem.removeprefix("test_")
+    if folder == "devices":
+        return device == "cuda" or (device == "fake" and subject != "cuda")
+    if device is None:
+        return True
+    left_out = _ONLY_ON_CPU | _NOT_ON_FAKE if device == "fake" else _ONLY_ON_CPU
+    is_about_tensors = folder == "conformance" and subject in _CONFORMANCE and item.originalname not in left_out
+    return is_about_tensors and where is not None and not item.get_closest_marker("soak")
+
+
+def is_routine(item, where):
+    """Everything runs under torchrun, and a part under mpirun, where tensors are staged."""
+    is_in_part = where.launcher.name == "mpirun" and item.path.stem.removeprefix("test_") in _ROUTINE_WHEN_STAGED
+    return where.size == 4 and not where.is_static and (where.launcher.name == "torchrun" or is_in_part)
