@@ -9,20 +9,24 @@ ON_OLDEST := tests/unit/test_store.py tests/backends/test_torch.py \
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test test-oldest soak bench lint open-mpi horovod clean
+.PHONY: demo test test-oldest test-fake soak bench lint open-mpi horovod clean
 
 demo: $(VENV)/.demo
 	OMP_NUM_THREADS=1 torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
 		--nproc-per-node 4 examples/group_all_reduce.py
 
-test: lint horovod $(if $(ARGS),,test-oldest)
+test: lint horovod $(if $(ARGS),,test-oldest test-fake)
 	pytest -q $(ARGS)
 
 test-oldest: $(OLDEST)/.test
 	$(OLDEST)/bin/python -m pytest -q --launchers python,torchrun $(ON_OLDEST)
 
+test-fake: horovod
+	pytest -q --device fake
+
 soak: horovod
 	pytest -m soak --capture=no -v $(ARGS)
+	$(if $(ARGS),,pytest -m soak --device fake -v)
 
 bench: horovod $(VENV)/.bench
 	python -m benchmarks $(ARGS)

@@ -77,7 +77,7 @@ class CallStreams:
     def protect(self, tensors: Iterable[torch.Tensor]) -> None:
         """Keep the allocator from reusing these tensors' memory while the queue's stream may still be using it."""
         for tensor in tensors:
-            tensor.record_stream(self._streams[tensor.device])
+            _record_stream(tensor, self._streams[tensor.device])
 
     def end(self, results: Sequence[torch.Tensor]) -> None:
         self._results = results
@@ -92,4 +92,10 @@ class CallStreams:
                 if self._streams.unawaited.get(device) is ended:
                     self._streams.unawaited.pop(device, None)
         for tensor in self._results:
-            tensor.record_stream(self._module.current_stream(tensor.device))
+            _record_stream(tensor, self._module.current_stream(tensor.device))
+
+
+def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
+    if tensor.is_conj() or tensor.is_neg():  # torch would record it on a resolved copy
+        tensor = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    tensor.record_stream(stream)

@@ -148,6 +148,7 @@ class Channel:
                 self.all_to_all([packed.get(id(parts), nothing) for parts in sends], inboxes)
             for inbox, target in zip(inboxes, targets, strict=True):
                 buffers.unpack(inbox, target)
+            del packed, inboxes, inbox  # before the next chunk's scratch memory is allocated
 
     def broadcast(self, parts: Parts, root: int, *, on_device: bool = False) -> None:
         """A sequence of bytes of any length, which is the same on every member."""

@@ -11,6 +11,7 @@ import torch
 
 from .._concurrency import thread_pool
 from .._concurrency.waiting import Wait
+from .._environment.signals import reraise_if_from_handler
 from .._transport import buffers
 from .._transport.interface import DeviceTransport
 from . import private
@@ -45,7 +46,11 @@ class _Launch(NamedTuple):
         return bool(self.outcome.done())
 
     def has_ended(self) -> bool:
-        return bool(self.ended.query())
+        try:
+            return bool(self.ended.query())
+        except RuntimeError as error:  # a CUDA error ends every kernel, and the program's next CUDA call raises it too
+            reraise_if_from_handler(error)
+            return True
 
 
 class NcclTransport(DeviceTransport):

@@ -195,6 +195,12 @@ def _copy(source, destination, non_blocking=False):
     return destination
 
 
+def _share_storage(tensor, storage):
+    """As an empty view, since a longer one would have torch ask this device to resize the storage."""
+    on_cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    return aten.set_.source_Storage_storage_offset.redispatch(on_cpu, tensor, storage, 0, [0], [1])
+
+
 def install():
     """It cannot be undone, and must come before anything asks torch for its accelerator."""
     module = types.SimpleNamespace(
@@ -220,5 +226,6 @@ def install():
         own.impl("_copy_from", torch.library.fallthrough_kernel, key)
     own.impl("record_stream", lambda tensor, used: protected.add((address(tensor), used.stream_id)), "PrivateUse1")
     on_cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    own.impl("set_.source_Storage", _share_storage, "PrivateUse1")
     for name in _VIEWS:  # these touch no elements
         own.impl(name, functools.partial(getattr(aten, name).default.redispatch, on_cpu), "PrivateUse1")

@@ -3,8 +3,15 @@
 _CONFORMANCE = {"gradients", "in_place", "messages", "moves", "redistribute", "reductions", "values"}
 _ROUTINE_WHEN_STAGED = {"in_place", "moves", "staging", "streams"}
 
-# These expect CPU results, as a join of Python numbers gives.
-_ONLY_ON_CPU = {"test_scalars_join_as_tensors_of_length_one", "test_torch_modes_do_not_matter"}
+_ONLY_ON_CPU = {
+    # They expect CPU results, as a join of Python numbers gives, or a message that describes CPU tensors.
+    "test_scalars_join_as_tensors_of_length_one",
+    "test_torch_modes_do_not_matter",
+    "test_pieces_that_do_not_fit_are_named_on_every_rank",
+    # They count on short cuts that only CPU tensors take.
+    "test_large_tensors_are_sent_without_a_copy_and_small_ones_together",
+    "test_a_move_like_the_last_takes_one_round_and_one_that_only_seems_so_is_still_right",
+}
 
 # The fake accelerator has no sparse tensors, and cannot resize storage.
 _NOT_ON_FAKE = {
