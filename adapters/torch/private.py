@@ -10,13 +10,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 from torch.distributed import distributed_c10d
+from torch.utils import _pytree
 
 from .._environment.signals import reraise_if_from_handler
 from .._errors.classes import BackendUnavailableError
@@ -24,6 +26,7 @@ from .._errors.classes import BackendUnavailableError
 NEWEST_TESTED = "2.16"
 
 _c10d: Any = distributed_c10d
+_C: Any = torch._C
 
 Engine = Any
 """A ProcessGroupGloo or ProcessGroupNCCL, whose methods torch leaves untyped."""
@@ -228,3 +231,50 @@ def unregister(group: dist.ProcessGroup) -> None:
 
 def backend_string() -> str:
     return "cpu:gloo,cuda:nccl" if has_nccl() else "gloo"
+
+
+def flatten_registered(value: Any) -> tuple[list[Any], list[Any] | None, Callable[[list[Any]], Any]] | None:
+    """For a type that is registered as a pytree: the children, their names if it gives any, and the way back."""
+    node: Any = _pytree.SUPPORTED_NODES.get(type(value))
+    if node is None:
+        return None
+    children, context = node.flatten_fn(value)
+    children, names = list(children), None
+    if node.flatten_with_keys_fn is not None:
+        entries = [entry for entry, _ in node.flatten_with_keys_fn(value)[0]]
+        if all(isinstance(entry, _pytree.MappingKey | _pytree.GetAttrKey) for entry in entries):
+            names = [entry.key if isinstance(entry, _pytree.MappingKey) else entry.name for entry in entries]
+    elif isinstance(context, list | tuple) and [*map(type, context)] == [str] * len(children):
+        names = list(context)  # the usual context of a type that holds a dict
+    return children, names, lambda items: node.unflatten_fn(items, context)
+
+
+# torch.func and forward-mode AD. These are on the path of every call, so none of them is a Python function.
+are_transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+without_transforms: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableFuncTorch
+is_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+forward_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")  # -1 outside forward mode
+
+
+def layers_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The wrappers of the transforms that are still running, from the outside in, and last the ordinary tensor."""
+    layers = []
+    while is_wrapper(tensor):
+        if not _C._functorch.is_dead_tensor_wrapper(tensor):
+            layers.append(tensor)
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return [*layers, tensor]
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """By torch.func's vmap, or by the older one behind `is_grads_batched`."""
+    return bool(_C._functorch.is_batchedtensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor))
+
+
+def is_functionalized(tensor: torch.Tensor) -> bool:
+    return bool(_C._functorch.is_functionaltensor(tensor))
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Each object becomes the other's tensor. `torch.utils.swap_tensors` refuses while a transport holds a view."""
+    _C._swap_tensor_impl(first, second)
