@@ -62,5 +62,9 @@ class GroupBrokenError(Error, RuntimeError):
     """The group was broken by an earlier timeout or failure."""
 
 
+class OutOfMemoryError(Error, MemoryError):
+    """This rank has no room for what a peer is sending."""
+
+
 class MalformedError(Error, ValueError):
     """What a peer sent, or a file holds, is not what rankgroup writes."""

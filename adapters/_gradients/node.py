@@ -7,7 +7,8 @@ belong to a second node, which only passes their gradients on to the first.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,17 +20,26 @@ from .._runtime import current
 from .._runtime.job import Job
 from .._transport.devices import running_module
 from .._transport.interface import CPU
+from .._values import transforms
+from .._values.nest import leaves_of
 from . import rules
 
 
 def run(job: Job, call: Call, operation: Operation, async_op: bool) -> Any:
     """Run a differentiable collective on its communicator. Returns its result, or with `async_op` its `Work`."""
     queue = job.communicators.queue_for(call)
-    if not async_op:
+    if async_op:
+        node = _Node(job, call, operation)  # even if no input here requires grad, since a peer's may
+        with transforms.suspended():
+            return queue.start(call, operation, partial(node.attach, operation))
+    if transforms.are_active():
+        with transforms.suspended():
+            result = queue.run(call, operation)
+    else:
         result = queue.run(call, operation)
-        return _Node(job, call, operation).attach(operation, result) if operation.outputs else result
-    node = _Node(job, call, operation)  # even if no input here requires grad, since a peer's may
-    return queue.start(call, operation, lambda result: node.attach(operation, result) if operation.outputs else result)
+        if not operation.outputs:
+            return result
+    return _Node(job, call, operation).attach(operation, result)
 
 
 class _Backward:
@@ -57,11 +67,26 @@ class _Node:
 
     def attach(self, operation: Operation, result: Any) -> Any:
         """Make the operation's outputs part of the graph."""
-        if self._token is None:
-            return operation.finish(result)
+        if operation.outputs:
+            result = operation.finish(result) if self._token is None else self._collect(operation, result)
+        if transforms.are_active():
+            # A transform takes a tensor without its wrapper for one from outside, and refuses to change it in place.
+            for leaf in leaves_of(result):
+                if type(leaf) is torch.Tensor and not transforms.is_wrapper(leaf):
+                    transforms.become(leaf, leaf.clone())
+        return result
+
+    def _collect(self, operation: Operation, result: Any) -> Any:
         self._backward.rule = rules.rule_of(operation, len(self._backward.call.group.ranks))
+        outputs = given = tuple(operation.outputs)
+        if transforms.are_active():
+            with transforms.suspended():
+                given = tuple(each.data for each in outputs)
         with torch.inference_mode(False), torch.enable_grad():
-            _Collect.apply(self._backward, list(operation.outputs), self._token)  # type: ignore[no-untyped-call]
+            collected = _Collect.apply(self._backward, lambda: given, self._token)  # type: ignore[no-untyped-call]
+            if given is not outputs:  # a transform returns wrappers, which must be wherever the outputs are
+                for output, wrapper in zip(outputs, collected, strict=True):
+                    transforms.become(output, wrapper)
             return operation.finish(result)
 
 
@@ -93,14 +118,17 @@ class _BackwardCalls:
         return sum(ties, torch.zeros(shape, dtype=dtype, device=device)).to(dtype)
 
 
-class _Communicate(torch.autograd.Function):
+class _Communicate(transforms.Function):
     @staticmethod
-    def forward(ctx: Any, backward: _Backward, save: bool, anchor: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
-        ctx.backward_pass = backward
-        ctx.specs = [(each.shape, each.dtype, each.device) if each.requires_grad else None for each in inputs]
-        if save:
-            ctx.save_for_backward(*(each.clone() if each.is_inference() else each for each in inputs))
+    def forward(backward: _Backward, save: bool, anchor: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
         return anchor.new_empty(0)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.backward_pass, save, _, *sent = inputs
+        ctx.specs = [(each.shape, each.dtype, each.device) if each.requires_grad else None for each in sent]
+        if save:
+            ctx.save_for_backward(*(each.clone() if each.is_inference() else each for each in sent))
 
     @staticmethod
     def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -113,18 +141,29 @@ class _Communicate(torch.autograd.Function):
         return None, None, None, *for_inputs
 
 
-class _Collect(torch.autograd.Function):
-    """Gives the outputs their `grad_fn` in place, wherever in the result they are."""
+class _Collect(transforms.Function):
+    """Gives the outputs their `grad_fn` in place, wherever in the result they are.
+
+    A function hands them over, because torch.func takes the tensors in any container for inputs.
+    """
 
     @staticmethod
-    def forward(ctx: Any, backward: _Backward, outputs: list[torch.Tensor], token: torch.Tensor) -> Any:
-        ctx.backward_pass, ctx.device = backward, token.device
-        return tuple(outputs)
+    def forward(backward: _Backward, outputs: Callable[[], tuple[torch.Tensor, ...]], token: torch.Tensor) -> Any:
+        return outputs()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.backward_pass, ctx.device = inputs[0], inputs[2].device
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        # Some derivatives are sparse, and some are zeros without any memory.
-        ctx.backward_pass.gradients = [
-            each if each.data_ptr() else each.clone() for each in map(torch.Tensor.to_dense, gradients)
-        ]
+        ctx.backward_pass.gradients = [*map(_in_memory, gradients)]
         return None, None, torch.empty(0, dtype=torch.float32, device=ctx.device)
+
+
+def _in_memory(gradient: torch.Tensor) -> torch.Tensor:
+    """Some derivatives are sparse, and some are zeros without any memory."""
+    inside = transforms.unwrapped(gradient)
+    if inside.layout is not torch.strided:
+        return gradient.to_dense()
+    return gradient if inside.data_ptr() else gradient.clone()

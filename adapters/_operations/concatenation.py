@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +13,12 @@ from .._communicator.call import Call
 from .._errors.validation import read_json
 from .._transport.interface import CPU
 from .._values import arrays, tensors
+from .._values.encoding import Encoded
 from .._values.nest import Nest
 from .._values.scalars import check_dim, read_dim
+from . import direct_join
 from .arithmetic import check_number
+from .direct_join import Direct, DirectJoin
 from .mismatch import mismatch, shorten
 
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
@@ -27,20 +30,24 @@ class _Piece(NamedTuple):
     is_number: bool
 
 
-_Layout = tuple[str, list[tuple[str, list[int], bool] | None]] | None
+_Layout = tuple[str, list[tuple[str, list[int], bool] | None], list[Direct]] | None
 
 
 class Concatenation:
     """Each member receives all members' `metadata`, so that all raise if the values cannot be concatenated."""
 
+    direct: DirectJoin | None = None  # after `check`, if any member has pieces to be received in place
+
     def __init__(self, value: Any, dim: Any) -> None:
         self.dim = read_dim(dim)
         self._nest = None if value is None else Nest(value)
-        layout = self._nest and [
-            self._nest.outline("*" * len(self._nest.leaves)),
-            self._nest.map(self._describe),
-        ]
-        self.metadata = json.dumps(layout).encode()
+        self._pieces = self._nest.map(self._describe) if self._nest else []
+
+    def announce(self, encoded: Encoded) -> None:
+        """Set `metadata`, and `apart`: the indices of this member's buffers that are not to be in its payload."""
+        direct = direct_join.choose(self._nest.leaves, encoded, self.dim) if self._nest else []
+        layout = self._nest and [self._nest.outline("*" * len(self._pieces)), self._pieces, direct]
+        self.metadata, self.apart = json.dumps(layout).encode(), direct_join.apart(direct)
 
     def check(self, call: Call, metadata: Sequence[bytes]) -> None:
         layouts = [read_json(text, _Layout, "a member's layout") for text in metadata]
@@ -55,17 +62,17 @@ class Concatenation:
                 place = self._nest.place(index) if self._nest else f"leaf {index}"
                 problem = f"{place} needs one dtype, and shapes that differ only in dim {self.dim}"
                 raise mismatch(call, problem, [f"{piece.kind}{piece.shape}" if piece else "None" for piece in pieces])
-
-    def is_contiguous_in_result(self, shape: Sequence[int]) -> bool:
-        """Whether such a piece, having passed `check`, is a contiguous part of the result."""
-        return bool(shape) and 0 not in shape and self.dim % len(shape) == 0
+        if any(layout and layout[2] for layout in layouts):
+            shapes = [[_filled_shape(piece) for piece in layout[1]] if layout else [] for layout in layouts]
+            self.direct = DirectJoin(self.dim, shapes, [layout[2] if layout else [] for layout in layouts])
 
     def apply(self, values: Sequence[Any]) -> Any:
-        nests = [Nest(value) for value in values if value is not None]
+        nests = {member: Nest(value) for member, value in enumerate(values) if value is not None}
         if not nests:
             return None
-        columns = zip(*[nest.leaves for nest in nests], strict=True)
-        return (self._nest or nests[0]).rebuild(self._join(column) for column in columns)
+        columns = enumerate(zip(*[nest.leaves for nest in nests.values()], strict=True))
+        joined = (self._join(index, dict(zip(nests, column, strict=True))) for index, column in columns)
+        return (self._nest or next(iter(nests.values()))).rebuild(joined)
 
     def _describe(self, leaf: Any) -> _Piece | None:
         if leaf is None:
@@ -91,14 +98,17 @@ class Concatenation:
         }
         return len(others) == 1
 
-    def _join(self, column: Sequence[Any]) -> Any:
-        leaves = [leaf for leaf in column if leaf is not None]
-        if not leaves:
+    def _join(self, index: int, column: Mapping[int, Any]) -> Any:
+        """`column` has each member's leaf at that index."""
+        by_member = {member: _as_array(leaf) for member, leaf in column.items() if leaf is not None}
+        if not by_member:
             return None
-        pieces = [_as_array(leaf) for leaf in leaves]
-        filled = [piece for piece in pieces if 0 not in piece.shape]
+        pieces = [*by_member.values()]
+        filled, empty = [each for each in pieces if 0 not in each.shape], [each for each in pieces if 0 in each.shape]
+        if self.direct and index in self.direct.columns:
+            return _tied(self.direct.join(index, by_member), empty)
         if not filled:
-            described = [piece for leaf in leaves if (piece := self._describe(leaf))]
+            described = [piece for leaf in column.values() if (piece := self._describe(leaf))]
             filled = pieces if self._fit(described) else pieces[:1]
             if len(filled) == 1:
                 return _tied(pieces[0], pieces[1:])
@@ -106,7 +116,11 @@ class Concatenation:
             return np.concatenate(filled, self.dim, dtype=filled[0].dtype)
         with torch.autocast(filled[0].device.type, enabled=False):
             joined = torch.cat(filled, self.dim)  # promotes only numbers, since all else has one dtype
-        return _tied(joined, [piece for piece in pieces if 0 in piece.shape])
+        return _tied(joined, empty)
+
+
+def _filled_shape(piece: tuple[str, list[int], bool] | None) -> list[int] | None:
+    return piece[1] if piece and 0 not in piece[1] else None
 
 
 def _tied(joined: Any, left_out: Sequence[Any]) -> Any:
@@ -120,7 +134,7 @@ def _tied(joined: Any, left_out: Sequence[Any]) -> Any:
 def _as_array(leaf: Any) -> Any:
     """A tensor or NumPy array with at least one dimension."""
     if isinstance(leaf, torch.Tensor):
-        return torch.atleast_1d(leaf)  # type: ignore[no-untyped-call]
+        return leaf if leaf.ndim else leaf.reshape(1)
     if arrays.is_numpy(leaf):
         return np.atleast_1d(leaf)
     if type(leaf) in _NUMBER_DTYPES:

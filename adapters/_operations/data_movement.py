@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence, Set, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set, Sized
 from itertools import accumulate, islice, repeat
 from typing import Any
 
@@ -10,8 +10,7 @@ import torch
 
 from .._communicator.call import LEAVES_RECORDED
 from .._communicator.watchdog import Watchdog
-from .._transport import devices
-from .._transport.buffers import allocate
+from .._values import tensors, transforms
 from .._values.decoding import Decoder
 from .._values.encoding import NOTHING, Encoded, encode
 from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message
@@ -19,6 +18,7 @@ from .._values.nest import leaves_of
 from .broadcast_handshake import BroadcastHandshake
 from .channel import Channel
 from .concatenation import Concatenation
+from .direct_join import DirectJoin
 from .handshake import Handshake
 from .operation import Operation
 
@@ -32,6 +32,8 @@ class Move(Operation):
     _only_sender: int | None = None
     _is_all_gather = False
     _receiver: int | None = None  # if a single value goes to one member and not to all
+    _direct: DirectJoin | None = None  # if a gather receives pieces straight into its result
+    _apart: Collection[int] = ()  # the buffers that it sends, instead of the handshake
 
     def __init__(self, values: Sequence[Encoded], allow_pickle: bool) -> None:
         """`values` has one for each member, or a single one."""
@@ -55,6 +57,8 @@ class Move(Operation):
                 has_buffers |= bool(decoder.specs)
         if has_buffers or handshake.has_payloads:
             self._receive_buffers(channel, handshake, messages[channel.position])
+        if self._direct:
+            self._direct.transfer(channel, self._values[0], self._receiver)
 
     def result(self) -> Any:
         """The values that have arrived, in group order."""
@@ -76,9 +80,12 @@ class Move(Operation):
         return starts if len(starts) == group_size else starts * group_size
 
     def _receive_buffers(self, channel: Channel, handshake: Handshake | BroadcastHandshake, own: Message) -> None:
-        sinks, into = [NO_PAYLOAD] * channel.size, self._destinations(channel, handshake)
+        sinks = [NO_PAYLOAD] * channel.size
         for member, decoder in self._decoders.items():
-            decoder.allocate(handshake.max_bytes_from(member), channel.accelerator, into[member])
+            if self._direct:
+                self._direct.allocate(member, decoder, handshake.max_bytes_from(member), channel.accelerator)
+            else:
+                decoder.allocate(handshake.max_bytes_from(member), channel.accelerator)
             sinks[member] = decoder.payload
         sinks[channel.position].copy_from(own.payload)
         handshake.receive_payloads(sinks, self._only_sender, is_gather=self._is_all_gather)
@@ -90,7 +97,7 @@ class Move(Operation):
     def _messages(self, group_size: int) -> list[Message]:
         if len(self._values) > 1:
             return [value.message() for value in self._values]
-        messages = [self._values[0].message()] * group_size
+        messages = [self._values[0].message(self._apart)] * group_size
         if self._receiver is not None:
             return [message if member == self._receiver else NO_MESSAGE for member, message in enumerate(messages)]
         return messages
@@ -99,10 +106,6 @@ class Move(Operation):
         if channel.is_large and self._only_sender is not None:
             return BroadcastHandshake(channel, messages[channel.position], self._only_sender)
         return Handshake(channel, messages, _REQUIRES_GRAD if self.sends_tracked else b"")
-
-    def _destinations(self, channel: Channel, handshake: Handshake | BroadcastHandshake) -> Sequence[Any]:
-        """For each member, a tensor to receive its value into, or None."""
-        return [None] * channel.size
 
 
 class AllToAll(Move):
@@ -136,7 +139,6 @@ class Gather(Move):
 
     fields = (("dim", "None"),)
     _concatenation: Concatenation | None = None
-    _joined: torch.Tensor | None = None
 
     def __init__(self, value: Any, root: int | None, dim: Any, *, allow_pickle: bool) -> None:
         if dim is not None:
@@ -144,11 +146,13 @@ class Gather(Move):
             self.fields = (("dim", str(self._concatenation.dim)),)
         self.root = self._receiver = root
         self._is_all_gather = root is None
-        super().__init__([_encode(value, allow_pickle)], allow_pickle)
+        encoded = encode(value, allow_pickle=allow_pickle, track=torch.is_grad_enabled(), open_objects=dim is not None)
+        if self._concatenation:
+            self._concatenation.announce(encoded)
+            self._apart = self._concatenation.apart
+        super().__init__([encoded], allow_pickle)
 
     def result(self) -> Any:
-        if self._joined is not None:
-            return self._joined
         values = super().result() or None
         return self.finish(values) if self._concatenation and values and not self.outputs else values
 
@@ -160,19 +164,8 @@ class Gather(Move):
             return Handshake(channel, messages, _REQUIRES_GRAD if self.sends_tracked else b"")
         handshake = Handshake(channel, messages, self._concatenation.metadata)
         self._concatenation.check(channel.call, handshake.metadata)
+        self._direct = self._concatenation.direct
         return handshake
-
-    def _destinations(self, channel: Channel, handshake: Handshake | BroadcastHandshake) -> Sequence[Any]:
-        """Lone tensors that are joined along their first dimension are received straight into the result."""
-        if self._concatenation and self._decoders:
-            found = [each.lone_tensor(handshake.max_bytes_from(member)) for member, each in self._decoders.items()]
-            shapes = [each[2] for each in found if each and self._concatenation.is_contiguous_in_result(each[2])]
-            if found[0] and len(shapes) == channel.size:
-                (kind, dtype, _), lengths = found[0], [shape[0] for shape in shapes]
-                device = devices.for_received(kind, channel.accelerator)
-                self._joined = allocate([sum(lengths), *shapes[0][1:]], dtype, device)
-                return self._joined.split_with_sizes(lengths)
-        return super()._destinations(channel, handshake)
 
 
 def _encode(value: Any, allow_pickle: bool) -> Encoded:
@@ -193,4 +186,7 @@ def _encode_each(values: Any, count: int, allow_pickle: bool) -> list[Encoded]:
 def _unsent_inputs(value: Any) -> list[torch.Tensor]:
     """A non-root's value is not sent, but backward must still reach the calls that produced it."""
     leaves = leaves_of(value) if value is not None and torch.is_grad_enabled() else []
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    tracked = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and tensors.is_tracked(leaf)]
+    for leaf in tracked:
+        transforms.unwrapped(leaf)  # raises for what the call's autograd node cannot take
+    return tracked

@@ -18,17 +18,17 @@ from .._communicator.watchdog import Watchdog
 from .._errors.validation import read_json
 from .._layouts import placements
 from .._layouts.placements import Shard
-from .._transport.buffers import Parts, allocate
-from .._values import arrays, tensors
+from .._transport.buffers import Parts, Scratch, allocate
+from .._values import arrays, tensors, transforms
 from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
 from .._values.nest import Nest
 from .._values.scalars import check_dim
-from . import tree_reduce
+from . import blocks, limits, tree_reduce
 from .arithmetic import Number, check_number, finish_number, reduce_numbers, result_dtype
 from .channel import Channel
 from .handshake import Handshake, compare_fingerprints
 from .operation import Operation
-from .plan import NUMBER, buckets_of, host_bytes, plan_for
+from .plan import NUMBER, Bucket, buckets_of, host_bytes, plan_for
 from .reduce_algorithms import reduce_in_chunks, reduce_payloads, reduce_scatter_in_chunks
 
 # A member's numbers, with a complex one as a pair; and the indices of its tensors that require grad.
@@ -51,7 +51,9 @@ class _Reduction(Operation):
         self._plan = plan = plan_for(self._nest, self._specs, op, deterministic)
         self.fields, self.leaves, self.leaf_count = plan.fields, plan.leaves, plan.leaf_count
         self.may_launch = plan.host_bytes == math.inf
-        self._metadata = _write(self._own_numbers, [i for i, each in enumerate(self.inputs) if each.requires_grad])
+        self._metadata = _write(
+            self._own_numbers, [i for i, each in enumerate(self.inputs) if tensors.is_tracked(each)]
+        )
 
     def result(self) -> Any:
         results, columns = iter(self._results), zip(*self._numbers, strict=True)
@@ -85,7 +87,8 @@ class _Reduction(Operation):
             spec = ("numpy", *tensors.spec(tensor)[1:])
         else:
             raise TypeError(
-                f"a {type(leaf).__name__} cannot be reduced, only tensors, arrays and numbers; try all_gather"
+                f"a {type(leaf).__name__} cannot be reduced, only tensors, arrays and numbers; try all_gather, "
+                "or make a class that holds them a dataclass or register it with torch's pytree"
             )
         result_dtype(tensor.dtype, self.op)  # raises for a dtype that the op does not take
         self._tensors.append(tensor)
@@ -157,23 +160,39 @@ class ReduceScatter(_Reduction):
         placements.check_count(shard, size)
         self.dim = shard.dim
         self.fields += (("dim", str(shard.dim)), ("sizes", str(shard.sizes and list(shard.sizes))))
-        self._parts = [_split(tensor, shard, size) for tensor in self._tensors]
+        with transforms.suspended():
+            self._parts = [_split(tensor, shard, size) for tensor in self._tensors]
 
     def communicate(self, watchdog: Watchdog) -> None:
         channel = Channel(watchdog)
         me = channel.position
-        shares = [[tensors.dense(parts[member]) for parts in self._parts] for member in range(channel.size)]
+        shares = [[parts[member] for parts in self._parts] for member in range(channel.size)]
         buckets = [buckets_of([*map(tensors.spec, share)], self.op) for share in shares]
         self._allocate_results(shares[me])
         if max(map(host_bytes, buckets)) <= channel.eager_bytes:
-            handshake = Handshake(channel, [*map(self._eager_message, shares)], self._metadata)
+            messages = [self._eager_message([*map(tensors.dense, share)]) for share in shares]
+            handshake = Handshake(channel, messages, self._metadata)
             reduce_payloads(
                 channel, handshake.payloads(int(host_bytes(buckets[me]))), buckets[me], self._results, self.op
             )
         else:
             handshake = Handshake(channel, metadata=self._metadata)
-            reduce_scatter_in_chunks(channel, buckets[me], shares, self._results, self.op)
+            for bucket in buckets[me]:
+                self._reduce_in_blocks(channel, bucket, shares)
         self._read_metadata(handshake.metadata, channel.size)
+
+    def _reduce_in_blocks(self, channel: Channel, bucket: Bucket, shares: Sequence[Parts]) -> None:
+        """Parts along a later dimension are not contiguous, so they are copied: a few rows of the input at a time."""
+        inputs = [self._tensors[index] for index in bucket.indices]
+        rows = [each.shape[: self.dim] for each in inputs]
+        # A single row needs no copy, and counts as nothing.
+        cells = [each.nbytes // row.numel() if row.numel() > 1 else 0 for each, row in zip(inputs, rows, strict=True)]
+        limit = blocks.DEVICE_BATCH if bucket.on_device else limits.CHUNK // 2
+        scratches = [Scratch(inputs[0].device) for _ in shares]
+        for batch in blocks.batches(zip(rows, cells, strict=True), limit):
+            views = [[share[bucket.indices[b.tensor]][b.where] for b in batch] for share in (*shares, self._results)]
+            sources = [*map(blocks.densified, views[:-1], scratches)]
+            reduce_scatter_in_chunks(channel, [bucket._replace(indices=range(len(batch)))], sources, views[-1], self.op)
 
 
 def _write(numbers: Sequence[Number], tracked: Sequence[int]) -> bytes:

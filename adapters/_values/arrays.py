@@ -1,9 +1,10 @@
-"""NumPy's arrays and scalars as tensors."""
+"""NumPy's arrays and scalars, and Python's bytes, as tensors."""
 
 from __future__ import annotations
 
 import ast
 import re
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,9 +12,14 @@ import numpy.typing as npt
 import torch
 
 from .._environment.signals import reraise_if_from_handler
+from .._transport import buffers
 from .._transport.interface import EMPTY
+from . import transforms
 
 Array: TypeAlias = npt.NDArray[Any]
+
+SHORT = 4096
+"""Up to this length, copying bytes is cheaper than sharing their memory with a tensor."""
 
 _DTYPE_TEXT = re.compile(r"[<>|][biufcmMSUV]\d+(\[\w+\])?|\[.*\]")
 
@@ -28,16 +34,28 @@ def is_numpy(leaf: object) -> bool:
 def as_bytes(leaf: Array | np.generic) -> torch.Tensor:
     """The bytes: a view of an array that is contiguous and writable, else a copy."""
     array = np.require(np.asarray(leaf), requirements=["C", "W"])
-    return torch.from_numpy(array.reshape(-1).view(np.uint8)) if array.nbytes else EMPTY
+    with transforms.suspended():
+        return torch.from_numpy(array.reshape(-1).view(np.uint8)) if array.nbytes else EMPTY
+
+
+def from_bytes(data: bytes) -> torch.Tensor:
+    """A uint8 tensor, which shares the memory of all but `SHORT` bytes. Write to it only to fill bytes that are new."""
+    if len(data) <= SHORT:
+        return buffers.from_bytes(bytearray(data))
+    # torch warns of read-only memory, so describe it as writable.
+    interface = np.frombuffer(data, np.uint8).__array_interface__
+    owner = SimpleNamespace(data=data, __array_interface__=interface | {"data": (interface["data"][0], False)})
+    return as_bytes(np.asarray(owner))
 
 
 def to_tensor(leaf: Array | np.generic) -> torch.Tensor:
     if leaf.dtype.kind not in "biufc" or leaf.dtype.char in "gG":
         raise TypeError(f"NumPy's {leaf.dtype} cannot be reduced; convert it with .astype()")
     dtype = getattr(torch, leaf.dtype.name)
-    if leaf.size == 0:
-        return torch.empty(leaf.shape, dtype=dtype, device=EMPTY.device)
-    return as_bytes(leaf.astype(leaf.dtype.newbyteorder("="), copy=False)).view(dtype).view(leaf.shape)
+    with transforms.suspended():
+        if leaf.size == 0:
+            return torch.empty(leaf.shape, dtype=dtype, device=EMPTY.device)
+        return as_bytes(leaf.astype(leaf.dtype.newbyteorder("="), copy=False)).view(dtype).view(leaf.shape)
 
 
 def like(leaf: Array | np.generic, tensor: torch.Tensor) -> Any:

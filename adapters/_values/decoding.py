@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import math
-import pickle
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -14,12 +13,11 @@ import numpy as np
 import torch
 
 from .._environment.signals import reraise_if_from_handler
-from .._errors.classes import MalformedError
+from .._errors.classes import MalformedError, OutOfMemoryError
 from .._errors.wording import summarize
-from .._transport import devices
-from .._transport.buffers import allocate
+from .._transport import buffers, devices
 from .._transport.interface import CPU
-from . import arrays, tensors
+from . import arrays, columns, pickling, tensors
 from .message import NO_PAYLOAD, Payload
 from .nest import MAX_DEPTH
 
@@ -27,8 +25,9 @@ _NUMPY_KINDS = ("array", "scalar", "bytes")
 _CONTAINERS = ("dict", "list", "tuple", "OrderedDict")
 
 # NumPy, torch and Python each have their own ways to reject what a header asks for.
-_REJECTIONS = (ArithmeticError, LookupError, RuntimeError, SyntaxError, TypeError, ValueError)
+_REJECTIONS = (ArithmeticError, LookupError, RuntimeError, SyntaxError, TypeError, ValueError, msgspec.DecodeError)
 
+_NONE: Mapping[int, Any] = {}
 _parse = msgspec.json.Decoder(tuple[Any, list[tuple[str, str, list[int]]], list[int]]).decode
 
 
@@ -50,31 +49,41 @@ class Decoder:
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise _malformed(f"it is not valid JSON ({error})") from None
 
-    def lone_tensor(self, max_bytes: float) -> tuple[str, torch.dtype, list[int]] | None:
-        """The kind, dtype and shape, if the value is one tensor that does not require grad."""
-        is_lone = self._tree == ["buffer", 0] and len(self.specs) == 1 and not self._tracked
-        return self._read_specs(max_bytes)[0] if is_lone and self.specs[0][0] not in _NUMPY_KINDS else None
-
     def allocate(
         self,
         max_bytes: float = math.inf,
         accelerator: Callable[[], torch.device] = lambda: CPU,
-        into: torch.Tensor | None = None,
+        into: Mapping[int, Any] = _NONE,
+        apart: Collection[int] = (),
     ) -> None:
-        """It allocates nothing if the buffers would exceed `max_bytes`. A `lone_tensor` may be received `into` one."""
-        self.payload, buffers = Payload([], []), list[Any]()
-        for kind, dtype, shape in self._read_specs(max_bytes):
-            if kind in _NUMPY_KINDS:
-                buffers.append(_checked(np.empty, shape, dtype))
-                self.payload.host.append(_checked(arrays.as_bytes, buffers[-1]))
+        """It allocates nothing if the payload would exceed `max_bytes`.
+
+        `into` has tensors or arrays to use as some of the buffers, by index. The payload leaves out those in `apart`.
+        """
+        self.payload, self._buffers = Payload([], []), list[Any]()
+        for index, (kind, dtype, shape) in enumerate(self._read_specs(max_bytes, apart)):
+            buffer = into.get(index)
+            if buffer is None:
+                buffer = allocate_buffer(kind, dtype, shape, accelerator)
+            elif kind == "bytes" or buffer.dtype != dtype or list(buffer.shape) != shape:
+                raise _malformed("it describes another buffer than its sender has announced")
+            self._buffers.append(buffer)
+            if index in apart:
+                continue
+            if kind == "bytes":
+                self.payload.host.append((arrays.from_bytes if type(buffer) is bytes else buffers.from_bytes)(buffer))
+            elif kind in _NUMPY_KINDS:
+                self.payload.host.append(_checked(arrays.as_bytes, buffer))
             else:
-                device = devices.for_received(kind, accelerator)
-                buffers.append(_checked(allocate, shape, dtype, device) if into is None else into)
-                (self.payload.host if kind == "cpu" else self.payload.device).append(buffers[-1])
-        self._buffers = buffers
+                (self.payload.host if kind == "cpu" else self.payload.device).append(buffer)
         self.tracked = [self._leaf(index) for index in self._tracked]
         if not all(map(tensors.is_differentiable, self.tracked)):
             raise _malformed("it asks for a gradient where there can be none")
+
+    def spec(self, index: int) -> tuple[str, Any, list[int]]:
+        """A buffer's kind, torch or NumPy dtype, and shape."""
+        kind, dtype, shape = _checked(self.specs.__getitem__, index)
+        return kind, _checked(_read_dtype, kind, dtype), shape
 
     def differentiable(self) -> list[torch.Tensor]:
         return list(filter(tensors.is_differentiable, self._buffers))
@@ -83,51 +92,34 @@ class Decoder:
         """`local_classes` are this rank's versions of classes that the sender defined inside a function."""
         if type(self._tree) is not list:
             return self._tree
-        self._allow_pickle = allow_pickle
-        self._local_classes = local_classes
-        return self._build(self._tree, 0)
+        match self._tree:
+            case ["pickle", int(index)]:
+                pickled, self._local_classes = self.bytes_at(index), local_classes
+                if not allow_pickle:
+                    raise TypeError("a member sent a pickled object, and allow_pickle is False on this rank")
+                return pickling.load(pickled, self._resolve)
+        self._built: dict[int, Any] = {}
+        return _checked(self.build, self._tree, 0)
 
-    def _read_specs(self, max_bytes: float) -> list[tuple[str, Any, list[int]]]:
-        specs = [(kind, _checked(_read_dtype, kind, dtype), shape) for kind, dtype, shape in self.specs]
-        if any(size < 0 for _, _, shape in specs for size in shape):
-            raise _malformed("a size is negative")
-        if sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in specs) > max_bytes:
-            raise _malformed("it describes more bytes than its sender has announced")
-        return specs
-
-    def _leaf(self, index: int) -> Any:
-        if not 0 <= index < len(self._buffers) or self.specs[index][0] == "bytes":
-            raise _malformed(f"it has no tensor or array {index}")
-        return self._buffers[index][()] if self.specs[index][0] == "scalar" else self._buffers[index]
-
-    def _bytes(self, index: int) -> bytes:
-        if not 0 <= index < len(self._buffers) or self.specs[index][0] != "bytes":
-            raise _malformed(f"it has no bytes {index}")
-        return bytes(self._buffers[index].tobytes())
-
-    def _build(self, node: Any, depth: int) -> Any:
+    def build(self, node: Any, depth: int) -> Any:
         if type(node) is not list:
             return node
         if node and node[0] in _CONTAINERS:
-            if depth >= MAX_DEPTH:
-                raise _malformed(f"it is nested more than {MAX_DEPTH} deep")
-            items = node[1:]
-            if list in map(type, items):
-                items = [self._build(item, depth + 1) for item in items]
-            return _checked(_container, node[0], items)
+            items, depth = node[1:], self.inside(depth)
+            return _container(node[0], [*map(self.build, items, repeat(depth))] if list in map(type, items) else items)
         match node:
             case ["buffer", index] if type(index) is int:
                 return self._leaf(index)
-            case ["pickle", int(index)]:
-                return self._unpickle(self._bytes(index))
-        return _checked(self._build_scalar, node)
-
-    def _build_scalar(self, node: Any) -> Any:
-        match node:
+            case ["long", tag, column] if tag in _CONTAINERS:
+                return _container(tag, columns.read(self, column, self.inside(depth)))
+            case ["once", int(number), first]:
+                return self._built.setdefault(number, self.build(first, depth))
+            case ["again", int(number)]:
+                return self._built[number]
             case ["str" | "str_" as tag, int(index)]:
-                return (str if tag == "str" else np.str_)(self._bytes(index).decode(errors="surrogatepass"))
+                return (str if tag == "str" else np.str_)(self.bytes_at(index).decode(errors="surrogatepass"))
             case ["bytes" | "bytearray" | "bytes_" as tag, int(index)]:
-                return {"bytes": bytes, "bytearray": bytearray, "bytes_": np.bytes_}[tag](self._bytes(index))
+                return {"bytes": bytes, "bytearray": bytearray, "bytes_": np.bytes_}[tag](bytes(self.bytes_at(index)))
             case ["int", str(digits)]:
                 return int(digits, 16)
             case ["float", str(digits)]:
@@ -136,10 +128,31 @@ class Decoder:
                 return complex(float.fromhex(real), float.fromhex(imaginary))
         raise ValueError("it has an unknown kind of node")
 
-    def _unpickle(self, pickled: bytes) -> Any:
-        if not self._allow_pickle:
-            raise TypeError("a member sent a pickled object, and allow_pickle is False on this rank")
-        return _Unpickler(io.BytesIO(pickled), self._resolve).load()
+    def inside(self, depth: int) -> int:
+        """The depth of the items of a container that lies at `depth`."""
+        if depth >= MAX_DEPTH:
+            raise _malformed(f"it is nested more than {MAX_DEPTH} deep")
+        return depth + 1
+
+    def bytes_at(self, index: int) -> bytes | bytearray:
+        if not 0 <= index < len(self._buffers) or self.specs[index][0] != "bytes":
+            raise _malformed(f"it has no bytes {index}")
+        data: bytes | bytearray = self._buffers[index]
+        return data
+
+    def _read_specs(self, max_bytes: float, apart: Collection[int]) -> list[tuple[str, Any, list[int]]]:
+        specs = [(kind, _checked(_read_dtype, kind, dtype), shape) for kind, dtype, shape in self.specs]
+        if any(size < 0 for _, _, shape in specs for size in shape):
+            raise _malformed("a size is negative")
+        sizes = (dtype.itemsize * math.prod(shape) for i, (_, dtype, shape) in enumerate(specs) if i not in apart)
+        if sum(sizes) > max_bytes:
+            raise _malformed("it describes more bytes than its sender has announced")
+        return specs
+
+    def _leaf(self, index: int) -> Any:
+        if not 0 <= index < len(self._buffers) or self.specs[index][0] == "bytes":
+            raise _malformed(f"it has no tensor or array {index}")
+        return self._buffers[index][()] if self.specs[index][0] == "scalar" else self._buffers[index]
 
     def _resolve(self, reference: int | str) -> Any:
         if isinstance(reference, int):
@@ -151,13 +164,25 @@ class Decoder:
         return self._local_classes[reference]
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, resolve: Callable[[Any], Any]) -> None:
-        super().__init__(file)
-        self._resolve = resolve
-
-    def persistent_load(self, pid: Any) -> Any:
-        return self._resolve(pid)
+def allocate_buffer(kind: str, dtype: Any, shape: Sequence[int], accelerator: Callable[[], torch.device]) -> Any:
+    """An uninitialised tensor, array or bytes for what a peer has described."""
+    size = dtype.itemsize * math.prod(shape)
+    device = CPU if kind in _NUMPY_KINDS else devices.for_received(kind, accelerator)
+    try:
+        if kind == "bytes":
+            return bytes(size) if size > arrays.SHORT else bytearray(size)
+        return np.empty(shape, dtype) if kind in _NUMPY_KINDS else buffers.allocate(shape, dtype, device)
+    except (MemoryError, *_REJECTIONS) as error:
+        reraise_if_from_handler(error)
+        # torch reports a failed allocation on the host as a plain RuntimeError, as it does an impossible shape.
+        if not size or not isinstance(error, MemoryError | RuntimeError):
+            raise _malformed(summarize(error)) from error
+        if device != CPU:
+            raise  # torch's own error tells how the device's memory is used
+        raise OutOfMemoryError(
+            f"this rank is out of memory: it cannot allocate {size:,} bytes for what it is receiving. "
+            "Free some, or send the value in smaller parts."
+        ) from error
 
 
 def _malformed(reason: str) -> MalformedError:
@@ -167,7 +192,7 @@ def _malformed(reason: str) -> MalformedError:
 def _checked(build: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return build(*arguments)
-    except (MalformedError, torch.OutOfMemoryError):
+    except MalformedError:
         raise
     except _REJECTIONS as error:
         reraise_if_from_handler(error)

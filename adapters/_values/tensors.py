@@ -6,6 +6,10 @@ from typing import TypeAlias
 
 import torch
 
+from .._environment.signals import reraise_if_from_handler
+from . import transforms
+from .transforms import forward_level
+
 DTYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in vars(torch).values()
@@ -22,15 +26,27 @@ _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as an ordinary tensor outside autograd, or a `TypeError` that says what to do."""
     tensor = checked(tensor)
-    return tensor.detach() if tensor.requires_grad else tensor
+    if not tensor.requires_grad:
+        return tensor
+    with transforms.suspended():
+        return tensor.detach()
 
 
 def checked(tensor: torch.Tensor) -> torch.Tensor:
     """Like `plain`, but the result may still require grad. For a caller that will touch only its bytes."""
     ordinary = type(tensor) in _ORDINARY and tensor.layout is torch.strided
-    # A view of freed or meta storage has its byte offset as its address. No element is wider than 16 bytes.
-    if ordinary and not (tensor.is_nested or tensor.is_quantized) and tensor.data_ptr() > 16 * tensor.storage_offset():
-        return tensor
+    if ordinary and not (tensor.is_nested or tensor.is_quantized) and forward_level() < 0:
+        try:
+            # A view of freed or meta storage has its byte offset as its address. No element is wider than 16 bytes.
+            if tensor.data_ptr() > 16 * tensor.storage_offset():
+                return tensor
+        except RuntimeError as error:  # a transform's wrapper has no address
+            reraise_if_from_handler(error)
+    with transforms.suspended():
+        return _checked_slowly(transforms.unwrapped(tensor))
+
+
+def _checked_slowly(tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor) is not torch.Tensor:
         if hasattr(tensor, "to_local") and hasattr(tensor, "placements"):
             raise TypeError("a DTensor is already distributed; pass its .to_local() or .full_tensor()")
@@ -53,7 +69,7 @@ def checked(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_tracked(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
+    return transforms.requires_grad(tensor) and torch.is_grad_enabled()
 
 
 def tracked_or_plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,17 +1,21 @@
 """Gradients are those of the sum of all members' losses, in one process that holds every input."""
 
 import gc
+import warnings
 import weakref
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import rankgroup as rg
 
 from ..matrix import NATURAL, STATIC
-from ..oracle import BULK, OPS, Record, assert_usable, my_groups, reduced, sample
+from ..oracle import BULK, OPS, Record, assert_usable, my_groups, reduced, sample, tiny_limits
 
 pytestmark = pytest.mark.ranks(1, 4, launchers=NATURAL)
 
@@ -288,3 +292,93 @@ def test_nothing_is_left_to_the_garbage_collector():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_a_parameter_in_a_namespace_is_joined_like_any_leaf():
+    weight = torch.nn.Parameter(torch.ones(2))
+    rg.all_gather(SimpleNamespace(weight=weight), dim=0).weight.sum().backward()
+    assert weight.grad.tolist() == [rg.world_size()] * 2
+
+
+def in_blocks(x):
+    with tiny_limits():
+        return rg.all_gather(x, dim=1)
+
+
+def counted(x):
+    """With results that have no gradient, which a transform must still let the program change."""
+    total, count, array = rg.all_reduce([x, torch.tensor(1), np.float64(1)])
+    return total / count.mul_(2) * float(array)
+
+
+TRANSFORMED = {
+    "all_reduce": lambda x: rg.all_reduce(x**2),
+    "max": lambda x: rg.all_reduce(x, "max"),
+    "prod": lambda x: rg.all_reduce(x, "prod"),
+    "async": lambda x: rg.all_reduce(x.sin(), async_op=True).wait(),
+    "counted": counted,
+    "reduce_scatter": lambda x: rg.reduce_scatter(x.repeat(1, 2), dim=1),
+    "all_gather": lambda x: rg.all_gather(x, dim=0),
+    "all_gather in blocks": in_blocks,
+    "broadcast": lambda x: rg.broadcast(SimpleNamespace(x=x * 2, data=b"x" * 5000)).x,
+    "scatter": lambda x: rg.scatter([x * (n + 1) for n in range(rg.world_size())]),
+    "all_to_all": lambda x: torch.cat(rg.all_to_all([x * (n + 1) for n in range(rg.world_size())])),
+    "redistribute": lambda x: rg.redistribute(x, rg.Layout(None, rg.Shard(0)), rg.Layout(None, rg.Shard(1))),
+}
+
+
+def loss_through(name):
+    return lambda x: (TRANSFORMED[name](x) ** 3).sum() * (rg.rank() + 1)
+
+
+@pytest.mark.parametrize("name", TRANSFORMED)
+def test_grad_and_vjp_agree_with_backward(name):
+    loss, x = loss_through(name), leaf(rg.rank(), (2, 4))
+    loss(x).backward()
+    found = torch.func.grad(loss)(x.detach())
+    assert not found.requires_grad
+    value, pull_back = torch.func.vjp(loss, x.detach())
+    torch.testing.assert_close([found, *pull_back(torch.ones_like(value)), value], [x.grad, x.grad, loss(x)])
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "prod", "async", "all_gather in blocks", "broadcast", "redistribute"])
+def test_nested_transforms_agree_with_double_backward(name):
+    loss, x = loss_through(name), leaf(rg.rank(), (2, 4))
+    (first,) = torch.autograd.grad(loss(x), x, create_graph=True)
+    (second,) = torch.autograd.grad(first.square().sum(), x)
+    nested = torch.func.grad(lambda t: torch.func.grad(loss)(t).square().sum())(x.detach())
+    torch.func.grad(loss)(x).square().sum().backward()
+    torch.testing.assert_close([nested, x.grad], [second, second])
+
+
+def test_under_a_transform_backward_reaches_what_the_function_has_captured():
+    weight = leaf(rg.rank(), (2,))
+    found = torch.func.grad(lambda t: (t * rg.all_reduce(weight * 2)).sum())(torch.ones(2, dtype=torch.float64))
+    found.sum().backward()
+    assert weight.grad.tolist() == [2 * rg.world_size()] * 2
+
+
+@pytest.mark.parametrize("call", [rg.all_reduce, rg.all_reduce_, rg.all_gather], ids=lambda call: call.__name__)
+def test_vmap_and_forward_mode_are_refused_by_name(call):
+    x = torch.ones(2, 3)
+    with pytest.raises(TypeError, match="vmap is not supported"):
+        torch.vmap(call)(x)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*torch.jit.script")  # torch uses it to set up forward mode
+        with pytest.raises(TypeError, match="forward-mode AD"):
+            torch.func.jvp(call, (x,), (x,))
+        with forward_ad.dual_level():
+            with pytest.raises(TypeError, match="forward-mode AD"):
+                call([forward_ad.make_dual(x, x)])
+            call(x.clone())  # it has no tangent to lose
+    assert_usable()
+
+
+def test_a_batched_backward_is_refused_by_name_and_a_constant_under_vmap_is_not():
+    x, size = leaf(0, (2,)), rg.world_size()
+    with pytest.raises(TypeError, match="vmap is not supported, nor are jacrev"):
+        torch.func.jacrev(rg.all_reduce)(x.detach())
+    with pytest.raises(TypeError, match="vmap is not supported"):
+        torch.autograd.grad(rg.all_reduce(x), x, torch.eye(2, dtype=x.dtype), is_grads_batched=True)
+    torch.vmap(lambda row: row * rg.all_reduce(x))(torch.ones(3, 2)).sum().backward()
+    assert x.grad.tolist() == [3 * size] * 2

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -82,6 +83,62 @@ def test_leaves_that_straddle_chunks_and_headers_longer_than_one():
     inputs = [value(rank) for rank in ranks]
     assert_same(result[0], {key: reduced([each[key] for each in inputs], "sum") for key in inputs[0]})
     assert result[1] == [n * len(ranks) for n in range(500)]
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_pieces_that_are_joined_in_blocks(dim):
+    def value(rank):
+        def shape(*sizes):
+            return [size + rank * (axis == dim % 3) for axis, size in enumerate(sizes)]
+
+        tied = noise(rank, shape(3, 4, 5), torch.int16)
+        return {
+            "rows longer than a block": noise(rank, shape(2, 2, 90), torch.float64),
+            "strided": noise(rank, shape(5, 4, 3)[::-1], torch.complex64).permute(2, 1, 0).conj(),
+            "array": noise(rank, shape(4, 5, 6), torch.int32).numpy().astype(">i4"),
+            "tied": tied,
+            "tied again": tied,
+            "sometimes empty": noise(rank, shape(1, 1, 7) if rank != 1 else [0], torch.uint8),
+        }
+
+    def joined(column):
+        if isinstance(column[0], np.ndarray):
+            return np.concatenate(column, dim, dtype=">i4")
+        return torch.cat([each for each in column if each.numel()], dim)
+
+    for ranks in (ranks for ranks in my_groups() if ranks != [1]):
+        inputs = [value(rank) for rank in ranks if rank != 3]
+        expected = {key: joined([each[key] for each in inputs]) for key in inputs[0]}
+        mine = None if rg.rank() == 3 else value(rg.rank())
+        with tiny_limits(chunk=3000):
+            assert_same(rg.all_gather(mine, dim=dim, group=ranks), expected)
+            on_last = rg.gather(mine, ranks[-1], dim=dim, group=ranks, async_op=True).wait()
+        assert_same(on_last, expected if rg.rank() == ranks[-1] else None)
+
+
+def test_a_small_piece_beside_large_ones_and_their_gradients():
+    def piece(rank):
+        return sample(rank, (2, limits.EAGER // 4 if rank % 2 else 3))
+
+    mine, whole = piece(rg.rank()).requires_grad_(), torch.cat([*map(piece, range(4))], 1)
+    for x in (mine, mine.detach()):
+        assert_same(rg.all_gather(x, dim=1).detach(), whole)
+    (rg.all_gather(mine, dim=1).mul_(2) * whole).sum().backward()
+    assert_same(mine.grad, 8 * mine.detach())
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_parts_that_are_reduced_in_blocks(dim):
+    def value(rank):
+        leaves = [sample(rank, (9, 7, 5)), sample(rank, (2, 3, 400)), sample(rank, (6, 5, 3), torch.int16)]
+        return [*leaves, sample(rank, (4, 5, 6)).transpose(0, 2), sample(rank, (0, 4, 4)), sample(rank, ())]
+
+    for ranks in my_groups():
+        totals = [reduced(column, "sum") for column in zip(*map(value, ranks), strict=True)]
+        parts = [[*t.chunk(len(ranks), dim), *[t.narrow(dim, 0, 0)] * 4] if t.ndim else [t] * 4 for t in totals]
+        with tiny_limits(chunk=1000):
+            result = rg.reduce_scatter(value(rg.rank()), dim=dim, group=ranks)
+        assert_same(result, [each[ranks.index(rg.rank())] for each in parts])
 
 
 def count_rounds(call):

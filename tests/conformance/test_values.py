@@ -1,6 +1,7 @@
 import dataclasses
 import threading
-from collections import Counter, OrderedDict, defaultdict, namedtuple
+import warnings
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from fractions import Fraction
 from types import SimpleNamespace
 
@@ -79,6 +80,65 @@ def test_a_reduction_keeps_structure_and_types():
     assert_same(result, value(sum(everyone()) + rg.world_size()))
     assert result["mappings"][1].default_factory is list
     assert_same(rg.all_reduce({}), {})
+
+
+class Mirrored(dict):
+    def __init__(self, loss):
+        super().__init__(loss=loss)
+        self.loss = loss
+
+
+class Slotted:
+    __slots__ = ("x",)
+
+    def __init__(self, x):
+        self.x = x
+
+
+def test_containers_are_updated_whole():
+    size, n = rg.world_size(), rg.rank() + 1
+    total, counts = sum(everyone()) + size, torch.arange(1, size + 1)
+    value = [Mirrored(n), SimpleNamespace(x=torch.tensor([n])), deque([n], maxlen=3)]
+    mirrored, namespace, queue = rg.all_reduce(value)
+    assert_same((mirrored["loss"], mirrored.loss, namespace.x), (total, total, torch.tensor([total])))
+    assert (queue, queue.maxlen, value[0].loss) == (deque([total]), 3, n)
+    mirrored, namespace, queue = rg.all_gather(value, dim=0)
+    assert_same([mirrored["loss"], mirrored.loss, namespace.x, queue[0]], [counts] * 4)
+    mirrored = rg.all_gather(Mirrored(0.5) if rg.rank() == 0 else None, dim=0)
+    assert mirrored.loss is mirrored["loss"]
+    assert_same(rg.all_reduce_(value[1]).x, torch.tensor([total]))
+    assert_same(torch.cat([each.x for each in rg.all_gather(Slotted(torch.tensor([n])))]), counts)
+
+
+def test_what_is_one_object_arrives_as_one():
+    def training():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return {"weight": model.weight, "model": model, "optimizer": optimizer, "schedule": schedule}
+
+    def train(state):
+        for _ in range(2):
+            state["model"](torch.ones(2)).backward()
+            state["optimizer"].step()
+            state["schedule"].step()
+        return state["model"].state_dict()
+
+    state = rg.broadcast(training() if rg.rank() == 0 else None)
+    assert state["weight"] is state["model"].weight
+    assert state["schedule"].optimizer is state["optimizer"]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Seems like `optimizer.step")  # after any pickle: it loses its wrapper
+        assert_same(train(state), train(training()))
+
+
+def test_many_small_items():
+    def value(rank):
+        rows = [{"id": n, "name": f"é{n}", "score": np.float32(n), "pair": (n, None)} for n in range(200 + rank)]
+        return [rows, dict.fromkeys(range(200), rank)]
+
+    assert_same(rg.all_gather(value(rg.rank())), [value(rank) for rank in everyone()])
 
 
 def test_dicts_are_matched_by_key():

@@ -1,5 +1,6 @@
 from collections import OrderedDict
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,11 +10,13 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_strategies
 
 from rankgroup._transport import buffers
+from rankgroup._values import columns
 from rankgroup._values.decoding import Decoder
 from rankgroup._values.encoding import encode
 from rankgroup._values.nest import MAX_DEPTH, Nest
 
 from ..oracle import DTYPES, Pair, Record, assert_same, noise
+from ..resources import python_calls
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 
@@ -137,3 +140,92 @@ def test_a_local_record_that_the_receiver_lacks_is_named():
 )
 def test_a_dict_of_plain_items_arrives_the_same(item):
     assert_same(carried({"item": item, "other": 1.0}, chunk=1000), {"item": item, "other": 1.0})
+
+
+def similar_items(children):
+    """Containers that can be split into columns, beside those that cannot."""
+    records = st.fixed_dictionaries({"a": children, "b": children}) | st.tuples(children, children)
+    repeated = st.lists(children, min_size=1, max_size=2).map(lambda items: items * 2)
+    return containers(children) | st.lists(records, max_size=3) | repeated
+
+
+@seeded
+@given(st.recursive(leaves, similar_items, max_leaves=12), st.integers(1, 3))
+def test_columns_arrive_the_same(value, many):
+    with mock.patch.object(columns, "MANY", many):
+        assert_same(carried(value, allow_pickle=False, chunk=1000), value)
+
+
+MANY_ITEMS = {
+    "accented strings": lambda n: f"é{n}",
+    "ints": lambda n: n << 40,
+    "floats or None": lambda n: [n / 7, None, float("nan")][n % 3],
+    "short bytes": lambda n: b"%d" % n,
+    "NumPy scalars": np.float32,
+    "two kinds of NumPy scalar": lambda n: [np.float16, np.int64][n % 2](n),
+    "dicts": lambda n: {"id": n, "score": np.float64(n), "label": "cat"},
+    "dicts with keys that are equal": lambda n: {[1, True, 1.0][n % 3]: n},
+    "dicts in two orders": lambda n: dict([("a", n), ("b", None)][:: 1 if n % 2 else -1]),
+    "tuples": lambda n: (n, str(n), [n]),
+    "ragged lists": lambda n: [n] * (n % 5),
+}
+
+
+@pytest.mark.parametrize("kind", MANY_ITEMS)
+def test_many_plain_items_need_no_pickle_and_no_call_for_each(kind):
+    def calls(count):
+        value = [*map(MANY_ITEMS[kind], range(count))]
+        assert_same(carried(value, allow_pickle=False, chunk=1 << 20), value)
+        return len(python_calls(lambda: carried(value, allow_pickle=False, chunk=1 << 20)))
+
+    assert calls(2000) < calls(500) + 100
+
+
+def test_items_that_have_no_packed_form():
+    for odd in (2**64, "\ud800", b"x" * 5000):
+        value = [odd, *[type(odd)()] * columns.MANY, *(odd[:n] for n in range(200) if type(odd) is bytes)]
+        assert_same(carried(value, allow_pickle=False, chunk=1000), value)
+
+
+def test_a_long_list_that_holds_itself_falls_back_on_pickle():
+    cycle = []
+    cycle += [cycle] * columns.MANY
+    result = carried(cycle, chunk=1000)
+    assert result[0] is result[-1] is result
+
+
+@pytest.mark.parametrize("count", [2, columns.MANY])
+@pytest.mark.parametrize(
+    "shared",
+    [torch.ones(9000), np.ones(9000), b"x" * 9000, "x" * 9000, bytearray(9000), OrderedDict(a="é" * 4000)],
+    ids=lambda each: type(each).__name__,
+)
+def test_what_is_listed_again_travels_once_without_pickle(shared, count):
+    def size(value):
+        message = encode(value, allow_pickle=False).message()
+        return len(message.header) + buffers.length(message.payload.host)
+
+    result = carried([shared] * count, allow_pickle=False, chunk=1 << 20)
+    assert_same(result[0], shared)
+    assert all(each is result[0] for each in result)
+    assert size([shared] * count) < size([shared]) + 4000
+
+
+def test_a_parameter_stays_one_only_where_an_object_holds_it():
+    model, alone = torch.nn.Linear(1, 1), torch.nn.Parameter(torch.ones(1))
+    result = carried({"weight": model.weight, "record": Record(model.bias, alone), "model": model})
+    assert result["weight"] is result["model"].weight
+    assert result["record"].first is result["model"].bias
+    assert [type(result["weight"]), type(result["record"].second)] == [torch.nn.Parameter, torch.Tensor]
+
+
+def test_long_bytes_are_neither_copied_to_be_sent_nor_once_received():
+    data = bytes(range(256)) * 100
+    message = encode(data, allow_pickle=False).message()
+    decoder = Decoder(message.header)
+    decoder.allocate()
+    decoder.payload.copy_from(message.payload)
+    result = decoder.value(False, {})
+    assert_same(result, data)
+    for each, payload in [(data, message.payload), (result, decoder.payload)]:
+        assert payload.host[0].data_ptr() == np.frombuffer(each, np.uint8).ctypes.data

@@ -44,6 +44,7 @@ TAGS = [
     "int",
     "float",
     "complex",
+    *["long", "once", "again", "items", "literals", "blobs", "scalars", "rows", "ragged", "mixed", "repeats"],
 ]
 KINDS = ["cpu", "cuda", "meta", "array", "scalar", "bytes"]
 DTYPES = ["float32", "qint8", "int4", "<f8", "|O", "|O8", "|V0", "<U9", "<M8[x]", "[('a', 'O')]", "[[[", "[1]", "[]"]
@@ -105,7 +106,33 @@ def test_what_is_refused(head, reason):
         decode(head)
 
 
+COLUMNS = encode(
+    [[{"a": n, "b": (b"b", np.int8(1)), "c": [None] * (n % 2)} for n in range(128)], [1, b"x"] * 64], allow_pickle=False
+).message()
+
+
+@seeded
+@given(st.integers(0, len(COLUMNS.header)), st.integers(0, 2), st.text('[],"0123', max_size=2), st.integers(0, 9999))
+def test_damaged_columns(start, removed, inserted, damage):
+    with contextlib.suppress(MalformedError):
+        decoder = Decoder(COLUMNS.header[:start] + inserted.encode() + COLUMNS.header[start + removed :])
+        decoder.allocate(BUDGET)
+        for sink, source in zip(decoder.payload.host, COLUMNS.payload.host, strict=False):
+            sink.zero_()[: len(source)] = source[: len(sink)]
+            if damage % 7 == len(source) % 7 and len(sink):
+                sink[damage % len(sink)] = damage % 256
+        decoder.value(allow_pickle=False, local_classes={})
+
+
+@pytest.mark.parametrize("spec", ['"cpu","uint8"', '"array","|u1"', '"bytes","|u1"'])
+def test_a_lack_of_memory_is_not_blamed_on_the_header(spec):
+    decoder = Decoder(f"[null,[[{spec},[{2**60}]]],[]]".encode())
+    with pytest.raises(MemoryError, match=f"out of memory: it cannot allocate {2**60:,} bytes") as caught:
+        decoder.allocate(2**60)
+    assert isinstance(caught.value, rg.Error)
+
+
 def test_only_the_value_codec_can_unpickle():
     users = {file.name for file in (ROOT / "adapters").rglob("*.py") if "import pickle" in file.read_text()}
     users -= {file.name for file in (ROOT / "adapters" / "_testing").glob("*.py")}  # between pytest and its own ranks
-    assert users == {"encoding.py", "decoding.py"}
+    assert users == {"pickling.py"}
