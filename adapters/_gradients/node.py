@@ -63,7 +63,7 @@ class _Node:
             anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
             save = rules.needs_inputs(operation)
             with torch.enable_grad():
-                self._token = _Communicate.apply(self._backward, save, anchor, *operation.inputs)  # type: ignore[no-untyped-call]
+                self._token = _Communicate.call(self._backward, save, anchor, *operation.inputs)
 
     def attach(self, operation: Operation, result: Any) -> Any:
         """Make the operation's outputs part of the graph."""
@@ -83,7 +83,7 @@ class _Node:
             with transforms.suspended():
                 given = tuple(each.data for each in outputs)
         with torch.inference_mode(False), torch.enable_grad():
-            collected = _Collect.apply(self._backward, lambda: given, self._token)  # type: ignore[no-untyped-call]
+            collected = _Collect.call(self._backward, lambda: given, self._token)
             if given is not outputs:  # a transform returns wrappers, which must be wherever the outputs are
                 for output, wrapper in zip(outputs, collected, strict=True):
                     transforms.become(output, wrapper)

@@ -67,6 +67,8 @@ class Concatenation:
             self.direct = DirectJoin(self.dim, shapes, [layout[2] if layout else [] for layout in layouts])
 
     def apply(self, values: Sequence[Any]) -> Any:
+        if self._nest and self._nest.is_leaf:
+            return self._join(0, dict(enumerate(values)))
         nests = {member: Nest(value) for member, value in enumerate(values) if value is not None}
         if not nests:
             return None

@@ -104,7 +104,7 @@ class DirectJoin:
             return joined
 
         if any(getattr(piece, "requires_grad", False) for piece in filled):
-            return _Join.apply(complete, self._dim, *filled)  # type: ignore[no-untyped-call]
+            return _Join.call(complete, self._dim, *filled)
         with transforms.suspended():
             return complete([tensors.plain(each) if isinstance(each, torch.Tensor) else each for each in filled])
 

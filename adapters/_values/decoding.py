@@ -166,14 +166,15 @@ class Decoder:
 
 def allocate_buffer(kind: str, dtype: Any, shape: Sequence[int], accelerator: Callable[[], torch.device]) -> Any:
     """An uninitialised tensor, array or bytes for what a peer has described."""
-    size = dtype.itemsize * math.prod(shape)
-    device = CPU if kind in _NUMPY_KINDS else devices.for_received(kind, accelerator)
+    device = CPU if kind == "cpu" or kind in _NUMPY_KINDS else devices.for_received(kind, accelerator)
     try:
         if kind == "bytes":
+            size = dtype.itemsize * math.prod(shape)
             return bytes(size) if size > arrays.SHORT else bytearray(size)
         return np.empty(shape, dtype) if kind in _NUMPY_KINDS else buffers.allocate(shape, dtype, device)
     except (MemoryError, *_REJECTIONS) as error:
         reraise_if_from_handler(error)
+        size = dtype.itemsize * math.prod(shape)
         # torch reports a failed allocation on the host as a plain RuntimeError, as it does an impossible shape.
         if not size or not isinstance(error, MemoryError | RuntimeError):
             raise _malformed(summarize(error)) from error

@@ -6,7 +6,7 @@ the transforms suspended. Its autograd node then wraps the results.
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch.autograd import forward_ad
@@ -44,10 +44,29 @@ def requires_grad(tensor: torch.Tensor) -> bool:
 
 
 class Function(torch.autograd.Function):
-    """The base of our autograd functions. torch.func wants a rule for vmap even if no input is batched."""
+    """The base of our autograd functions, which are run through `call`.
+
+    torch.func needs a separate `setup_context`, which makes `apply` several times slower. So each has a twin without.
+    """
+
+    _twin: ClassVar[Any]
+
+    def __init_subclass__(cls) -> None:
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            output = cls.forward(*inputs)
+            cls.setup_context(ctx, inputs, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(cls.backward)}
+        cls._twin = type(cls.__name__, (torch.autograd.Function,), methods)
+
+    @classmethod
+    def call(cls, *inputs: Any) -> Any:
+        return (cls if are_active() else cls._twin).apply(*inputs)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *arguments: Any) -> NoReturn:
+        """torch.func wants a rule even if no input is batched."""
         raise TypeError(_VMAP)
 
 
