@@ -83,6 +83,16 @@ def memory() -> Iterator[Row]:
         extra = rg.all_reduce(max(peak_memory(lambda value=value: rg.all_reduce_(value)) - baseline, 0), "max")
         yield Row(f"memory: `all_reduce_` of 256 MiB in {name}, beyond the backend's", "the data", extra, total)
 
+    # Each result has 256 MiB.
+    size, data = rg.world_size(), bytes(range(256)) * MIB
+    piece, parts = whole[: len(whole) // size // 4096 * 4096].view(4096, -1), whole.repeat(size).view(4096, -1)
+    for name, call in [
+        ("`all_gather(dim=1)`", lambda: rg.all_gather(piece, dim=1)),
+        ("`reduce_scatter(dim=1)`", lambda: rg.reduce_scatter(parts, dim=1)),
+        ("`broadcast` of `bytes`", lambda: rg.broadcast(data)),
+    ]:
+        yield Row(f"memory: {name}, 256 MiB", "the result", rg.all_reduce(peak_memory(call), "max"), total)
+
 
 def idle() -> Iterator[Row]:
     """The backend's own threads are not counted: it has them without us."""

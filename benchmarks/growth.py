@@ -1,5 +1,7 @@
 """How costs grow with the number of leaves, of groups and of ranks."""
 
+import dataclasses
+import functools
 import itertools
 import statistics
 import time
@@ -7,19 +9,40 @@ import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
+import numpy as np
 import torch
 
 import rankgroup as rg
 from tests import in_process
 
-from .measuring import Action, Row, race
+from . import bare
+from .measuring import Action, Row, peak_memory, race
 
 Count = Callable[[str], AbstractContextManager[None]]
 
 _UNITS = ["messages", "bytes", "store writes", "store reads"]
 
 
+@dataclasses.dataclass
+class _Prediction:
+    index: int
+    score: float
+    label: str
+
+
+# The name of a kind of item, how many of them a rank has, and how to make one.
+_ITEMS = [
+    ("strings with an accent", 20_000, lambda n: f"café {n}"),
+    ("small dataclasses", 20_000, lambda n: _Prediction(n, n / 7, "cat")),
+    ("NumPy scalars", 20_000, np.float32),
+    ("three-key dicts", 20_000, lambda n: {"index": n, "score": n / 7, "label": "cat"}),
+    ("ints", 1_000_000, int),
+]
+
+
 def leaves() -> Iterator[Row]:
+    yield from small_items()
+
     def reducing(count: int) -> Action:
         nest = {f"leaf {n}": torch.zeros(8) for n in range(count)}
         return lambda: rg.all_reduce(nest)
@@ -29,6 +52,16 @@ def leaves() -> Iterator[Row]:
     # Tracing is never stopped: Python crashes if that happens while Horovod's thread is releasing a tensor.
     tracemalloc.start()
     yield Row("memory: `all_reduce`, 2,000 leaves", "ten times that of 200", _traced(many), 10 * _traced(few))
+
+
+def small_items() -> Iterator[Row]:
+    rival, theirs = "the backend's object gather", bare.calls().all_gather_object
+    factors = (1, 10) if rg.world_size() == 2 else (1,)  # more ranks would take minutes
+    for (name, count, make), factor in itertools.product(_ITEMS, factors):
+        work, value = f"`all_gather`, {count * factor:,} {name}", [*map(make, range(count * factor))]
+        actions = [functools.partial(gather, value) for gather in (rg.all_gather, theirs)]
+        yield from race(work, actions[0], {rival: actions[1]})
+        yield Row(f"memory: {work}", rival, *rg.all_reduce([max(peak_memory(each), 1) for each in actions], "max"))
 
 
 def groups() -> str:
