@@ -1,11 +1,32 @@
 """What a layout means, worked out by plain torch in one process."""
 
+import os
+
 import numpy as np
 import torch
 
-import rankgroup as rg
+from rankgroup import Layout, Partial, Replicate, Shard
 
 from .oracle import sample
+
+DEVICE = os.environ.get("HAND_OVER_DEVICE", "cpu")
+"""The type of device on which the tests of DTensors and of `out` put their tensors."""
+
+WORLD, MESH = [0, 1, 2, 3], [[0, 1], [2, 3]]
+ROWS, COLUMNS = Layout([0, 1], Shard(0)), Layout([1, 2, 3], Shard(1))
+
+MOVES = [
+    (ROWS, COLUMNS),
+    (Layout([2, 0], Shard(-1)), Layout([3, 1], Replicate())),
+    (Layout(MESH, [Replicate(), Shard(0)]), Layout(WORLD, Shard(0))),
+    (Layout(WORLD, Shard(1)), Layout([[3, 1], [2, 0]], [Shard(0), Shard(0)])),
+    (Layout(MESH, [Partial(), Shard(1)]), Layout([[[0], [3]]], [Shard(1), Shard(0, [7, 0]), Replicate()])),
+    (Layout(MESH, [Shard(0), Partial()]), Layout([2, 1], Shard(1))),
+    (Layout([3, 1, 2], Partial()), Layout([1, 2, 3], Replicate())),
+    (Layout([1], Replicate()), Layout([3, 0, 1], Replicate())),
+    (Layout([0, 3], Replicate()), Layout([0, 3], Shard(0))),
+    (Layout([2], Shard(0)), Layout([2], Shard(1))),
+]
 
 
 def pieces(tensor, layout, placements=None, rng=None):
@@ -15,10 +36,10 @@ def pieces(tensor, layout, placements=None, rng=None):
         if not placements:
             return {int(ranks): part}
         placement, count = placements[0], len(ranks)
-        if isinstance(placement, rg.Partial):
+        if isinstance(placement, Partial):
             others = [sample(int(np.sum(ranks)) + n, part.shape, part.dtype) for n in range(count - 1)]
             shares = [part - sum(others), *others]
-        elif isinstance(placement, rg.Replicate) or part.ndim == 0:
+        elif isinstance(placement, Replicate) or part.ndim == 0:
             shares = [part] * count
         elif placement.sizes:
             shares = part.split(placement.sizes, placement.dim)
@@ -34,7 +55,7 @@ def pieces(tensor, layout, placements=None, rng=None):
 
 
 def without_partial(placements):
-    return [rg.Replicate() if isinstance(each, rg.Partial) else each for each in placements]
+    return [Replicate() if isinstance(each, Partial) else each for each in placements]
 
 
 def numbered(shape):

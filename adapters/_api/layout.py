@@ -11,9 +11,10 @@ import torch
 from .._errors.classes import InvalidGroupError
 from .._layouts import placements as placing
 from .._layouts.placements import Grid, Partial, Placement, Placements, Replicate, Shard
-from .._operations.redistribution import Side
+from .._operations.dtensors import from_torch
+from .._operations.pieces import Side
 from .._runtime.ranks import read_ranks
-from ..torch import arguments
+from ..torch import arguments, dtensor
 from .group import Group
 from .mesh import Mesh
 
@@ -60,10 +61,14 @@ class Layout:
         return f"Layout({self._grid.nested()}, {placements})"
 
 
-def side_of(layout: object, what: str) -> Side:
-    if not isinstance(layout, Layout):
-        raise TypeError(f"{what} must be a Layout, such as Layout([0, 1], Shard(0)), got {layout!r}")
-    return (side_on if callable(layout._placements) else Side)(layout._grid, layout._placements)
+def side_of(given: Any, what: str) -> Side:
+    """`given` is a `Layout`, or a plain group or mesh."""
+    if isinstance(given, Layout):
+        return (side_on if callable(given._placements) else Side)(given._grid, given._placements)
+    if isinstance(given, Shard | Replicate | Partial) or from_torch(given):
+        raise TypeError(f"{what} must be a Layout, such as Layout([0, 1], Shard(0)), or a group, got {given!r}")
+    ranks = _read_grid(given).ranks
+    return Side(Grid(ranks, (len(ranks),)), None)
 
 
 def side_on(grid: Grid, placements: Any) -> Side:
@@ -106,13 +111,10 @@ def _read_placements(given: Any, grid: Grid) -> Placements:
 def _read_placement(given: object) -> Placement:
     if isinstance(given, Shard | Replicate | Partial):
         return given
-    match arguments.read_placement(given):
-        case "shard", dim:
-            return Shard(dim)
-        case "replicate", _:
-            return Replicate()
-        case "partial", "sum":
-            return Partial()
+    if placement := from_torch(given):
+        return placement
+    if dtensor.split_factor(given) is not None:
+        raise TypeError(f"a Layout cannot hold {given!r}; pass the DTensors themselves, with a plain group of ranks")
     raise TypeError(f"a placement must be a Shard, a Replicate, or a Partial that sums, got {given!r}")
 
 

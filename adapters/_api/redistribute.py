@@ -9,56 +9,82 @@ import torch
 from .._communicator.identity import ResolvedGroup
 from .._communicator.work import finished
 from .._concurrency.waiting import Timeout
+from .._errors.classes import InvalidGroupError
 from .._errors.wording import name_the_call
+from .._operations.dtensors import local_tensor
+from .._operations.places import take_apart
 from .._operations.redistribution import Redistribution
 from .._runtime import current
 from .._runtime.settings import Settings
 from .._transport.interface import CPU
 from .._values import tensors
-from .._values.nest import Nest
 from .._values.scalars import read_flag
 from .dispatch import dispatch
+from .group import GroupLike
 from .layout import Layout, side_of, side_on
 
 
 def redistribute(
-    value: Any, src: Layout, dst: Layout, *, grad: Any = None, timeout: Timeout | None = None, async_op: bool = False
+    value: Any,
+    src: Layout | GroupLike,
+    dst: Layout | GroupLike,
+    *,
+    grad: Any = None,
+    out: Any = None,
+    strict: bool = True,
+    timeout: Timeout | None = None,
+    async_op: bool = False,
 ) -> Any:
     """This rank's piece under `dst` of the tensors whose pieces under `src` the ranks pass.
 
-    The ranks of both layouts call it; those outside `src` pass None. Those outside `dst` get empty tensors,
+    The ranks of both sides call it; those outside `src` pass None. Those outside `dst` get empty tensors,
     through which they run the same `backward()`. Each rank receives only the elements that it lacks. Pieces
     that do not fit together give every rank `MismatchError`.
+
+    If `src` is a plain group, the value describes itself: a DTensor by its mesh and placements, and any other
+    tensor is whole. The ranks' dicts are merged, and a plain leaf that several have comes from the first.
+
+    With `out`, a nest on the destination ranks, the result is written into it, outside autograd, and every rank
+    returns its `out`. `dst` may then be a plain group too. A shape that does not fit raises before anything is
+    written, and so does a key that only one side has, unless `strict` is False.
 
     Gradients are those of one logical tensor, as with DTensor. `grad` gives the placements of the result's
     gradient where they are not `dst`'s: `Partial()` if each replica will compute only its share.
 
         redistribute(x, Layout([0, 1], Shard(0)), Layout([1, 2, 3], Shard(1)))    # rows to columns
+        redistribute(trained, [0, 1], [2, 3], out=served)    # state dicts, or None where a rank has none
     """
     try:
         source, target = side_of(src, "src"), side_of(dst, "dst")
-    except TypeError as error:
+    except (TypeError, InvalidGroupError) as error:
         name_the_call(error, "redistribute")
         raise
-    members = sorted({*src.ranks, *dst.ranks})
+    members = sorted({*source.grid.ranks, *target.grid.ranks})
+    is_in_place = out is not None or not target.is_layout
 
     def build(group: ResolvedGroup, op: str, root: int, settings: Settings) -> Redistribution:
+        if grad is not None and is_in_place:
+            raise ValueError("grad= needs a Layout as dst and no out=, which is written outside autograd")
         gradient = None if grad is None else side_on(target.grid, grad)
-        return Redistribution(value, source, target, gradient, rank, allow_pickle=settings.allow_pickle)
+        options = {"strict": read_flag(strict, "strict"), "allow_pickle": settings.allow_pickle}
+        return Redistribution(value, source, target, gradient, out, rank, **options)
 
     rank = current.job().rank
     result = dispatch("redistribute", build, members, timeout, async_op, needs_declaration=False)
     if rank in members:
         return result
-    return finished(_emptied(value)) if read_flag(async_op, "async_op") else _emptied(value)
+    result = out if is_in_place else _emptied(value)
+    return finished(result) if read_flag(async_op, "async_op") else result
 
 
 def _emptied(value: Any) -> Any:
     """The result on a rank outside both layouts, which receives nothing."""
     if value is None:
         return torch.empty(0, device=CPU, requires_grad=torch.is_grad_enabled())
-    nest = Nest(value)
+    nest = take_apart(value)
     return nest.rebuild(
-        tensors.tracked_or_plain(leaf).reshape(-1)[:0].clone() if isinstance(leaf, torch.Tensor) else leaf
+        local_tensor(leaf, is_tracked=tensors.is_tracked(leaf)).reshape(-1)[:0].clone()
+        if isinstance(leaf, torch.Tensor)
+        else leaf
         for leaf in nest.leaves
     )

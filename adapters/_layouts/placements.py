@@ -77,6 +77,10 @@ def check_count(shard: Shard, count: int) -> None:
         raise ValueError(f"sizes must be {count} integers from 0 up, one for each member, got {list(shard.sizes)}")
 
 
+def show(placements: Placements) -> str:
+    return str(placements[0] if len(placements) == 1 else list(placements))
+
+
 def write(placements: Placements) -> list[Any]:
     return [(each.dim, each.sizes) if isinstance(each, Shard) else each == Partial() for each in placements]
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from .._cache import cached
+from .._cache import Cache
 from . import boxes
-from .tiling import Tiling
-from .transfers import BoxTransfer, size_of, transfers
+from .tiling import Tiling, size_of
+from .transfers import BoxTransfer, transfers
 
 
 class Route(NamedTuple):
@@ -49,9 +49,22 @@ class Schedule:
     rounds: list[Round] = field(default_factory=list)
 
 
-@cached(lambda routes, *_: sum(size_of(route.source, route.target) for route in routes))
+_BYTES_PER_STEP = 600
+
+_known: Cache[Schedule] = Cache()
+
+
 def schedule(routes: tuple[Route, ...], members: tuple[int, ...], me: int, chunk: int) -> Schedule:
     """In one round no rank sends, or receives, more than `chunk` bytes."""
+    if found := _known.get(key := (routes, members, me, chunk)):
+        return found
+    found = _schedule(*key)
+    steps = len(routes) + len(found.copies) + sum(1 + len(each.steps) for each in (*found.broadcasts, *found.rounds))
+    tilings = (each for route in routes for each in (route.source, route.target))
+    return _known.put(key, found, _BYTES_PER_STEP * steps + size_of(tilings))
+
+
+def _schedule(routes: tuple[Route, ...], members: tuple[int, ...], me: int, chunk: int) -> Schedule:
     result = Schedule()
     direct: dict[bool, list[tuple[int, BoxTransfer]]] = {False: [], True: []}
     common: defaultdict[tuple[int, bool], list[tuple[int, BoxTransfer]]] = defaultdict(list)

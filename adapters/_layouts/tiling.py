@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -10,7 +10,7 @@ from .._cache import cached
 from .._values.scalars import check_dim
 from . import boxes
 from .boxes import Box, Shape
-from .placements import Grid, Placement, Placements, Replicate, Shard, lengths
+from .placements import Grid, Partial, Placement, Placements, Replicate, Shard, lengths
 
 BYTES_PER_RANK = 1000
 """Roughly what a tiling holds, for bounding caches."""
@@ -54,6 +54,37 @@ def from_whole(grid: Grid, placements: Placements, shape: Shape) -> Tiling:
     return _tile(grid, normalized(placements, shape), boxes.whole(shape), measure)
 
 
+@cached(lambda parts: size_of(tiling for tiling, _ in parts) * 2)
+def union(parts: tuple[tuple[Tiling, frozenset[int]], ...]) -> Tiling:
+    """What some ranks of each of several tilings of a tensor hold. It has no tree, so it can only be a target."""
+    held = {rank: box for tiling, ranks in parts for rank, box in tiling.held.items() if rank in ranks}
+    return Tiling(parts[0][0].box, held)
+
+
+@cached(lambda tiling, ranks: 2 * size_of([tiling]))
+def within(tiling: Tiling, ranks: frozenset[int]) -> Tiling | None:
+    """The tiling without the replicas that need other ranks than these. None if that leaves no replica."""
+    return _pruned(tiling, ranks)
+
+
+def addends(tiling: Tiling, rank: int) -> set[int]:
+    """The ranks whose pieces add up with this one's, itself included."""
+
+    def visit(own: Tiling, peers: Sequence[Tiling]) -> set[int]:
+        if own.placement is None:
+            return {other for peer in peers for other in peer.held}
+        index = next(index for index, part in enumerate(own.parts) if rank in part.held)
+        along = slice(None) if own.placement == Partial() else slice(index, index + 1)
+        return visit(own.parts[index], [part for peer in peers for part in peer.parts[along]])
+
+    return visit(tiling, [tiling])
+
+
+def size_of(tilings: Iterable[Tiling]) -> int:
+    """Roughly the bytes that they hold. The tensors of a model share a few."""
+    return BYTES_PER_RANK * sum(len(each.held) for each in set(tilings))
+
+
 def normalized(placements: Placements, shape: Shape) -> Placements:
     """The placements with non-negative dims. A 0-d tensor cannot be sharded, so its `Shard` becomes `Replicate`."""
 
@@ -76,6 +107,19 @@ def _tile(grid: Grid, placements: Placements, box: Box, measure: Callable[[Shard
             boxes.narrowed(box, placement.dim, end - n, n) for end, n in zip(accumulate(sizes), sizes, strict=True)
         ]
     parts = [_tile(row, placements[1:], share, measure) for row, share in zip(grid.rows(), shares, strict=True)]
+    return _branch(box, placement, parts)
+
+
+def _pruned(tiling: Tiling, ranks: frozenset[int]) -> Tiling | None:
+    if tiling.held.keys() <= ranks:
+        return tiling
+    parts = [kept for part in tiling.parts if (kept := _pruned(part, ranks))]
+    if not parts or (tiling.placement != Replicate() and len(parts) < len(tiling.parts)):
+        return None
+    return _branch(tiling.box, tiling.placement, parts)
+
+
+def _branch(box: Box, placement: Placement | None, parts: Sequence[Tiling]) -> Tiling:
     return Tiling(box, {rank: held for part in parts for rank, held in part.held.items()}, placement, parts)
 
 

@@ -21,12 +21,12 @@ class BoxTransfer(NamedTuple):
     receiver: int
 
 
-def size_of(source: Tiling, target: Tiling) -> int:
+def _size_of(source: Tiling, target: Tiling) -> int:
     """An upper estimate of the bytes that two tilings and the transfers between them hold."""
     return BYTES_PER_RANK * (len(source.held) + len(target.held)) + 200 * len(source.held) * len(target.held)
 
 
-@cached(size_of)
+@cached(_size_of)
 def transfers(source: Tiling, target: Tiling) -> Sequence[BoxTransfer]:
     """Each element of each target piece is in exactly one transfer. The target's placements are ignored."""
     sent: Counter[int] = Counter()

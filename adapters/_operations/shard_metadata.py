@@ -1,28 +1,29 @@
-"""What the ranks of a redistribution tell each other, and the routes that all of them work out from it."""
+"""What the ranks of a redistribution tell each other about their values."""
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
+import msgspec
 
 from .._cache import cached
 from .._environment.signals import reraise_if_from_handler
 from .._errors.validation import read_json
-from .._layouts import boxes, placements, tiling
-from .._layouts.placements import Grid, Partial, Placements, Replicate, WrittenPlacement
-from .._layouts.schedule import Route
-from .._values import tensors
-from .._values.nest import Nest
-from .arithmetic import result_dtype
+from .._layouts import placements
+from .._layouts.boxes import Shape
+from .._layouts.placements import Grid, Placements, WrittenPlacement, show
 from .mismatch import shorten
+from .places import Places
 
-_SourceMetadata = tuple[str, list[tuple[str, str, list[int], bool, list[WrittenPlacement]] | None]]
+NONE, OTHER = "None", "no tensor"
+"""The descriptions of leaves that are not tensors."""
+
+_WrittenPiece = tuple[str, str, list[int], bool, int, str | None]  # the int is an index into the spreads
+_WrittenSpread = tuple[tuple[list[int], list[int]] | None, list[WrittenPlacement]]
+_ValueMetadata = tuple[str, dict[str, str], list[_WrittenSpread], dict[str, _WrittenPiece | str]]
 _TargetMetadata = list[tuple[list[WrittenPlacement], list[WrittenPlacement]]] | str
 
 Target = tuple[Placements, Placements]
@@ -30,53 +31,106 @@ Target = tuple[Placements, Placements]
 
 
 class MisfitError(Exception):
-    """Becomes a `MismatchError`. `had` says what each rank passed; `leaf` is None if the whole value is at fault."""
+    """Becomes a `MismatchError`. `had` says what each rank passed."""
 
-    def __init__(self, problem: str, had: Mapping[int, str], leaf: int | None = None) -> None:
-        self.problem, self.had, self.leaf = problem, had, leaf
+    def __init__(self, problem: str, had: Mapping[int, str]) -> None:
+        self.problem, self.had = problem, had
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
+    """A tensor as one rank holds it. Under a `Layout` the shape is the local one, and otherwise the whole tensor's."""
+
     kind: str
     dtype: str
-    shape: tuple[int, ...]
+    shape: Shape
     is_tracked: bool
-    placements: Placements
+    grid: Grid | None  # a DTensor's own
+    placements: Placements  # none for a plain tensor in a plain group
+    tied_to: str | None  # the first place at which the rank has the same tensor
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.dtype}{list(self.shape)} as {show(self.placements)}".removeprefix("cpu ")
+        mesh = f" on {self.grid.nested()}" if self.grid else ""
+        placed = f" as {show(self.placements)}" if self.placements else ""
+        return f"{self.kind} {self.dtype}{list(self.shape)}{mesh}{placed}".removeprefix("cpu ")
 
 
-class Source(NamedTuple):
-    """One tensor of the value."""
-
-    leaf: int
-    pieces: Mapping[int, _Piece]  # by rank
-    tiling: tiling.Tiling
-    is_tracked: bool
+Column = Mapping[tuple[int, ...], Piece | str]
+"""What is at one place, by the ranks that have it. Ranks whose whole values look alike share an entry."""
 
 
-@dataclass(frozen=True, eq=False)
-class SourceLayout:
-    """How the whole value is distributed over the source ranks."""
-
-    sources: Sequence[Source]
-    tracked: Sequence[int]  # the indices of the sources that require grad
-    digest: bytes
-    size: int  # roughly, in bytes
-
-
-def show(each: Placements) -> str:
-    return str(each[0] if len(each) == 1 else list(each))
+def describe_value(places: Places, leaves: Sequence[Piece | str]) -> bytes:
+    spreads: dict[tuple[Grid | None, Placements], int] = {}
+    written = {
+        place: leaf
+        if isinstance(leaf, str)
+        else (*leaf[:4], spreads.setdefault((leaf.grid, leaf.placements), len(spreads)), leaf.tied_to)
+        for place, leaf in zip(places.leaves, leaves, strict=True)
+    }
+    table = [(grid, placements.write(each)) for grid, each in spreads]
+    return msgspec.json.encode([places.outline, places.containers, table, written])
 
 
-def describe_source(nest: Nest, placed: Sequence[Placements | None]) -> bytes:
-    """A source rank's metadata. `placed` has the placements of each tensor, and None for any other leaf."""
-    leaves = [
-        each and (*tensors.spec(leaf), tensors.is_tracked(leaf), placements.write(each))
-        for leaf, each in zip(nest.leaves, placed, strict=True)
-    ]
-    return json.dumps([nest.outline("*" * len(leaves)), leaves]).encode()
+def read_values(metadata: Mapping[int, bytes], what: str, *, must_match: bool, must_merge: bool) -> dict[str, Column]:
+    """The leaves of these ranks' values, by place. Raises `MisfitError`.
+
+    With `must_match` the values need one structure. With `must_merge` only their dicts may differ, in their keys.
+    """
+    alike: dict[bytes, list[int]] = {}
+    for rank, text in metadata.items():
+        alike.setdefault(text, []).append(rank)
+    outlines: dict[tuple[int, ...], str] = {}
+    columns: dict[str, dict[tuple[int, ...], Piece | str]] = {}
+    containers: dict[str, dict[tuple[int, ...], str]] = {}
+    for text, listed in alike.items():
+        ranks = tuple(listed)
+        outlines[ranks], kinds, table, leaves = read_json(text, _ValueMetadata, "a rank's pieces")
+        spreads = [(grid and Grid(*map(tuple, grid)), placements.read(each)) for grid, each in table]
+        for place, kind in kinds.items():
+            containers.setdefault(place, {})[ranks] = kind
+        for place, leaf in leaves.items():
+            if not isinstance(leaf, str):
+                kind, dtype, shape, is_tracked, spread, tied_to = leaf
+                grid, placed = spreads[spread]
+                leaf = Piece(kind, dtype, tuple(shape), is_tracked, grid, placed, tied_to)
+            columns.setdefault(place, {})[ranks] = leaf
+    if must_match:
+        if len(set(outlines.values())) > 1:
+            shown = dict(zip(outlines, shorten([*outlines.values()]), strict=True))
+            raise MisfitError("the values differ in structure", by_rank(shown))
+        return dict(columns)
+    for place, found in containers.items():
+        found |= {ranks: str(leaf) for ranks, leaf in columns.get(place, {}).items() if leaf != NONE}
+        if must_merge and len(set(found.values())) > 1:
+            raise MisfitError(f"only dicts can be merged, and the values differ at {what}{place}", by_rank(found))
+    # None stands for whatever a rank lacks: the whole value, or a part that others have.
+    return {
+        place: column
+        for place, column in columns.items()
+        if set(column.values()) != {NONE} or (place and place not in containers)
+    }
+
+
+def pieces_in(column: Column) -> dict[tuple[int, ...], Piece]:
+    return {ranks: leaf for ranks, leaf in column.items() if isinstance(leaf, Piece)}
+
+
+def by_rank(column: Column) -> dict[int, str]:
+    return {rank: str(leaf) for ranks, leaf in column.items() for rank in ranks}
+
+
+def at(what: str, place: str) -> str:
+    return f" (at {what}{place})" if place else ""
+
+
+@contextmanager
+def blaming(place: str, column: Column) -> Iterator[None]:
+    """Turns a refusal of the source's leaf at `place` into a `MisfitError`."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        reraise_if_from_handler(error)
+        had = {rank: OTHER if text == NONE else text for rank, text in by_rank(column).items()}
+        raise MisfitError(f"{error}{at('value', place)}", had) from None
 
 
 def describe_targets(targets: Sequence[Target] | str) -> bytes:
@@ -86,84 +140,20 @@ def describe_targets(targets: Sequence[Target] | str) -> bytes:
     ).encode()
 
 
-@cached(lambda grid, metadata: 40 * sum(map(len, metadata)))
-def read_source_layout(grid: Grid, metadata: tuple[bytes, ...]) -> SourceLayout:
-    """Work out the source layout from the metadata of the grid's ranks. Raises `MisfitError`."""
-    outlines, leaves = zip(*[read_json(text, _SourceMetadata, "a rank's pieces") for text in metadata], strict=True)
-    if len(set(outlines)) > 1:
-        raise MisfitError("the values differ in structure", dict(zip(grid.ranks, shorten(outlines), strict=True)))
-    sources = []
-    for leaf, column in enumerate(zip(*leaves, strict=True)):
-        pieces = [each and _read_piece(*each) for each in column]
-        if any(pieces):
-            with _blaming(leaf, dict(zip(grid.ranks, pieces, strict=True))):
-                sources.append(_assemble(leaf, grid, pieces))
-    joined = b"".join(metadata)
-    tracked = [index for index, source in enumerate(sources) if source.is_tracked]
-    return SourceLayout(sources, tracked, hashlib.blake2b(joined, digest_size=16).digest(), 40 * len(joined))
-
-
-def agreed_targets(found: SourceLayout, metadata: Mapping[int, bytes]) -> tuple[Target, ...]:
+def agreed_targets(places: Sequence[str], metadata: Mapping[int, bytes]) -> tuple[Target, ...]:
     """The placements that all destination ranks state in their metadata. Raises `MisfitError` if they differ."""
     stated = {rank: _read_targets(text) for rank, text in metadata.items()}
     if refusals := {rank: f"raised {each}" for rank, each in stated.items() if isinstance(each, str)}:
         raise MisfitError("the placements that a function gave were refused", refusals)
     lists = {rank: each for rank, each in stated.items() if not isinstance(each, str)}
-    for source, column in zip(found.sources, zip(*lists.values(), strict=True), strict=True):
+    for place, column in zip(places, zip(*lists.values(), strict=True), strict=True):
         if len(set(column)) > 1:
             had = {rank: f"wants {show(a)}, with grad={show(b)}" for rank, (a, b) in zip(lists, column, strict=True)}
-            raise MisfitError("the ranks disagree on the placements", had, source.leaf)
+            raise MisfitError(f"the ranks disagree on the placements{at('value', place)}", had)
     return next(iter(lists.values()))
-
-
-@cached(lambda found, grid, targets: found.size + tiling.BYTES_PER_RANK * len(targets) * len(grid.ranks))
-def routes(found: SourceLayout, grid: Grid, targets: tuple[Target, ...]) -> tuple[tuple[Route, ...], tuple[Route, ...]]:
-    """The route of each tensor to the grid, and the route back for the gradient of each one that requires grad."""
-    there, back = [], []
-    for source, (wanted, gradient) in zip(found.sources, targets, strict=True):
-        piece, shape = next(iter(source.pieces.values())), boxes.shape_of(source.tiling.box)
-        with _blaming(source.leaf, source.pieces):
-            wanted, gradient = tiling.normalized(wanted, shape), tiling.normalized(gradient, shape)
-            if tuple(Replicate() if each == Partial() else each for each in gradient) != wanted:
-                raise ValueError(
-                    f"grad={show(gradient)} does not fit {show(wanted)}: only Replicate may become Partial"
-                )
-            kind = (piece.kind, tensors.DTYPES[piece.dtype])
-            there.append(Route(*kind, source.tiling, tiling.from_whole(grid, wanted, shape)))
-            if source.is_tracked:
-                back.append(Route(*kind, tiling.from_whole(grid, gradient, shape), source.tiling))
-    return tuple(there), tuple(back)
-
-
-def _read_piece(kind: str, dtype: str, shape: list[int], is_tracked: bool, placed: list[WrittenPlacement]) -> _Piece:
-    return _Piece(kind, dtype, tuple(shape), is_tracked, placements.read(placed))
-
-
-def _assemble(leaf: int, grid: Grid, pieces: Sequence[_Piece]) -> Source:
-    if not all(pieces):
-        raise ValueError("only some of the pieces are tensors")
-    first = pieces[0]
-    if len({(piece.kind, piece.dtype) for piece in pieces}) > 1:
-        raise ValueError("the pieces differ in dtype or kind of device")
-    if len({piece.placements for piece in pieces}) > 1:
-        raise ValueError("the ranks disagree on the placements")
-    dtype: torch.dtype = tensors.DTYPES[first.dtype]
-    if Partial() in first.placements and result_dtype(dtype, "sum") is not dtype:
-        raise ValueError(f"the sum of {dtype} is of another dtype, so it cannot be Partial")
-    whole = tiling.from_pieces(grid, first.placements, tuple(piece.shape for piece in pieces))
-    return Source(leaf, dict(zip(grid.ranks, pieces, strict=True)), whole, any(piece.is_tracked for piece in pieces))
 
 
 @cached(lambda text: 40 * len(text))
 def _read_targets(text: bytes) -> tuple[Target, ...] | str:
     written = read_json(text, _TargetMetadata, "a rank's placements")
     return written if isinstance(written, str) else tuple((placements.read(a), placements.read(b)) for a, b in written)
-
-
-@contextmanager
-def _blaming(leaf: int, pieces: Mapping[int, _Piece | None]) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        reraise_if_from_handler(error)
-        raise MisfitError(str(error), {rank: str(each or "no tensor") for rank, each in pieces.items()}, leaf) from None

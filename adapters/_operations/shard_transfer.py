@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
 
 from .._communicator.watchdog import Watchdog
 from .._layouts import boxes
-from .._layouts.schedule import Round, Route, Step, schedule
+from .._layouts.schedule import Round, Route, Schedule, Step, schedule
 from .._transport import buffers, devices
-from .._transport.buffers import Parts
+from .._transport.buffers import Parts, Scratch
 from .._transport.interface import CPU
 from .._values import tensors
 from .._values.message import Payload
@@ -21,6 +22,9 @@ from .handshake import Handshake
 from .operation import Operation
 from .plan import buckets_of
 from .reduce_algorithms import reduce_in_chunks
+
+_Arrival = tuple[Step, torch.Tensor]
+"""A step that ends on this rank, and the part of a result that it fills."""
 
 
 class ShardTransfer(Operation):
@@ -50,12 +54,13 @@ class ShardTransfer(Operation):
 
 def eager_messages(channel: Channel, routes: tuple[Route, ...], pieces: Parts) -> Parts | None:
     """What this rank would send each member, if the whole transfer is one round that fits in a handshake."""
-    members = channel.call.group.ranks
-    plan = schedule(routes, members, members[channel.position], limits.CHUNK)
+    plan = _schedule_for(channel, routes)
     if plan.sums or plan.broadcasts or [each.on_device for each in plan.rounds] != [False]:
         return None
     views = _outgoing(channel, plan.rounds[0], pieces)
-    return [_pack(each, CPU) for each in views] if max(map(buffers.length, views)) < channel.eager_bytes else None
+    if max(map(buffers.length, views)) >= channel.eager_bytes:
+        return None
+    return [_pack(each, CPU, Scratch(CPU)) for each in views]
 
 
 def transfer_shards(
@@ -65,28 +70,110 @@ def transfer_shards(
 
     `sent_with` is a handshake that has already carried every member's `eager_messages`.
     """
-    members = channel.call.group.ranks
-    me = members[channel.position]
-    plan = schedule(routes, members, me, limits.CHUNK)
+    me = channel.call.group.ranks[channel.position]
     results = [_allocate(channel, route, me) for route in routes]
+    fill_shards(channel, routes, pieces, results, sent_with)
+    return results
+
+
+def fill_shards(
+    channel: Channel, routes: tuple[Route, ...], pieces: Parts, results: Parts, sent_with: Handshake | None = None
+) -> None:
+    """Like `transfer_shards`, into `results` of any dtype, strides and device. They must not overwrite `pieces`."""
+    plan = _schedule_for(channel, routes)
     for step in plan.copies:
         results[step.tensor][step.in_target].copy_(pieces[step.tensor][step.in_source])
-    for on_device, steps in plan.broadcasts:
-        (root,) = steps[0].senders
-        parts = [pieces[s.tensor][s.in_source] if me == root else results[s.tensor][s.in_target] for s in steps]
-        channel.broadcast([*map(tensors.dense, parts)], members.index(root), on_device=on_device)
+    rounds = _Rounds(channel, routes, pieces, results)
+    for each in plan.broadcasts:
+        rounds.broadcast(each)
     if plan.sums:
-        sources, sums = ([tensors.dense(each[tensor]) for tensor in plan.sums] for each in (pieces, results))
-        buckets = buckets_of([*map(tensors.spec, sources)], "sum")
-        reduce_in_chunks(channel, buckets, sources, sums, "sum", deterministic=False)
+        _add_up(channel, [tensors.dense(pieces[index]) for index in plan.sums], [results[index] for index in plan.sums])
     for each in plan.rounds:
-        _run_round(channel, each, pieces, results, sent_with)
-    return results
+        rounds.exchange(each, sent_with)
+
+
+def _schedule_for(channel: Channel, routes: tuple[Route, ...]) -> Schedule:
+    # A round is packed, perhaps packed again by the transport, and unpacked, and the allocator keeps some of that.
+    members = channel.call.group.ranks
+    return schedule(routes, members, members[channel.position], limits.CHUNK // 2)
 
 
 def _allocate(channel: Channel, route: Route, me: int) -> torch.Tensor:
     shape = boxes.shape_of(route.target.held[me]) if me in route.target.held else (0,)
     return buffers.allocate(shape, route.dtype, devices.for_received(route.kind, channel.accelerator))
+
+
+def _add_up(channel: Channel, sources: Parts, results: Parts) -> None:
+    sums = [
+        result if _is_usable(result, source.dtype, source.device) else torch.empty_like(source)
+        for source, result in zip(sources, results, strict=True)
+    ]
+    buckets = buckets_of([*map(tensors.spec, sources)], "sum")
+    reduce_in_chunks(channel, buckets, sources, sums, "sum", deterministic=False)
+    for total, result in zip(sums, results, strict=True):
+        if total is not result:
+            result.copy_(total)
+
+
+class _Rounds:
+    """Runs the rounds of one transfer. Each peer's messages reuse one buffer in each direction."""
+
+    def __init__(self, channel: Channel, routes: tuple[Route, ...], pieces: Parts, results: Parts) -> None:
+        self._channel, self._routes, self._pieces, self._results = channel, routes, pieces, results
+        self._members = channel.call.group.ranks
+        self._me = self._members[channel.position]
+        self._scratch: dict[tuple[torch.device, int, bool], Scratch] = {}
+
+    def broadcast(self, current: Round) -> None:
+        (root,) = current.steps[0].senders
+        staging = self._channel.staging_device(on_device=current.on_device)
+        arrivals = self._arrivals(current)
+        slots: Parts = ()
+        if self._me == root:
+            views = [self._pieces[step.tensor][step.in_source] for step in current.steps]
+            message = _pack(views, staging, self._scratch_for(staging, self._me, sends=True))
+        else:
+            message, slots = self._inbox(arrivals, staging, self._me)
+        self._channel.broadcast([message], self._members.index(root), on_device=current.on_device)
+        for (_, place), slot in zip(arrivals, slots, strict=True):
+            _deliver([slot], place)
+
+    def exchange(self, current: Round, sent_with: Handshake | None) -> None:
+        channel, me = self._channel, self._me
+        staging, arrivals = channel.staging_device(on_device=current.on_device), self._arrivals(current)
+        incoming: defaultdict[int, list[_Arrival]] = defaultdict(list)
+        for arrival in arrivals:
+            for sender in arrival[0].senders:
+                if sender != me:
+                    incoming[sender].append(arrival)
+
+        inboxes = {rank: self._inbox(incoming[rank], staging, rank) for rank in self._members}
+        if sent_with:
+            sent_with.receive_payloads([Payload([inbox], []) for inbox, _ in inboxes.values()])
+        else:
+            outgoing = zip(self._members, _outgoing(channel, current, self._pieces), strict=True)
+            sends = [_pack(views, staging, self._scratch_for(staging, rank, sends=True)) for rank, views in outgoing]
+            channel.all_to_all(sends, [inbox for inbox, _ in inboxes.values()])
+
+        slots = {rank: iter(views) for rank, (_, views) in inboxes.items()}
+        for step, place in arrivals:
+            own = self._pieces[step.tensor][step.in_source] if me in step.senders else place
+            _deliver([own if rank == me else next(slots[rank]) for rank in step.senders], place)
+
+    def _arrivals(self, current: Round) -> list[_Arrival]:
+        return [(s, self._results[s.tensor][s.in_target]) for s in current.steps if s.receiver == self._me]
+
+    def _inbox(self, expected: Sequence[_Arrival], staging: torch.device, peer: int) -> tuple[torch.Tensor, Parts]:
+        """A byte buffer to receive into, and a view of it for each step. If possible, it is the result's own memory."""
+        specs = [(self._routes[step.tensor].dtype, place.shape) for step, place in expected]
+        if len(expected) == 1:
+            step, place = expected[0]
+            if len(step.senders) == 1 and _is_usable(place, specs[0][0], staging):
+                return buffers.as_bytes(place), [place]
+        return _new_buffer(specs, staging, self._scratch_for(staging, peer, sends=False))
+
+    def _scratch_for(self, staging: torch.device, peer: int, *, sends: bool) -> Scratch:
+        return self._scratch.setdefault((staging, peer, sends), Scratch(staging))
 
 
 def _outgoing(channel: Channel, current: Round, pieces: Parts) -> Sequence[Parts]:
@@ -99,57 +186,36 @@ def _outgoing(channel: Channel, current: Round, pieces: Parts) -> Sequence[Parts
     return list(views.values())
 
 
-def _run_round(channel: Channel, current: Round, pieces: Parts, results: Parts, sent_with: Handshake | None) -> None:
-    members, staging = channel.call.group.ranks, channel.staging_device(on_device=current.on_device)
-    me = members[channel.position]
-    arrivals = [(step, results[step.tensor][step.in_target]) for step in current.steps if step.receiver == me]
-    incoming: dict[int, list[tuple[Step, torch.Tensor]]] = {rank: [] for rank in members}
-    for step, place in arrivals:
-        for sender in step.senders:
-            incoming[sender].append((step, place))
-    incoming[me] = []
-
-    inboxes = {rank: _inbox(incoming[rank], staging) for rank in members}
-    if sent_with:
-        sent_with.receive_payloads([Payload([inbox], []) for inbox, _ in inboxes.values()])
-    else:
-        sends = [_pack(views, staging) for views in _outgoing(channel, current, pieces)]
-        channel.all_to_all(sends, [inbox for inbox, _ in inboxes.values()])
-
-    slots = {rank: iter(views) for rank, (_, views) in inboxes.items()}
-    for step, place in arrivals:
-        addends = [pieces[step.tensor][step.in_source] if rank == me else next(slots[rank]) for rank in step.senders]
-        if len(addends) > 1:
-            reduce_locally([addend.to(place.device) for addend in addends], "sum", place)
-        elif addends[0] is not place:
-            place.copy_(addends[0])
+def _deliver(addends: Parts, place: torch.Tensor) -> None:
+    total = addends[0]
+    if len(addends) > 1:
+        is_direct = place.dtype is total.dtype and not (place.is_conj() or place.is_neg())
+        total = place if is_direct else torch.empty(place.shape, dtype=total.dtype, device=place.device)
+        reduce_locally([addend.to(place.device) for addend in addends], "sum", total)
+    if total is not place:
+        place.copy_(total)
 
 
-def _pack(views: Parts, staging: torch.device) -> torch.Tensor:
-    if _is_one_block(views, staging):
+def _pack(views: Parts, staging: torch.device, scratch: Scratch) -> torch.Tensor:
+    if len(views) == 1 and _is_usable(views[0], views[0].dtype, staging):
         return buffers.as_bytes(views[0])
-    message, slots = _new_buffer(views, staging)
+    message, slots = _new_buffer([(each.dtype, each.shape) for each in views], staging, scratch)
     for slot, view in zip(slots, views, strict=True):
         slot.copy_(view)
     return message
 
 
-def _inbox(expected: Sequence[tuple[Step, torch.Tensor]], staging: torch.device) -> tuple[torch.Tensor, Parts]:
-    """A byte buffer to receive into, and a view of it for each step. If possible, it is the result's own memory."""
-    places = [place for _, place in expected]
-    if _is_one_block(places, staging) and len(expected[0][0].senders) == 1:
-        return buffers.as_bytes(places[0]), places
-    return _new_buffer(places, staging)
+def _is_usable(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether its own memory can serve as a buffer of that dtype on that device."""
+    return tensor.dtype is dtype and tensor.device == device and tensors.is_dense(tensor)
 
 
-def _is_one_block(views: Parts, staging: torch.device) -> bool:
-    return len(views) == 1 and tensors.is_dense(views[0]) and views[0].device == staging
-
-
-def _new_buffer(like: Parts, staging: torch.device) -> tuple[torch.Tensor, Parts]:
-    if not like:
+def _new_buffer(
+    specs: Sequence[tuple[torch.dtype, torch.Size]], staging: torch.device, scratch: Scratch
+) -> tuple[torch.Tensor, Parts]:
+    if not specs:
         return buffers.buffer_for((), staging), ()
-    sizes = [each.nbytes for each in like]
-    message = buffers.allocate_for(like, staging)
-    parts = zip(message.split_with_sizes(sizes), like, strict=True)
-    return message, [part.view(each.dtype).view(each.shape) for part, each in parts]
+    sizes = [dtype.itemsize * shape.numel() for dtype, shape in specs]
+    message = scratch.take(sum(sizes))
+    parts = zip(message.split_with_sizes(sizes), specs, strict=True)
+    return message, [part.view(dtype).view(shape) for part, (dtype, shape) in parts]

@@ -14,27 +14,11 @@ import rankgroup as rg
 from rankgroup import Layout, Partial, Replicate, Shard
 from rankgroup._operations.channel import Channel
 
-from ..layouts import numbered, pieces, without_partial
+from ..layouts import COLUMNS, MOVES, ROWS, WORLD, numbered, pieces, without_partial
 from ..matrix import NATURAL, STATIC
 from ..oracle import BULK, DTYPES, Record, assert_same, assert_usable, noise, sample, tiny_limits
 
 pytestmark = pytest.mark.ranks(4, launchers=NATURAL)
-
-WORLD, MESH = [0, 1, 2, 3], [[0, 1], [2, 3]]
-ROWS, COLUMNS = Layout([0, 1], Shard(0)), Layout([1, 2, 3], Shard(1))
-
-MOVES = [
-    (ROWS, COLUMNS),
-    (Layout([2, 0], Shard(-1)), Layout([3, 1], Replicate())),
-    (Layout(MESH, [Replicate(), Shard(0)]), Layout(WORLD, Shard(0))),
-    (Layout(WORLD, Shard(1)), Layout([[3, 1], [2, 0]], [Shard(0), Shard(0)])),
-    (Layout(MESH, [Partial(), Shard(1)]), Layout([[[0], [3]]], [Shard(1), Shard(0, [7, 0]), Replicate()])),
-    (Layout(MESH, [Shard(0), Partial()]), Layout([2, 1], Shard(1))),
-    (Layout([3, 1, 2], Partial()), Layout([1, 2, 3], Replicate())),
-    (Layout([1], Replicate()), Layout([3, 0, 1], Replicate())),
-    (Layout([0, 3], Replicate()), Layout([0, 3], Shard(0))),
-    (Layout([2], Shard(0)), Layout([2], Shard(1))),
-]
 
 
 def check(src, dst, whole, rng=None, **options):
@@ -198,7 +182,7 @@ def test_pieces_that_do_not_fit_are_named_on_every_rank():
     with pytest.raises(ValueError, match="Partial describes a source"):
         rg.redistribute(ONES, ROWS, Layout(WORLD, Partial()))
     with pytest.raises(TypeError, match="redistribute: dst must be a Layout"):
-        rg.redistribute(ONES, ROWS, [1, 2, 3])
+        rg.redistribute(ONES, ROWS, Shard(1))
     with pytest.raises(rg.InvalidGroupError, match="holds rank 4"):
         rg.redistribute(ONES, ROWS, Layout([4], Replicate()))
     assert_usable()
