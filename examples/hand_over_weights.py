@@ -1,67 +1,63 @@
-"""Ranks 0 and 1 train a model sharded by rows, and send its weights to ranks 2 and 3, sharded by columns.
+"""Ranks 0 and 1 train a model with FSDP2, and hand its weights to ranks 2 and 3, which serve it tensor-parallel.
 
     torchrun --nproc-per-node 4 examples/hand_over_weights.py
 
-The inference ranks need no keys or shapes in advance, and the transfer never assembles a full matrix on any rank.
+Each side passes its own state dict. Neither knows how the other is sharded, and no rank assembles a sharded matrix.
 """
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import rankgroup as rg
 
-WIDTH, BATCH, STEPS = 7, 8, 3
+WIDTH, HIDDEN, BATCH, STEPS = 7, 12, 8, 3
 TRAINERS, SERVERS = rg.Group([0, 1]), rg.Group([2, 3])
 
-TRAINING = rg.Layout(TRAINERS, rg.Shard(0))
-SERVING = rg.Layout(SERVERS, lambda path, ndim: rg.Shard(1) if path[-1] == "weight" else rg.Replicate())
 
-Weights = dict[str, torch.Tensor]
-
-
-def whole_model() -> nn.Linear:
-    torch.manual_seed(0)
-    return nn.Linear(WIDTH, WIDTH).to(rg.device())
+def whole_model(seed: int = 0) -> nn.Sequential:
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(WIDTH, HIDDEN), nn.Tanh(), nn.Linear(HIDDEN, WIDTH)).to(rg.device())
 
 
 def batch(step: int) -> torch.Tensor:
     return torch.randn(BATCH, WIDTH, generator=torch.Generator().manual_seed(step)).to(rg.device())
 
 
-def train(shards: Weights, step: int) -> None:
-    """Each trainer takes half of the batch, so its gradient for the full weights is a partial sum."""
-    whole = rg.redistribute(shards, TRAINING, rg.Layout(TRAINERS, rg.Replicate()), grad=rg.Partial())
-    x = batch(step).chunk(TRAINERS.size)[TRAINERS.rank]
-    loss = nn.functional.mse_loss(nn.functional.linear(x, **whole), x) / TRAINERS.size
-    gradients = torch.autograd.grad(loss, list(shards.values()))
-    with torch.no_grad():
-        for shard, gradient in zip(shards.values(), gradients, strict=True):
-            shard -= 0.5 * gradient
+def train(mesh: DeviceMesh) -> None:
+    model = whole_model()
+    fully_shard(model, mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for step in range(STEPS):
+        x = batch(step).chunk(TRAINERS.size)[TRAINERS.rank]
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x), x).backward()
+        optimizer.step()
+        rg.redistribute(model.state_dict(), TRAINERS, SERVERS)
 
 
-def serve(columns: Weights, x: torch.Tensor) -> torch.Tensor:
-    share = x.chunk(SERVERS.size, dim=1)[SERVERS.rank] @ columns["weight"].T
-    return rg.all_reduce(share, group=SERVERS) + columns["bias"]
+@torch.no_grad()
+def serve(mesh: DeviceMesh) -> list[torch.Tensor]:
+    model = parallelize_module(whole_model(seed=1), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    question, answers = batch(STEPS), []
+    for step in range(STEPS):
+        rg.redistribute(None, TRAINERS, SERVERS, out=model.state_dict())
+        answers.append(model(question).clone())
+        if SERVERS.rank == 0:
+            print(f"after step {step}: error {nn.functional.mse_loss(answers[-1], question):.4f}")
+    return answers
 
 
 def main() -> list[torch.Tensor]:
     rg.init()
-    shards, answers = None, []
-    if TRAINERS.is_member:
-        weights = whole_model().state_dict()
-        shards = {
-            key: each.chunk(TRAINERS.size)[TRAINERS.rank].clone().requires_grad_() for key, each in weights.items()
-        }
-    for step in range(STEPS):
-        if TRAINERS.is_member:
-            train(shards, step)
-        with torch.no_grad():
-            columns = rg.redistribute(shards, TRAINING, SERVING)
-        if SERVERS.is_member:
-            answers.append(serve(columns, batch(STEPS)))
-        if SERVERS.rank == 0:
-            print(f"after step {step}: error {nn.functional.mse_loss(answers[-1], batch(STEPS)):.4f}")
-    return answers
+    rg.as_process_group()  # under mpirun and horovodrun, this gives torch.distributed a world
+    mesh = init_device_mesh(rg.device().type, (2, 2), mesh_dim_names=("role", "shard"))["shard"]
+    if SERVERS.is_member:
+        return serve(mesh)
+    train(mesh)
+    return []
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def test_contrastive_loss():
     torch.testing.assert_close(model.state_dict(), whole.state_dict())
 
 
-@pytest.mark.ranks(4, launchers=NATURAL)
+@pytest.mark.ranks(4, launchers=NATURAL, restart=True)
 def test_hand_over_weights():
     whole, steps, batch = hand_over_weights.whole_model(), hand_over_weights.STEPS, hand_over_weights.batch
     expected = [whole(batch(steps)) for _ in trained(whole, steps, reconstruction(whole, batch))]
