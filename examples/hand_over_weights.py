@@ -3,6 +3,7 @@
     torchrun --nproc-per-node 4 examples/hand_over_weights.py
 
 Each side passes its own state dict. Neither knows how the other is sharded, and no rank assembles a sharded matrix.
+On torch 2.6, FSDP2 needs GPUs.
 """
 
 import torch

@@ -12,6 +12,8 @@ from .oracle import sample
 DEVICE = os.environ.get("HAND_OVER_DEVICE", "cpu")
 """The type of device on which the tests of DTensors and of `out` put their tensors."""
 
+FSDP_RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")  # torch 2.6 shards a model there, but fails in forward
+
 WORLD, MESH = [0, 1, 2, 3], [[0, 1], [2, 3]]
 ROWS, COLUMNS = Layout([0, 1], Shard(0)), Layout([1, 2, 3], Shard(1))
 

@@ -9,10 +9,11 @@ from torch import nn
 
 import rankgroup as rg
 
-from ..layouts import DEVICE, WORLD, pieces
+from ..layouts import DEVICE, FSDP_RUNS_ON_CPU, WORLD, pieces
 from ..matrix import NATURAL
 from ..oracle import assert_same, assert_usable, sample, tiny_limits
 
+pytestmark = pytest.mark.filterwarnings("ignore:DTensor random operators")  # torch 2.6, for any mesh on the CPU
 on_torch = pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
 
 HAS_UNEVEN_STRIDES = torch.__version__ >= "2.10"  # 2.6 refuses to make or gather uneven strided shards
@@ -117,7 +118,7 @@ def between_every_two_kinds_of_model():
         "FSDP2 on all": (WORLD, lambda seed: parallel(seed, fsdp=flat).state_dict()),
         "HSDP": (WORLD, lambda seed: parallel(seed, fsdp=square).state_dict()),
         "TP": ([2, 3], lambda seed: parallel(seed, tp=square["tp"]).state_dict()),
-        "replicas of TP": (WORLD, lambda seed: parallel(seed, tp=square["dp"]).state_dict()),
+        "replicas of TP": (WORLD, lambda seed: parallel(seed, tp=square["tp"]).state_dict()),
         "FSDP2 over TP": (WORLD, lambda seed: parallel(seed, fsdp=square["dp"], tp=square["tp"]).state_dict()),
         "stages": (WORLD, lambda seed: stage(seed, ("embedding", "head", "up") if seed else ("norm", "gate"))),
     }
@@ -141,29 +142,57 @@ def between_every_two_kinds_of_model():
                 assert_same(local, expected[other], f"{name} to {other}")
 
 
+def step(optimizer):
+    """A parameter without a gradient is its own."""
+    for each in optimizer.param_groups[0]["params"]:
+        each.grad = each.detach().clone() if each.grad is None else each.grad
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def a_trained_model_and_its_optimizer():
     def trained(seed, **meshes):
         model = parallel(seed, **meshes)
         optimizer = torch.optim.Adam(model.parameters(), lr=0.1 + seed, betas=(0.5 + seed / 10, 0.9), foreach=False)
-        model(tokens).pow(2).sum().backward()
-        optimizer.step()
+        if can_run:
+            model(tokens).pow(2).sum().backward()
+        step(optimizer)
         return model, optimizer
 
+    can_run = FSDP_RUNS_ON_CPU or DEVICE != "cpu"
     square, tokens = mesh_of([[0, 1], [2, 3]], "dp", "tp"), torch.arange(5, device=DEVICE)
     model, optimizer = trained(0, fsdp=square["dp"], tp=square["tp"])
     other, resumed = trained(1, fsdp=mesh_of(WORLD))
+    if can_run:
+        with torch.no_grad():
+            other.eval()(tokens)  # this leaves its parameters gathered
     hand_over(model.state_dict(), WORLD, WORLD, other.state_dict())
     out = rg.redistribute(optimizer.state_dict(), None, None, out=resumed.state_dict())
     assert_same(gathered(resumed.state_dict()["state"]), gathered(optimizer.state_dict()["state"]))
     assert_same(out["param_groups"], optimizer.state_dict()["param_groups"])
-    with torch.no_grad():
-        torch.testing.assert_close(other.eval()(tokens), model.eval()(tokens))
+    if can_run:
+        torch.testing.assert_close(other(tokens), model.eval()(tokens))
 
     whole = rg.redistribute(model.state_dict(), None, rg.Layout([2], rg.Replicate()))
     expected = gathered(model.state_dict())
     if rg.rank() == 2:
         assert_same(gathered(whole), expected)
         assert list(whole) == list(model.state_dict())
+
+
+def the_optimizers_of_stages():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    def state(names, lr):
+        model = nn.ModuleDict({name: nn.Linear(3, 5, device=DEVICE) for name in names})
+        fully_shard(model[names[0]], mesh=mesh)
+        optimizer = torch.optim.Adam(model.parameters(), lr=lr, foreach=False)
+        step(optimizer)
+        return get_optimizer_state_dict(model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=True))
+
+    mesh, stage = mesh_of([[0, 1], [2, 3]], "stage", "dp")["dp"], rg.rank() // 2
+    hand_over(state(["ab", "c"][stage], 0.1), WORLD, WORLD, state(["a", "cb"][stage], 0.2))
 
 
 def between_random_layouts(count):
@@ -210,6 +239,7 @@ def test_between_every_two_kinds_of_model():
 @on_torch
 def test_a_trained_model_and_its_optimizer():
     a_trained_model_and_its_optimizer()
+    the_optimizers_of_stages()
 
 
 @on_torch
@@ -222,6 +252,7 @@ def test_between_random_layouts():
 def test_models_and_many_layouts_on_every_backend():
     between_every_two_kinds_of_model()
     a_trained_model_and_its_optimizer()
+    the_optimizers_of_stages()
     between_random_layouts(400 if rg.backend() != "horovod" else 60)
 
 

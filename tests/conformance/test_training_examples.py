@@ -7,9 +7,11 @@ from torch import nn
 import rankgroup as rg
 from examples import contrastive_loss, hand_over_weights, pipeline, tensor_parallel, train_ddp
 
+from ..layouts import FSDP_RUNS_ON_CPU
 from ..matrix import NATURAL
 
 pytestmark = pytest.mark.ranks(1, 4, launchers=NATURAL)
+needs_fsdp = pytest.mark.skipif(not FSDP_RUNS_ON_CPU, reason="this version of torch cannot run FSDP2 on a CPU")
 
 
 def trained(model, steps, loss_at):
@@ -59,11 +61,19 @@ def test_contrastive_loss():
     torch.testing.assert_close(model.state_dict(), whole.state_dict())
 
 
-@pytest.mark.ranks(4, launchers=NATURAL, restart=True)
+@pytest.mark.ranks(4, launchers=["torchrun", "mpirun"], restart=True)
+@needs_fsdp
 def test_hand_over_weights():
     whole, steps, batch = hand_over_weights.whole_model(), hand_over_weights.STEPS, hand_over_weights.batch
     expected = [whole(batch(steps)) for _ in trained(whole, steps, reconstruction(whole, batch))]
     torch.testing.assert_close(hand_over_weights.main(), expected if rg.rank() >= 2 else [])
+
+
+@pytest.mark.soak
+@needs_fsdp
+@pytest.mark.ranks(4, launchers=["horovodrun-gloo", "horovodrun-mpi"], restart=True)
+def test_hand_over_weights_on_horovod():
+    test_hand_over_weights()
 
 
 @pytest.mark.ranks(1, 4, launchers=NATURAL, restart=True)

@@ -14,6 +14,7 @@ import rankgroup as rg
 from rankgroup._layouts import boxes, tiling
 from rankgroup._layouts.placements import Grid
 from rankgroup._layouts.schedule import Route, schedule
+from rankgroup._layouts.shard_order import in_cutting_order
 from rankgroup._layouts.transfers import transfers
 
 from ..layouts import numbered, pieces
@@ -112,6 +113,32 @@ def test_a_plan_that_is_a_collective_uses_it():
     _, sums = plan_of(rg.Layout(range(4), rg.Partial()), everyone)
     _, broadcast = plan_of(rg.Layout([2], rg.Replicate()), everyone)
     assert (sums.sums, sums.rounds, len(broadcast.broadcasts), broadcast.rounds) == ([0], [], 1, [])
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(1, 3), st.integers(0, 1)), min_size=1, max_size=4), st.randoms())
+def test_strided_shards_are_shards_in_another_order(axes, rng):
+    sizes, dims = zip(*axes, strict=True)
+    turn = rng.sample(range(len(axes)), len(axes))  # when each axis cuts
+    factors = [
+        math.prod(sizes[b] for b in range(a + 1, len(axes)) if dims[b] == dims[a] and turn[b] < turn[a])
+        for a in range(len(axes))
+    ]
+    whole, ranks = numbered((81, 81))[: math.prod(sizes), : math.prod(sizes)], numbered(sizes)
+    grid, placements = in_cutting_order(Grid(tuple(range(ranks.numel())), sizes), tuple(map(rg.Shard, dims)), factors)
+    for rank, found in pieces(whole, rg.Layout(grid.nested(), placements)).items():
+        expected = whole
+        for size, dim, factor, index in zip(sizes, dims, factors, (ranks == rank).nonzero()[0], strict=True):
+            expected = torch.cat([each.chunk(size, dim)[index] for each in expected.chunk(factor, dim)], dim)
+        assert torch.equal(found, expected)
+
+
+def test_only_whole_replicas_are_kept():
+    grid, placements = Grid(tuple(range(8)), (2, 2, 2)), (rg.Shard(0), rg.Replicate(), rg.Partial())
+    whole = tiling.from_whole(grid, placements, (4,))
+    assert list(tiling.within(whole, frozenset([0, 1, 2, 6, 7])).held) == [0, 1, 6, 7]
+    assert tiling.within(whole, frozenset([0, 1, 2, 3, 4, 6])) is None
+    assert tiling.addends(whole, 6) == {6, 7}
 
 
 def test_a_layout_is_a_value():
