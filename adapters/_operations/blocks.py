@@ -14,9 +14,6 @@ import torch
 from .._transport.buffers import Scratch
 from .._values import tensors
 
-DEVICE_BATCH = 256 << 20
-"""Up to this many bytes of accelerator data are moved at once, since each launch is costly."""
-
 _ALIGNMENT = 16  # the widest dtype
 
 Index: TypeAlias = tuple[int | slice, ...]

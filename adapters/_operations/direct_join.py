@@ -54,7 +54,7 @@ def choose(leaves: Sequence[Any], encoded: Encoded, dim: int) -> list[Direct]:
         is_one_block = math.prod(leaf.shape[:dim]) == 1 and tensors.is_dense(data)
         if is_one_block:
             route = "payload"
-        elif on_host <= limits.EAGER if data.is_cpu else on_device <= blocks.DEVICE_BATCH:
+        elif on_host <= limits.EAGER if data.is_cpu else on_device <= limits.DEVICE_CHUNK:
             continue
         chosen.setdefault(buffer, Direct(index, buffer, leaf.itemsize, route))
     return [*chosen.values()]
@@ -122,7 +122,7 @@ class DirectJoin:
         if receives:
             for place, source in zip(places[me], sources, strict=True):
                 place.copy_(source)
-        limit = max((blocks.DEVICE_BATCH if on_device else limits.CHUNK // 2) // max(channel.size - 1, 1), 1)
+        limit = max((limits.DEVICE_CHUNK if on_device else limits.CHUNK // 2) // max(channel.size - 1, 1), 1)
         grids = [[(self._shapes[member][each.leaf], each.itemsize) for each in row] for member, row in enumerate(rows)]
         device = channel.accelerator() if on_device else CPU
         for_sending, for_receiving = Scratch(device), [Scratch(device) for _ in rows]

@@ -23,7 +23,7 @@ _known: Cache[Places] = Cache()
 
 def take_apart(value: Any) -> Nest:
     """Redistribution opens mappings, lists, tuples and dataclasses. Any other object is a leaf, and is copied whole."""
-    return Nest(value)
+    return Nest(value, open_objects=False)
 
 
 def places_of(value: Any, nest: Nest) -> Places:

@@ -187,7 +187,7 @@ class ReduceScatter(_Reduction):
         rows = [each.shape[: self.dim] for each in inputs]
         # A single row needs no copy, and counts as nothing.
         cells = [each.nbytes // row.numel() if row.numel() > 1 else 0 for each, row in zip(inputs, rows, strict=True)]
-        limit = blocks.DEVICE_BATCH if bucket.on_device else limits.CHUNK // 2
+        limit = limits.DEVICE_CHUNK if bucket.on_device else limits.CHUNK // 2
         scratches = [Scratch(inputs[0].device) for _ in shares]
         for batch in blocks.batches(zip(rows, cells, strict=True), limit):
             views = [[share[bucket.indices[b.tensor]][b.where] for b in batch] for share in (*shares, self._results)]

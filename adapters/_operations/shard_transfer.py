@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -60,7 +61,7 @@ def eager_messages(channel: Channel, routes: tuple[Route, ...], pieces: Parts) -
     views = _outgoing(channel, plan.rounds[0], pieces)
     if max(map(buffers.length, views)) >= channel.eager_bytes:
         return None
-    return [_pack(each, CPU, Scratch(CPU)) for each in views]
+    return [_pack(each, Scratch(CPU)) for each in views]
 
 
 def transfer_shards(
@@ -122,37 +123,38 @@ class _Rounds:
         self._channel, self._routes, self._pieces, self._results = channel, routes, pieces, results
         self._members = channel.call.group.ranks
         self._me = self._members[channel.position]
-        self._scratch: dict[tuple[torch.device, int, bool], Scratch] = {}
+        self._scratch: dict[tuple[bool, int, bool], Scratch] = {}
 
     def broadcast(self, current: Round) -> None:
         (root,) = current.steps[0].senders
-        staging = self._channel.staging_device(on_device=current.on_device)
+        self._begin(current)
         arrivals = self._arrivals(current)
         slots: Parts = ()
         if self._me == root:
             views = [self._pieces[step.tensor][step.in_source] for step in current.steps]
-            message = _pack(views, staging, self._scratch_for(staging, self._me, sends=True))
+            message = _pack(views, self._scratch_for(self._me, sends=True))
         else:
-            message, slots = self._inbox(arrivals, staging, self._me)
+            message, slots = self._inbox(arrivals, self._me)
         self._channel.broadcast([message], self._members.index(root), on_device=current.on_device)
         for (_, place), slot in zip(arrivals, slots, strict=True):
             _deliver([slot], place)
 
     def exchange(self, current: Round, sent_with: Handshake | None) -> None:
         channel, me = self._channel, self._me
-        staging, arrivals = channel.staging_device(on_device=current.on_device), self._arrivals(current)
+        self._begin(current)
+        arrivals = self._arrivals(current)
         incoming: defaultdict[int, list[_Arrival]] = defaultdict(list)
         for arrival in arrivals:
             for sender in arrival[0].senders:
                 if sender != me:
                     incoming[sender].append(arrival)
 
-        inboxes = {rank: self._inbox(incoming[rank], staging, rank) for rank in self._members}
+        inboxes = {rank: self._inbox(incoming[rank], rank) for rank in self._members}
         if sent_with:
             sent_with.receive_payloads([Payload([inbox], []) for inbox, _ in inboxes.values()])
         else:
             outgoing = zip(self._members, _outgoing(channel, current, self._pieces), strict=True)
-            sends = [_pack(views, staging, self._scratch_for(staging, rank, sends=True)) for rank, views in outgoing]
+            sends = [_pack(views, self._scratch_for(rank, sends=True)) for rank, views in outgoing]
             channel.all_to_all(sends, [inbox for inbox, _ in inboxes.values()])
 
         slots = {rank: iter(views) for rank, (_, views) in inboxes.items()}
@@ -160,20 +162,26 @@ class _Rounds:
             own = self._pieces[step.tensor][step.in_source] if me in step.senders else place
             _deliver([own if rank == me else next(slots[rank]) for rank in step.senders], place)
 
+    def _begin(self, current: Round) -> None:
+        self._on_device = current.on_device
+        nbytes = sum(self._routes[step.tensor].dtype.itemsize * _count(step) for step in current.steps)
+        self._staging = self._channel.staging_device(on_device=current.on_device, nbytes=nbytes)
+
     def _arrivals(self, current: Round) -> list[_Arrival]:
         return [(s, self._results[s.tensor][s.in_target]) for s in current.steps if s.receiver == self._me]
 
-    def _inbox(self, expected: Sequence[_Arrival], staging: torch.device, peer: int) -> tuple[torch.Tensor, Parts]:
+    def _inbox(self, expected: Sequence[_Arrival], peer: int) -> tuple[torch.Tensor, Parts]:
         """A byte buffer to receive into, and a view of it for each step. If possible, it is the result's own memory."""
         specs = [(self._routes[step.tensor].dtype, place.shape) for step, place in expected]
         if len(expected) == 1:
             step, place = expected[0]
-            if len(step.senders) == 1 and _is_usable(place, specs[0][0], staging):
+            if len(step.senders) == 1 and _is_usable(place, specs[0][0], self._staging):
                 return buffers.as_bytes(place), [place]
-        return _new_buffer(specs, staging, self._scratch_for(staging, peer, sends=False))
+        return _new_buffer(specs, self._scratch_for(peer, sends=False))
 
-    def _scratch_for(self, staging: torch.device, peer: int, *, sends: bool) -> Scratch:
-        return self._scratch.setdefault((staging, peer, sends), Scratch(staging))
+    def _scratch_for(self, peer: int, *, sends: bool) -> Scratch:
+        unused = Scratch(self._staging, for_accelerator=self._on_device)
+        return self._scratch.setdefault((self._on_device, peer, sends), unused)
 
 
 def _outgoing(channel: Channel, current: Round, pieces: Parts) -> Sequence[Parts]:
@@ -186,6 +194,10 @@ def _outgoing(channel: Channel, current: Round, pieces: Parts) -> Sequence[Parts
     return list(views.values())
 
 
+def _count(step: Step) -> int:
+    return math.prod(each.stop - each.start for each in step.in_source or step.in_target or ())
+
+
 def _deliver(addends: Parts, place: torch.Tensor) -> None:
     total = addends[0]
     if len(addends) > 1:
@@ -196,10 +208,10 @@ def _deliver(addends: Parts, place: torch.Tensor) -> None:
         place.copy_(total)
 
 
-def _pack(views: Parts, staging: torch.device, scratch: Scratch) -> torch.Tensor:
-    if len(views) == 1 and _is_usable(views[0], views[0].dtype, staging):
+def _pack(views: Parts, scratch: Scratch) -> torch.Tensor:
+    if len(views) == 1 and _is_usable(views[0], views[0].dtype, scratch.device):
         return buffers.as_bytes(views[0])
-    message, slots = _new_buffer([(each.dtype, each.shape) for each in views], staging, scratch)
+    message, slots = _new_buffer([(each.dtype, each.shape) for each in views], scratch)
     for slot, view in zip(slots, views, strict=True):
         slot.copy_(view)
     return message
@@ -210,11 +222,9 @@ def _is_usable(tensor: torch.Tensor, dtype: torch.dtype, device: torch.device) -
     return tensor.dtype is dtype and tensor.device == device and tensors.is_dense(tensor)
 
 
-def _new_buffer(
-    specs: Sequence[tuple[torch.dtype, torch.Size]], staging: torch.device, scratch: Scratch
-) -> tuple[torch.Tensor, Parts]:
+def _new_buffer(specs: Sequence[tuple[torch.dtype, torch.Size]], scratch: Scratch) -> tuple[torch.Tensor, Parts]:
     if not specs:
-        return buffers.buffer_for((), staging), ()
+        return buffers.buffer_for((), scratch.device), ()
     sizes = [dtype.itemsize * shape.numel() for dtype, shape in specs]
     message = scratch.take(sum(sizes))
     parts = zip(message.split_with_sizes(sizes), specs, strict=True)

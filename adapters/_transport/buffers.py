@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from .._cache import Cache
+from .devices import running_module
 from .interface import CPU, EMPTY
 
 Parts: TypeAlias = Sequence[torch.Tensor]
@@ -33,17 +34,9 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return tensor
 
 
-def allocate_for(parts: Parts, device: torch.device) -> torch.Tensor:
-    """Uninitialised bytes on `device`, as many as the sequence has. To stage an accelerator's data they are pinned."""
-    return _pinned(length(parts)) if _is_staged(parts, device) else allocate([length(parts)], torch.uint8, device)
-
-
-def _is_staged(parts: Parts, device: torch.device) -> bool:
-    return bool(parts) and not parts[0].is_cpu and device == CPU
-
-
 def _pinned(size: int) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)  # torch caches these
+    """For staging an accelerator's data. torch caches these."""
+    return torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)
 
 
 def length(parts: Parts) -> int:
@@ -103,13 +96,14 @@ def chunks(parts: Parts, size: int) -> Iterator[list[torch.Tensor]]:
 class Scratch:
     """A buffer that is reused for successive chunks. Allocating one per chunk grows the heap by several chunks."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, *, for_accelerator: bool = False) -> None:
+        self.device = device
+        self._is_pinned = for_accelerator and device == CPU and running_module() is not None
         self._bytes = EMPTY
 
     def take(self, size: int) -> torch.Tensor:
         if self._bytes is EMPTY or self._bytes.nbytes < size:
-            self._bytes = allocate([size], torch.uint8, self._device)
+            self._bytes = _pinned(size) if self._is_pinned else allocate([size], torch.uint8, self.device)
         return self._bytes if self._bytes.nbytes == size else self._bytes[:size]
 
 
@@ -117,9 +111,11 @@ def buffer_for(parts: Parts, device: torch.device, scratch: Scratch | None = Non
     """One byte buffer on `device`, as long as the sequence: a lone part's own memory, or else uninitialised."""
     if len(parts) == 1 and parts[0].device == device:
         return as_bytes(parts[0])
-    if scratch and not _is_staged(parts, device):
+    if parts and not parts[0].is_cpu and device == CPU:
+        return _pinned(length(parts))
+    if scratch:
         return scratch.take(length(parts))
-    return allocate_for(parts, device) if parts or device != CPU else EMPTY
+    return allocate([length(parts)], torch.uint8, device) if parts or device != CPU else EMPTY
 
 
 def joined(parts: Parts) -> torch.Tensor | None:

@@ -33,8 +33,9 @@ def test_values_and_gradients_between_any_two_layouts():
     for seed, (src, dst) in enumerate(MOVES):
         x = pieces(whole, src, rng=random.Random(seed)).get(rg.rank())
         y = rg.redistribute(None if x is None else x.requires_grad_(), src, dst)
-        assert_same(y, pieces(whole, dst).get(rg.rank(), torch.empty(0)), f"{src} to {dst}")
-        y.backward(pieces(gradient, dst).get(rg.rank(), torch.empty(0)))
+        nothing = torch.empty(0, device="cpu" if x is None and rg.rank() not in dst.ranks else whole.device)
+        assert_same(y, pieces(whole, dst).get(rg.rank(), nothing), f"{src} to {dst}")
+        y.backward(pieces(gradient, dst).get(rg.rank(), nothing))
         if x is not None:
             assert_same(x.grad, pieces(gradient, src, without_partial(src.placements), random.Random(seed))[rg.rank()])
 

@@ -1,6 +1,6 @@
 """Which tests `pytest --device` runs: those in this folder, and the conformance tests that are about tensors."""
 
-_CONFORMANCE = {"gradients", "in_place", "messages", "moves", "redistribute", "reductions", "values"}
+_CONFORMANCE = {"gradients", "hand_over", "in_place", "messages", "moves", "redistribute", "reductions", "values"}
 _ROUTINE_WHEN_STAGED = {"in_place", "moves", "staging", "streams"}
 
 _ONLY_ON_CPU = {
