@@ -1,16 +1,11 @@
 """What a layout means, worked out by plain torch in one process."""
 
-import os
-
 import numpy as np
 import torch
 
 from rankgroup import Layout, Partial, Replicate, Shard
 
 from .oracle import sample
-
-DEVICE = os.environ.get("HAND_OVER_DEVICE", "cpu")
-"""The type of device on which the tests of DTensors and of `out` put their tensors."""
 
 FSDP_RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")  # torch 2.6 shards a model there, but fails in forward
 

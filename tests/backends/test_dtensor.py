@@ -9,7 +9,7 @@ from torch import nn
 
 import rankgroup as rg
 
-from ..layouts import DEVICE, FSDP_RUNS_ON_CPU, WORLD, pieces
+from ..layouts import FSDP_RUNS_ON_CPU, WORLD, pieces
 from ..matrix import NATURAL
 from ..oracle import assert_same, assert_usable, sample, tiny_limits
 
@@ -52,7 +52,7 @@ def mesh_of(ranks, *names):
     from torch.distributed.device_mesh import DeviceMesh
 
     rg.as_process_group()
-    return DeviceMesh(DEVICE, ranks, mesh_dim_names=names or None)
+    return DeviceMesh("cpu", ranks, mesh_dim_names=names or None)
 
 
 def gathered(value):
@@ -86,7 +86,6 @@ class Model(nn.Module):
         self.gate, self.head = nn.Linear(4, 1), nn.Linear(4, 5, bias=False)
         self.head.weight = self.embedding.weight
         self.norm(torch.randn(3, 4))
-        self.to(DEVICE)
 
     def forward(self, tokens):
         x = self.down(self.up(self.norm(self.embedding(tokens))).tanh())
@@ -154,23 +153,22 @@ def a_trained_model_and_its_optimizer():
     def trained(seed, **meshes):
         model = parallel(seed, **meshes)
         optimizer = torch.optim.Adam(model.parameters(), lr=0.1 + seed, betas=(0.5 + seed / 10, 0.9), foreach=False)
-        if can_run:
+        if FSDP_RUNS_ON_CPU:
             model(tokens).pow(2).sum().backward()
         step(optimizer)
         return model, optimizer
 
-    can_run = FSDP_RUNS_ON_CPU or DEVICE != "cpu"
-    square, tokens = mesh_of([[0, 1], [2, 3]], "dp", "tp"), torch.arange(5, device=DEVICE)
+    square, tokens = mesh_of([[0, 1], [2, 3]], "dp", "tp"), torch.arange(5)
     model, optimizer = trained(0, fsdp=square["dp"], tp=square["tp"])
     other, resumed = trained(1, fsdp=mesh_of(WORLD))
-    if can_run:
+    if FSDP_RUNS_ON_CPU:
         with torch.no_grad():
             other.eval()(tokens)  # this leaves its parameters gathered
     hand_over(model.state_dict(), WORLD, WORLD, other.state_dict())
     out = rg.redistribute(optimizer.state_dict(), None, None, out=resumed.state_dict())
     assert_same(gathered(resumed.state_dict()["state"]), gathered(optimizer.state_dict()["state"]))
     assert_same(out["param_groups"], optimizer.state_dict()["param_groups"])
-    if can_run:
+    if FSDP_RUNS_ON_CPU:
         torch.testing.assert_close(other(tokens), model.eval()(tokens))
 
     whole = rg.redistribute(model.state_dict(), None, rg.Layout([2], rg.Replicate()))
@@ -185,7 +183,7 @@ def the_optimizers_of_stages():
     from torch.distributed.fsdp import fully_shard
 
     def state(names, lr):
-        model = nn.ModuleDict({name: nn.Linear(3, 5, device=DEVICE) for name in names})
+        model = nn.ModuleDict({name: nn.Linear(3, 5) for name in names})
         fully_shard(model[names[0]], mesh=mesh)
         optimizer = torch.optim.Adam(model.parameters(), lr=lr, foreach=False)
         step(optimizer)
@@ -218,9 +216,9 @@ def between_random_layouts(count):
         if mesh.get_coordinate() is None:
             return None
         if is_strided or any(each.is_partial() for each in placements):  # distribute_tensor cannot make these
-            local = pieces(whole, layout)[rg.rank()].to(DEVICE).contiguous()
+            local = pieces(whole, layout)[rg.rank()].contiguous()
             return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
-        return distribute_tensor(whole.to(DEVICE), mesh, placements)
+        return distribute_tensor(whole, mesh, placements)
 
     value, out = {}, {}
     for n in range(count):
@@ -261,7 +259,7 @@ def test_gradients_layouts_and_refusals():
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
     from torch.distributed.tensor.placement_types import _StridedShard
 
-    me, square, whole = rg.rank(), mesh_of([[0, 1], [2, 3]]), sample(0, (8, 3)).to(DEVICE)
+    me, square, whole = rg.rank(), mesh_of([[0, 1], [2, 3]]), sample(0, (8, 3))
     columns, blank = rg.Layout([3, 1], rg.Shard(1)), torch.zeros_like(whole)
     wanted = pieces(whole, columns).get(me, whole.new_empty(0))
     strided = [_StridedShard(0, split_factor=2), Shard(0)]

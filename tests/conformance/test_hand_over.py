@@ -15,7 +15,7 @@ from rankgroup._layouts import schedule
 from rankgroup._operations import shard_metadata
 from rankgroup._operations.channel import Channel
 
-from ..layouts import DEVICE, MOVES, WORLD, numbered, pieces
+from ..layouts import MOVES, WORLD, numbered, pieces
 from ..matrix import NATURAL, STATIC
 from ..oracle import BULK, Pair, Record, assert_same, assert_usable, sample, tiny_limits
 
@@ -23,10 +23,10 @@ pytestmark = pytest.mark.ranks(4, launchers=NATURAL)
 
 
 def weights(seed, shape=(3, 2), dtype=torch.float32):
-    return sample(seed, shape, dtype).to(DEVICE)
+    return sample(seed, shape, dtype)
 
 
-def blank(shape=(3, 2), dtype=torch.float32, device=DEVICE):
+def blank(shape=(3, 2), dtype=torch.float32, device=None):
     return torch.zeros(shape, dtype=dtype, device=device)
 
 
@@ -78,8 +78,8 @@ def test_out_of_any_dtype_stride_and_device_between_any_two_layouts():
     ]
     with tiny_limits(chunk=600):
         for turn, (src, dst) in enumerate(moves):
-            held = pieces(whole.cpu(), src, rng=random.Random(turn)).get(rg.rank())
-            value = None if held is None else [held.to(DEVICE), held]
+            held = pieces(whole, src, rng=random.Random(turn)).get(rg.rank())
+            value = None if held is None else [held, held.cpu()]
             wanted = pieces(whole, dst).get(rg.rank())
             chosen = [makers[(turn + rg.rank() + n) % 4] for n in range(2)]
             out = None if wanted is None else [make(wanted.shape) for make in chosen]

@@ -103,7 +103,7 @@ def test_containers_are_updated_whole():
     assert_same((mirrored["loss"], mirrored.loss, namespace.x), (total, total, torch.tensor([total])))
     assert (queue, queue.maxlen, value[0].loss) == (deque([total]), 3, n)
     mirrored, namespace, queue = rg.all_gather(value, dim=0)
-    assert_same([mirrored["loss"], mirrored.loss, namespace.x, queue[0]], [counts] * 4)
+    assert_same([mirrored["loss"], mirrored.loss, queue[0], namespace.x], [*[counts.cpu()] * 3, counts])
     mirrored = rg.all_gather(Mirrored(0.5) if rg.rank() == 0 else None, dim=0)
     assert mirrored.loss is mirrored["loss"]
     assert_same(rg.all_reduce_(value[1]).x, torch.tensor([total]))

@@ -29,7 +29,7 @@ class OnDevice(TorchFunctionMode):
         if function not in _FACTORIES or options.get("device") is not None or not _is_called_by_test():
             return function(*arguments, **options)
         made = function(*arguments, **options)
-        return made.detach().to(self.kind).requires_grad_(made.requires_grad)
+        return made.detach().to(self.kind).requires_grad_() if made.requires_grad else made.to(self.kind)
 
 
 def _is_called_by_test():
