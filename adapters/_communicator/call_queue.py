@@ -106,9 +106,12 @@ class CallQueue:
         return [call for call in calls if call and not call.ended]
 
     def _new_pending(self, call: Call, operation: Runnable, finish: Callable[[Any], Any] | None = None) -> PendingCall:
-        streams = devices.running_module() and CallStreams(
-            self._streams, on_accelerator(operation.arguments()), current_device(self._shared.local_rank)
-        )
+        streams = None
+        if module := devices.running_module():
+            arguments = on_accelerator(operation.arguments())
+            # A stream that waits for a CUDA graph's capture becomes part of it, and would have to be joined again.
+            if arguments or not module.is_current_stream_capturing():
+                streams = CallStreams(self._streams, arguments, current_device(self._shared.local_rank))
         return PendingCall(call, operation, streams, finish)
 
     def _launch_inline(self, pending: PendingCall) -> Work[Any]:

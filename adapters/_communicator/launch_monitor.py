@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 from .._concurrency import thread_pool
 from .._concurrency.locks import Lock
 from .._environment.signals import reraise_if_from_handler
-from .._errors.classes import Error
 from .._transport.interface import DeviceTransport, Launch
 
 if TYPE_CHECKING:
@@ -24,7 +23,8 @@ if TYPE_CHECKING:
 
 _PAUSE = 0.05
 
-# A launch that ends within this many seconds costs no query of the GPU, and none of the store.
+# A launch that ends within this many seconds costs no query of the GPU, and none of the store. For slower
+# ones, it is also the pause between two looks at the store.
 _USUAL_SECONDS = 0.5
 
 
@@ -42,6 +42,7 @@ class Watched:
 class LaunchMonitor:
     def __init__(self) -> None:
         self._watched: dict[Watched, None] = {}  # oldest first
+        self._checked: dict[DeviceTransport, float] = {}  # when a slow launch was last given to its watchdog
         self._lock = Lock()
         self._has_thread = False
         self._running = Lock()  # held by that thread
@@ -79,36 +80,45 @@ class LaunchMonitor:
                 self._check_all()
                 with self._lock:
                     if not self._watched:
+                        self._checked.clear()
                         self._has_thread = False
                         return
 
     def _check_all(self) -> None:
-        checked: set[DeviceTransport] = set()  # a transport's launches end in order, so its oldest speaks for the rest
         for watched in self._watched.copy():
-            now = time.monotonic()
-            is_overdue = watched.watchdog.call.deadline <= now
-            is_slow = watched.started + _USUAL_SECONDS <= now and watched.transport not in checked
-            if (watched.launch and watched.launch.is_known_to_have_ended()) or (
-                (is_overdue or is_slow) and watched.has_ended()
-            ):
+            try:
+                with watched.watchdog.translating_errors():
+                    self._check(watched)
+            except Exception as error:
+                reraise_if_from_handler(error)
+                with contextlib.suppress(OSError, ValueError):  # a closed stderr must not prevent the abort
+                    _report(watched, error)
+                watched.transport.abort()
+
+    def _check(self, watched: Watched) -> None:
+        launch, transport, now = watched.launch, watched.transport, time.monotonic()
+        if transport.is_aborted or (launch and launch.is_known_to_have_ended()):
+            self.forget(watched)
+            return
+        if launch and launch.has_failed():
+            raise RuntimeError("NCCL has reported an error in the transfer")
+        # A transport's launches end in order, so one look at its oldest serves for the rest.
+        is_slow = max(watched.started, self._checked.get(transport, 0.0)) + _USUAL_SECONDS <= now
+        if is_slow or watched.watchdog.call.deadline <= now:
+            if watched.has_ended():
                 self.forget(watched)
-            elif is_overdue or is_slow:
-                checked.add(watched.transport)
-                try:
-                    watched.watchdog.check_launch()
-                except Error as error:
-                    _abort(watched, error)
+            else:
+                self._checked[transport] = now
+                watched.watchdog.check_launch()
 
 
-def _abort(watched: Watched, error: Error) -> None:
+def _report(watched: Watched, error: Exception) -> None:
+    """If the program already has the call's result, it may never make another call that could raise."""
     call, communicator = watched.watchdog.call, watched.watchdog.communicator
     if call.state == "completed":
-        # The program already has the call's result, and may never make another call that could raise.
         communicator.end(call, error)
         communicator.shared.recorder.dump_on_failure()
         sys.stderr.write(
             f"rankgroup: rank {communicator.shared.control.rank} has aborted the GPU transfer of {call.name}, "
             f"at {call.site}, so its result is undefined: {error}\n"
         )
-    with contextlib.suppress(RuntimeError):  # the backend may have found the fault itself
-        watched.transport.abort()

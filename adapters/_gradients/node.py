@@ -18,7 +18,7 @@ from .._communicator.streams import current_device
 from .._operations.operation import Operation
 from .._runtime import current
 from .._runtime.job import Job
-from .._transport.devices import running_module
+from .._transport.devices import has_held_tensors, running_module
 from .._transport.interface import CPU
 from .._values import transforms
 from .._values.nest import leaves_of
@@ -59,7 +59,7 @@ class _Node:
         if not torch.is_inference_mode_enabled():
             devices = (each.device for each in (*operation.inputs, *operation.outputs))
             # Autograd has a thread for each device, and keeps its order only within one.
-            device = next(devices, current_device(job.topology.local_rank) if running_module() else CPU)
+            device = next(devices, None) or _likely_device(job)
             anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
             save = rules.needs_inputs(operation)
             with torch.enable_grad():
@@ -88,6 +88,11 @@ class _Node:
                 for output, wrapper in zip(outputs, collected, strict=True):
                     transforms.become(output, wrapper)
             return operation.finish(result)
+
+
+def _likely_device(job: Job) -> torch.device:
+    """Where the results of a call will be, if it has no inputs to tell."""
+    return own if running_module() and has_held_tensors(own := current_device(job.topology.local_rank)) else CPU
 
 
 class _BackwardCalls:

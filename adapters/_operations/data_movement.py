@@ -68,7 +68,8 @@ class Move(Operation):
         return [tensor for value in self._values for tensor in value.tensors]
 
     def received(self) -> Iterable[torch.Tensor]:
-        return [tensor for decoder in self._decoders.values() for tensor in decoder.payload.device]
+        joined = [column.joined for column in self._direct.columns.values()] if self._direct else []
+        return [*joined, *(tensor for decoder in self._decoders.values() for tensor in decoder.payload.device)]
 
     def outputs_by_member(self, group_size: int) -> list[int]:
         """How many of the `outputs` came from each member."""

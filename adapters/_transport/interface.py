@@ -48,6 +48,9 @@ class Launch(Protocol):
     def is_known_to_have_ended(self) -> bool:
         """Does not ask the GPU, and so may say no for a while after the end."""
 
+    def has_failed(self) -> bool:
+        """Whether the backend has reported an error. The kernel may still be waiting."""
+
 
 class DeviceTransport(Collectives):
     """Moves tensors that are on `device`. A collective returns once it is launched, and orders the current stream."""
@@ -58,7 +61,7 @@ class DeviceTransport(Collectives):
 
     @abstractmethod
     def abort(self) -> None:
-        """End every launch, and refuse new ones. Any thread may call it."""
+        """Start to end every launch, and refuse new ones. Any thread may call it, and it does not block."""
 
 
 class Transport(Collectives):

@@ -5,17 +5,23 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from .._concurrency import thread_pool
+from .._concurrency.future import Future
+from .._concurrency.locks import Lock
 from .._concurrency.waiting import Wait
 from .._environment.signals import reraise_if_from_handler
 from .._transport import buffers
 from .._transport.interface import DeviceTransport
 from . import private
 from .options import all_reduce_options, all_to_all_options, broadcast_options
+
+_SUCCESS = 0  # of torch's WorkResult
+_SECONDS_TO_ABORT = 5.0
 
 
 def identity_of(gpu: torch.device) -> str | None:
@@ -39,11 +45,14 @@ def allow_sharing_gpus() -> None:
 class _Launch(NamedTuple):
     """It does not keep torch's `Work`, which would keep the tensors."""
 
-    outcome: Any  # a future, which torch's own watchdog thread completes a little after the kernel has ended
+    outcome: Any  # a future, which torch's own watchdog thread completes a little after the kernel has ended or failed
     ended: Any  # an event
 
     def is_known_to_have_ended(self) -> bool:
-        return bool(self.outcome.done())
+        return bool(self.outcome.done()) and not self.has_failed()
+
+    def has_failed(self) -> bool:
+        return bool(self.outcome.done()) and int(self.outcome.value()) != _SUCCESS
 
     def has_ended(self) -> bool:
         try:
@@ -57,6 +66,8 @@ class NcclTransport(DeviceTransport):
     def __init__(self, engine: private.Engine, device: torch.device) -> None:
         self._engine, self._module = engine, torch.get_device_module(device)
         self.device = device
+        self._aborting: Future[None] | None = None
+        self._lock = Lock()
 
     def connect(self, wait: Wait) -> None:
         """NCCL connects within its first collective, and without a deadline. So a helper thread makes that one."""
@@ -93,12 +104,20 @@ class NcclTransport(DeviceTransport):
         self._order_stream(self._open().allreduce([buffer], all_reduce_options(op)))
 
     def abort(self) -> None:
-        if not self.is_aborted:
+        """On a thread of its own: it waits for the GPU, where a kernel of another group may be stuck too."""
+        with self._lock:
             self.is_aborted = True
-            private.close_nccl(self._engine, broken=True)
+            self._aborting = self._aborting or thread_pool.submit(
+                partial(private.close_nccl, self._engine, broken=True)
+            )
 
     def close(self, *, broken: bool) -> None:
-        self.abort() if broken or self.is_aborted else private.close_nccl(self._engine, broken=False)
+        if broken:
+            self.abort()
+        if self._aborting:
+            self._aborting.wait(_SECONDS_TO_ABORT)
+        else:
+            private.close_nccl(self._engine, broken=False)
 
     def _open(self) -> private.Engine:
         if self.is_aborted:  # torch would try to connect again

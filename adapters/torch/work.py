@@ -31,6 +31,7 @@ class Work(dist.Work):
         self._outputs = list(outputs)
         self._pending: Any = None  # our own call, until it ends
         self._stored = stored or completed(())
+        self._on_own_streams: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     @classmethod
     def of(cls, pending: Any, outputs: Sequence[torch.Tensor], store: Callable[[Any], None]) -> Work:
@@ -39,12 +40,13 @@ class Work(dist.Work):
         work = cls(outputs, stored)
         work._pending, streams = pending._pending, pending._pending.streams
         if streams:
+            work._on_own_streams = streams.selected
             streams.protect(each for each in outputs if not each.is_cpu)
 
         def finish() -> None:
             work._pending = None
             try:
-                with streams.selected() if streams else contextlib.nullcontext():
+                with work._on_own_streams():
                     store(pending.wait())
                     events = [(gpu, _current_stream(gpu).record_event()) for gpu in _gpus(outputs)]
             except Exception as error:
@@ -89,13 +91,14 @@ class Work(dist.Work):
         future: torch.futures.Future[Any] = ended.then(lambda done: done.value())
 
         def complete() -> None:
-            try:
-                self.wait()
-            except Exception as error:
-                reraise_if_from_handler(error)
-                ended.set_exception(error)
-            else:
-                ended.set_result(self._outputs)
+            with self._on_own_streams():  # or the program's stream would wait, and DDP would lose its overlap
+                try:
+                    self.wait()
+                except Exception as error:
+                    reraise_if_from_handler(error)
+                    ended.set_exception(error)
+                else:
+                    ended.set_result(self._outputs)
 
         if self._stored.is_done:
             complete()

@@ -214,6 +214,7 @@ def install():
         is_current_stream_capturing=lambda: False,
         current_device=lambda: 0,
         device_count=lambda: 1,
+        memory_reserved=lambda device: len(_uses),
         manual_seed_all=lambda seed: None,
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         _is_in_bad_fork=lambda: False,

@@ -11,6 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from rankgroup._concurrency.waiting import polled
 from rankgroup._transport import buffers
 from rankgroup.torch import nccl, private
 
@@ -23,10 +24,15 @@ hold = False  # whether kernels do nothing and never end, as if a peer were abse
 
 class Kernel:
     def __init__(self, engine):
-        self.engine = engine
+        self.engine, self.has_failed = engine, False
 
     def has_ended(self):
         return self not in held or self.engine.is_aborted
+
+    def outcome(self):
+        return types.SimpleNamespace(
+            done=lambda: self.has_failed or self.has_ended(), value=lambda: 2 * self.has_failed
+        )
 
 
 class Engine:
@@ -60,7 +66,9 @@ class Engine:
         return self._launch([own], [whole], run)
 
     def abort(self):
+        """Like NCCL's, it returns only once no kernel is stuck, on any communicator."""
         self.is_aborted = True
+        polled(lambda: all(kernel.has_ended() for kernel in held.copy()))(60)
 
     def shutdown(self):
         self._gloo = None
@@ -80,7 +88,7 @@ class Engine:
         ended = self._stream.record_event()
         return types.SimpleNamespace(
             wait=lambda: fake.current_stream().wait_event(ended),
-            get_future_result=lambda: types.SimpleNamespace(done=kernel.has_ended),
+            get_future_result=kernel.outcome,
         )
 
 

@@ -20,12 +20,20 @@ _NOT_ON_FAKE = {
     "test_results_own_their_memory",
 }
 
+# Only the fake accelerator can be made to do this, or can see it.
+_ONLY_ON_FAKE = {
+    "test_an_error_that_nccl_reports_breaks_the_group",
+    "test_a_future_leaves_the_programs_stream_free",
+    "test_a_call_without_device_tensors_stays_out_of_a_graphs_capture",
+    "test_a_program_that_never_uses_the_device_keeps_its_backward_on_the_cpu",
+}
+
 
 def runs_on(device, item, where):
     """`device` is None for the run on the CPU."""
     folder, subject = item.path.parent.name, item.path.stem.removeprefix("test_")
     if folder == "devices":
-        return device == "cuda" or (device == "fake" and subject != "cuda")
+        return item.originalname not in _ONLY_ON_FAKE if device == "cuda" else device == "fake" and subject != "cuda"
     if device is None:
         return True
     left_out = _ONLY_ON_CPU | _NOT_ON_FAKE if device == "fake" else _ONLY_ON_CPU

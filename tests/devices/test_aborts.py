@@ -38,6 +38,37 @@ def test_a_kernel_that_waits_for_an_absent_peer_is_aborted(monkeypatch):
     assert rg.all_reduce_(torch.ones(1)).item() == 4
 
 
+def test_kernels_that_are_stuck_on_two_groups_are_both_aborted_even_without_stderr(monkeypatch):
+    groups = [[0, 1], [0, 2]]
+    values = [rg.all_reduce_(torch.ones(5), group=each) for each in groups]
+    module().synchronize()
+    if rg.rank() == 0:
+        monkeypatch.setattr(fake_nccl, "hold", True)
+        transports = [communicator_of(each).connection.transport._nccl for each in groups]
+        with contextlib.redirect_stderr(io.StringIO()) as stderr:
+            stderr.close()
+            for value, group in zip(values, groups, strict=True):
+                rg.all_reduce_(value, group=group, timeout=0.5, async_op=True).wait()
+            assert polled(lambda: all(each._aborting and each._aborting.is_done for each in transports))(30)
+        module().synchronize()
+    sync()
+
+
+def test_an_error_that_nccl_reports_breaks_the_group(monkeypatch):
+    x = rg.all_reduce_(torch.ones(5), group=[0, 1])
+    if rg.rank() == 0:
+        monkeypatch.setattr(fake_nccl, "hold", True)
+        with contextlib.redirect_stderr(io.StringIO()) as stderr:
+            rg.all_reduce_(x, group=[0, 1])
+            for kernel in fake_nccl.held:
+                kernel.has_failed = True
+            assert polled(lambda: communicator_of([0, 1]).connection.transport._nccl.is_aborted)(30)
+        assert "NCCL has reported an error" in stderr.getvalue()
+        with pytest.raises(rg.GroupBrokenError):
+            rg.all_reduce_(x, group=[0, 1])
+    sync()
+
+
 def test_a_kernel_that_ends_late_survives_the_failure_of_a_later_call(monkeypatch):
     rg.all_reduce_(torch.ones(5), group=[0, 1])
     if rg.rank() == 0:

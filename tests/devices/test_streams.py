@@ -1,14 +1,17 @@
 """A call is ordered after its input and before its result's use, whether the data is staged or not."""
 
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import rankgroup as rg
 from rankgroup._doctor import gpu_checks
+from rankgroup._transport import devices
 
 from ..internals import communicator_of
-from ..oracle import BULK, OPS, assert_same, my_groups, reduced, sample
+from ..oracle import BULK, OPS, assert_same, my_groups, reduced, sample, tiny_limits
 from . import fake
 from .probes import IS_FAKE, keep_stream_busy, module
 
@@ -69,6 +72,40 @@ def test_a_process_groups_work_orders_the_stream_that_waits():
         work = dist.all_gather(gathered, x, group=group, async_op=True)
     work.wait()
     assert sum(gathered).tolist() == [2 * size] * 3
+
+
+@pytest.mark.ranks(4, launchers=["mpirun"])
+def test_a_future_leaves_the_programs_stream_free(monkeypatch):
+    group, x, waiting = rg.as_process_group(), torch.ones(3), []
+    work = dist.all_reduce(x, group=group, async_op=True)
+    rg.barrier(group=group)
+    monkeypatch.setattr(torch.futures.Future, "__init__", lambda own, devices: torch._C.Future.__init__(own, []))
+    monkeypatch.setattr(module().current_stream(), "wait_event", waiting.append)
+    assert work.get_future().wait()[0] is x
+    assert not waiting
+
+
+def test_a_result_that_is_joined_in_blocks_is_ordered_and_protected():
+    with tiny_limits(chunk=600):
+        result = rg.all_gather(torch.ones(40, 9), dim=1, async_op=True).wait()
+    assert_same(result, torch.ones(40, 9 * rg.world_size()))
+    assert not IS_FAKE or (fake.address(result), module().current_stream().stream_id) in fake.protected
+
+
+def test_a_call_without_device_tensors_stays_out_of_a_graphs_capture(monkeypatch):
+    monkeypatch.setattr(module(), "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(module().current_stream(), "record_event", None)
+    assert rg.all_reduce(1, async_op=True).wait() == rg.world_size()
+
+
+def test_a_program_that_never_uses_the_device_keeps_its_backward_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(devices, "_have_held_tensors", set())
+    monkeypatch.setattr(module(), "memory_reserved", lambda device: 0)
+    x, threads = torch.ones(1, device="cpu", requires_grad=True), []
+    y = rg.broadcast(None if rg.rank() else x, async_op=True).wait()
+    y.grad_fn.next_functions[0][0].register_prehook(lambda _: threads.append(threading.get_ident()))
+    y.backward()
+    assert threads == [threading.get_ident()]
 
 
 @pytest.mark.parametrize("count", [5, BULK])

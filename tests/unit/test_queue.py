@@ -60,7 +60,7 @@ def test_a_call_gets_a_worker_when_the_previous_caller_is_slow_to_record_its_own
 
 def test_a_shutdown_from_a_handler_does_not_wait_while_the_queue_is_locked():
     pending = rg.recv(0, timeout=0.2, async_op=True)
-    with mock.patch.object(CallQueue, "_accept", side_effect=lambda _: rg.shutdown()):
+    with mock.patch.object(CallQueue, "_accept", side_effect=lambda *_: rg.shutdown()):
         rg.barrier(async_op=True).wait()
     with pytest.raises(rg.PeerTimeoutError):
         pending.wait()
