@@ -17,6 +17,7 @@ from .._operations.operation import Operation
 from .._runtime import current
 from .._runtime.job import Job
 from .._runtime.settings import Settings
+from .._values import transforms
 from .._values.scalars import read_flag
 from .group import GroupLike, ranks_of
 
@@ -84,6 +85,9 @@ def dispatch(
     if operation.is_differentiable:
         return node.run(job, call, operation, async_op)
     queue = job.communicators.queue_for(call)
+    if transforms.are_active():
+        with transforms.suspended():
+            return queue.start(call, operation) if async_op else queue.run(call, operation)
     return queue.start(call, operation) if async_op else queue.run(call, operation)
 
 

@@ -19,6 +19,7 @@ from .._operations.operation import Operation
 from .._operations.point_to_point import Receive, Send
 from .._runtime import current
 from .._runtime.job import Job
+from .._values import transforms
 from .._values.scalars import read_flag
 
 
@@ -81,10 +82,12 @@ class _Prepared(NamedTuple):
     operation: Operation
 
     def run(self) -> Any:
-        return self.queue.run(self.call, self.operation)
+        with transforms.suspended():
+            return self.queue.run(self.call, self.operation)
 
     def start(self) -> Work[Any]:
-        return self.queue.start(self.call, self.operation)
+        with transforms.suspended():
+            return self.queue.start(self.call, self.operation)
 
 
 def _prepare(

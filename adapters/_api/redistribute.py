@@ -73,15 +73,15 @@ def redistribute(
     result = dispatch("redistribute", build, members, timeout, async_op, needs_declaration=False)
     if rank in members:
         return result
-    result = out if is_in_place else _emptied(value)
+    result = out if is_in_place else _emptied(value, source.is_layout)
     return finished(result) if read_flag(async_op, "async_op") else result
 
 
-def _emptied(value: Any) -> Any:
+def _emptied(value: Any, is_layout: bool) -> Any:
     """The result on a rank outside both layouts, which receives nothing."""
     if value is None:
         return torch.empty(0, device=CPU, requires_grad=torch.is_grad_enabled())
-    nest = take_apart(value)
+    nest = take_apart(value, is_layout=is_layout)
     return nest.rebuild(
         local_tensor(leaf, is_tracked=tensors.is_tracked(leaf)).reshape(-1)[:0].clone()
         if isinstance(leaf, torch.Tensor)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from .._environment.signals import reraise_if_from_handler
 from .._layouts.placements import Grid, Partial, Placements, Replicate, show
-from .._values import tensors
-from .._values.nest import Path
+from .._values import attributes, tensors
+from .._values.containers import as_registered
+from .._values.nest import Nest, Path
 from ..torch.dtensor import is_dtensor
 from . import dtensors, shard_metadata
 from .places import places_of, take_apart
@@ -43,8 +46,9 @@ class Side(NamedTuple):
 class Pieces:
     """A value's local `tensors`, by place, and the `metadata` that describes the value to the other ranks."""
 
-    def __init__(self, value: Any, side: Side, me: int, *, is_out: bool, may_track: bool) -> None:
-        self.nest = take_apart(value)
+    def __init__(self, value: Any, side: Side, src: Side, me: int, *, is_out: bool, may_track: bool) -> None:
+        self.nest = take_apart(value, is_layout=src.is_layout)
+        _check_containers(self.nest, is_out)
         self.places = places_of(value, self.nest)
         self.tensors: dict[str, torch.Tensor] = {}
         self._side, self._me, self._is_out, self._may_track = side, me, is_out, may_track
@@ -99,6 +103,32 @@ def refuse_partial(placements: Placements) -> Placements:
     if Partial() in placements:
         raise ValueError("Partial describes a source or a gradient; a destination takes Shard or Replicate")
     return placements
+
+
+def _check_containers(nest: Nest, is_out: bool) -> None:
+    if is_out and nest.is_leaf and not isinstance(nest.leaves[0], torch.Tensor):
+        raise TypeError(
+            f"out is a {type(nest.leaves[0]).__name__}, which cannot be written into; "
+            "pass a tensor or a container of them, such as a module's .state_dict()"
+        )
+    for branch in nest.branches():
+        container = branch.original
+        if dataclasses.is_dataclass(container) and as_registered(container):
+            is_stored = attributes.of(container).keys() >= {*branch.keys}
+        else:
+            may_make_items = is_out and isinstance(container, Mapping) and type(container) not in (dict, OrderedDict)
+            is_stored = not may_make_items or all(_is_stored(container, key) for key in branch.keys)
+        if not is_stored:
+            raise TypeError(
+                f"a {type(container).__name__} does not store its tensors as its own items, so the result cannot be "
+                "put into one; pass a dict of them"
+            )
+
+
+def _is_stored(mapping: Mapping[Any, Any], key: Any) -> bool:
+    """Not so in a lazy stack of TensorDicts, which makes a new tensor each time."""
+    first, second = mapping[key], mapping[key]
+    return first is second or not isinstance(first, torch.Tensor) or view_of(first) == view_of(second)
 
 
 def _check_writable(tensor: torch.Tensor, placements: Placements) -> None:

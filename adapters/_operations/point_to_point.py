@@ -100,7 +100,7 @@ class Receive(_PointToPoint):
 
     def result(self) -> Any:
         for tensor in self._decoder.tracked:
-            tensor.requires_grad_()
+            tensor.requires_grad = True  # torch.func refuses `requires_grad_()`
         return self._decoder.value(self._allow_pickle, {})
 
     def received(self) -> Iterable[torch.Tensor]:

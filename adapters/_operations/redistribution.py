@@ -73,15 +73,16 @@ class Redistribution(Operation):
         if isinstance(dst.placements, tuple):
             refuse_partial(dst.placements)
         if out is not None and me in dst.grid.ranks:
-            self._target = Pieces(out, dst, me, is_out=True, may_track=False)
+            self._target = Pieces(out, dst, src, me, is_out=True, may_track=False)
         self.is_source = me in src.grid.ranks
         may_track = dst.is_layout and not self._target
         if self.is_source:
-            self._source = Pieces(value, src, me, is_out=False, may_track=may_track)
+            self._source = Pieces(value, src, src, me, is_out=False, may_track=may_track)
             self.inputs = [*self._source.tensors.values()]
             self._encode_skeleton(self._source)
         elif may_track:  # even outside the source the value is an input: backward must reach the call that produced it
-            self.inputs = [each for each in places.take_apart(value).map(_input) if each is not None]
+            found = places.take_apart(value, is_layout=src.is_layout).map(_input)
+            self.inputs = [each for each in found if each is not None]
         if recorded := self._source or self._target:
             held = [*recorded.tensors.values()]
             self.leaves, self.leaf_count = [*map(tensors.spec, held[:LEAVES_RECORDED])], len(held)
@@ -136,8 +137,7 @@ class Redistribution(Operation):
         nest, src, dst = source.nest, self._src, self._dst
         all_know_it = src.is_layout and (nest.is_leaf or set(dst.grid.ranks) <= set(src.grid.ranks))
         if len(source.tensors) < len(nest.leaves) or (dst.is_layout and not all_know_it):
-            blank = None if src.is_layout else 0  # when values are merged, None means that a rank lacks the leaf
-            skeleton = nest.rebuild(blank if isinstance(leaf, torch.Tensor) else leaf for leaf in nest.leaves)
+            skeleton = places.skeleton_of(nest, is_layout=src.is_layout)
             self._skeleton = encode(skeleton, allow_pickle=self._allow_pickle)
 
     def _skeleton_messages(self, channel: Channel) -> list[Message]:
@@ -171,7 +171,7 @@ class Redistribution(Operation):
         try:
             values = [each.value(self._allow_pickle, self._skeleton.local_classes) for each in distinct.values()]
             self._merged = functools.reduce(places.merged, values, None)
-            self._structure = places.take_apart(self._merged)
+            self._structure = places.take_apart(self._merged, is_layout=self._src.is_layout)
         except Exception as error:  # raised later, once this rank has done its part for the others
             reraise_if_from_handler(error)
             self._unreadable = error

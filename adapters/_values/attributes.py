@@ -12,7 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-DISTINCT = (torch.Tensor, np.ndarray, np.number)
+
+class Placeholder:
+    """Stands for a tensor that travels apart from its container, also in the attributes that mirror it."""
+
+
+DISTINCT = (torch.Tensor, np.ndarray, np.number, Placeholder)
 """Leaves that are one object only if the program made them so. Python also shares equal numbers and strings."""
 
 _EQUAL_BY_VALUE = (int, float, complex)
@@ -31,25 +36,36 @@ def of(instance: Any) -> dict[str, Any]:
     return found
 
 
-def update(result: Any, original: Any, items: Mapping[Any, Any], replaced: Mapping[int, Any]) -> None:
-    """`result` is `original` with new `items`. Make the attributes that mirrored the old items hold the new ones.
+def update(
+    result: Any, original: Any, old: Mapping[Any, Any], new: Mapping[Any, Any], replaced: Mapping[int, Any]
+) -> None:
+    """`result` is `original`, or a copy, with `new` items. Make the attributes that mirrored the `old` ones follow.
 
     `replaced` has the new version of each container and `DISTINCT` leaf, by the id of the old one.
     """
-    own, is_mapping = of(result), isinstance(original, Mapping)
+    own = of(result)
     for name, held in (of(original) | own).items():
-        key = name if name in items else name.lstrip("_") if type(name) is str else name
-        if key in items and _is_same(held, original[key] if is_mapping else getattr(original, key)):
-            new = items[key]
-        elif name in items and held is items[name]:
+        key = name if name in new else name.lstrip("_") if type(name) is str else name
+        if key in new and _is_same(held, old[key]):
+            updated = new[key]
+        elif name in new and held is new[name]:
             continue
         elif isinstance(getattr(type(result), str(name), None), functools.cached_property):
             vars(result).pop(name, None)  # it was computed from the old items
             continue
+        elif type(held) is dict and held.keys() == old.keys() and all(_is_same(held[each], old[each]) for each in old):
+            updated = {each: new[each] for each in held}
         else:
-            new = _with_replaced(held, replaced, _DEEPEST_MIRROR)
-        if new is not held or name not in own:
-            _store(result, name, new)
+            updated = _with_replaced(held, replaced, _DEEPEST_MIRROR)
+        if updated is not held or name not in own:
+            _store(result, name, updated)
+
+
+def add_missing(result: Any, other: Any) -> None:
+    own = of(result)
+    for name, held in of(other).items():
+        if name not in own:
+            _store(result, name, held)
 
 
 def _is_same(attribute: Any, item: Any) -> bool:

@@ -77,13 +77,13 @@ def read(reader: Reader, node: Any, depth: int) -> list[Any]:
         case ["rows", "dict", list(keys), *columns]:
             return _read_dicts(reader, keys, columns, reader.inside(depth))
         case ["ragged", "list" | "tuple" | "dict" as tag, lengths, column]:
-            rest = iter(read(reader, column, reader.inside(depth)))
+            items, sizes = read(reader, column, reader.inside(depth)), read(reader, lengths, depth)
+            rest = iter(_of_length(items, sum(sizes) * (2 if tag == "dict" else 1)))
             source = zip(rest, rest, strict=True) if tag == "dict" else rest
-            parts = map(islice, repeat(source), read(reader, lengths, depth))
-            return list(map({"list": list, "tuple": tuple, "dict": dict}[tag], parts))
+            return list(map({"list": list, "tuple": tuple, "dict": dict}[tag], map(islice, repeat(source), sizes)))
         case ["mixed", choices, *columns]:
-            sources = [iter(read(reader, column, depth)) for column in columns]
-            return list(map(next, map(sources.__getitem__, read(reader, choices, depth))))
+            sources, chosen = [iter(read(reader, column, depth)) for column in columns], read(reader, choices, depth)
+            return _of_length(list(map(next, map(sources.__getitem__, chosen))), len(chosen))
         case ["repeats", indices, column]:
             return list(map(read(reader, column, depth).__getitem__, read(reader, indices, depth)))
     raise ValueError("it has an unknown kind of column")
@@ -160,10 +160,14 @@ def _read_dicts(reader: Reader, keys: list[Any], columns: Sequence[Any], depth: 
     for key, node in zip(template, columns, strict=True):
         column = read(reader, node, depth)
         rows = rows or [*map(dict.copy, repeat(template, len(column)))]
-        if len(column) != len(rows):
-            raise ValueError("its columns differ in length")
-        deque(map(operator.setitem, rows, repeat(key), column), maxlen=0)  # a loop that runs in C
+        deque(map(operator.setitem, rows, repeat(key), _of_length(column, len(rows))), maxlen=0)  # a loop in C
     return rows
+
+
+def _of_length(column: list[Any], length: int) -> list[Any]:
+    if len(column) != length:
+        raise ValueError("its columns differ in length")
+    return column
 
 
 def _numbers(array: Any) -> Any:

@@ -10,10 +10,13 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from .._cache import Cache
 from ..torch import private
 from . import attributes
+
+_NUMERIC = (torch.Tensor, np.ndarray, np.number, np.bool_, int, float, complex)
 
 
 class Branch(NamedTuple):
@@ -28,13 +31,13 @@ class Branch(NamedTuple):
     unflatten: Callable[[list[Any]], Any] | None = None  # set if the type has its own way to be put together
 
 
-def take_apart(value: Any, iterables: bool, open_objects: bool) -> Branch | None:
+def take_apart(value: Any, iterables: bool, open_objects: bool, open_registered: bool) -> Branch | None:
     """None if the value is a leaf. The flags are those of `Nest`."""
     if type(value) is dict:
         return _by_key(value)
     if type(value) is list:
         return _by_position(value)
-    if open_objects and (branch := _as_registered(value, iterables)):
+    if open_registered and (branch := as_registered(value, in_place=iterables)):
         return branch
     if isinstance(value, Mapping):
         return _by_key(value)
@@ -76,8 +79,16 @@ def put_together(branch: Branch, items: list[Any], replaced: Mapping[int, Any]) 
                 object.__setattr__(result, key, item)  # also on a frozen dataclass
             else:
                 result[key] = item
-    attributes.update(result, original, by_key, replaced)
+    attributes.update(result, original, items_of(original, branch.keys), by_key, replaced)
     return result
+
+
+def items_of(container: Any, keys: Iterable[Any]) -> dict[Any, Any]:
+    return {key: getattr(container, key) if is_field(container, key) else container[key] for key in keys}
+
+
+def is_field(container: Any, key: Any) -> bool:
+    return isinstance(key, str) and not isinstance(container, Mapping)
 
 
 def _by_key(value: Mapping[Any, Any]) -> Branch:
@@ -95,13 +106,13 @@ def _by_position(value: Sequence[Any]) -> Branch:
     return Branch(value, range(len(value)), list(value), opener, ("",) * len(value), closer)
 
 
-def _as_registered(value: Any, in_place: bool) -> Branch | None:
+def as_registered(value: Any, *, in_place: bool = False) -> Branch | None:
     """For a type that is registered with torch's pytree, unless it is better taken as what it derives from."""
     is_standard = isinstance(value, tuple) or type(value).__module__ == "collections"
     if is_standard or not (found := private.flatten_registered(value)):
         return None
     children, names, unflatten = found
-    if dataclasses.is_dataclass(value) and _holds_just(value, children):
+    if _is_ordinary(value, children, in_place):
         return None  # its constructor would lose or refuse what was added later, such as a model output's extra key
     if names is None or len(set(names)) != len(children):
         # Mappings are matched by key. But one that makes its items on demand cannot be written through them.
@@ -112,6 +123,10 @@ def _as_registered(value: Any, in_place: bool) -> Branch | None:
 
     keys, labels = _sorted_keys(tuple(names))
     by_name = dict(zip(names, children, strict=True))
+    if isinstance(value, Mapping) and any(
+        by_name.get(key) is not item for key, item in items_of(value, value.keys()).items()
+    ):
+        return None  # it hides some items in a context, as a TensorDict does with strings and numbers
 
     def from_sorted(items: list[Any]) -> Any:
         by_key = dict(zip(keys, items, strict=True))
@@ -123,12 +138,25 @@ def _as_registered(value: Any, in_place: bool) -> Branch | None:
     return Branch(value, keys, [by_name[key] for key in keys], f"{type(value).__name__}(", labels, ")", from_sorted)
 
 
-def _holds_just(record: Any, children: Sequence[Any]) -> bool:
-    """Whether a dataclass stores these children, and no others but None, as its own items or fields."""
-    stored = attributes.of(record)
-    own = record.values() if isinstance(record, dict) else [stored.get(f.name) for f in dataclasses.fields(record)]
-    mine, theirs = (sorted(id(item) for item in items if item is not None) for items in (own, children))
-    return mine == theirs and (isinstance(record, dict) or any(f.name in stored for f in dataclasses.fields(record)))
+def _is_ordinary(value: Any, children: Sequence[Any], in_place: bool) -> bool:
+    """Whether it is a dict or dataclass that stores these children itself, and beside them only what a call takes."""
+    if isinstance(value, dict | UserDict):
+        own = [*value.values()]
+    else:
+        stored, fields = attributes.of(value), dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        if not (own := [stored[field.name] for field in fields if field.name in stored]):
+            return False
+    listed = {id(child) for child in children if child is not None}
+    others = [item for item in own if id(item) not in listed]
+    return listed <= {*map(id, own)} and _holds_only(others, torch.Tensor if in_place else _NUMERIC)
+
+
+def _holds_only(value: Any, kinds: Any, depth: int = 4) -> bool:
+    if depth and isinstance(value, dict | list | tuple):
+        return all(
+            _holds_only(item, kinds, depth - 1) for item in (value.values() if isinstance(value, dict) else value)
+        )
+    return value is None or isinstance(value, kinds)
 
 
 _sorted_names: Cache[tuple[Sequence[Any], tuple[str, ...]]] = Cache()

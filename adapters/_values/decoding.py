@@ -112,8 +112,9 @@ class Decoder:
                 return self._leaf(index)
             case ["long", tag, column] if tag in _CONTAINERS:
                 return _container(tag, columns.read(self, column, self.inside(depth)))
-            case ["once", int(number), first]:
-                return self._built.setdefault(number, self.build(first, depth))
+            # A tuple is never shared: a chain of them could be nested without limit.
+            case ["once", int(number), first] if not isinstance(built := self.build(first, depth), tuple):
+                return self._built.setdefault(number, built)
             case ["again", int(number)]:
                 return self._built[number]
             case ["str" | "str_" as tag, int(index)]:

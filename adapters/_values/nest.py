@@ -24,16 +24,18 @@ _COMMON = frozenset([*_LEAVES, torch.nn.Parameter])  # a faster test than isinst
 class Nest:
     """A value flattened into `leaves`, like a pytree. With `iterables`, any ordered iterable counts as a list.
 
-    Mappings, lists, tuples and dataclasses are always containers. Deques, namespaces and the types that are registered
-    with torch's pytree are leaves if `open_objects` is false.
+    Mappings, lists, tuples and dataclasses are always containers. Deques and namespaces are leaves unless
+    `open_objects`, and the types that are registered with torch's pytree need `open_registered` too.
     """
 
     _may_have_attributes = False
 
-    def __init__(self, value: Any, *, iterables: bool = False, open_objects: bool = True) -> None:
+    def __init__(
+        self, value: Any, *, iterables: bool = False, open_objects: bool = True, open_registered: bool = True
+    ) -> None:
         self.leaves: list[Any] = []
         self.structure: list[Hashable] = []  # a cheap key for caches: equal only if the outlines are
-        self._iterables, self._open_objects = iterables, open_objects
+        self._flags = (iterables, open_objects, open_objects and open_registered)
         (self._root,) = self._take_apart([value], 0)
 
     @property
@@ -42,6 +44,10 @@ class Nest:
 
     def paths(self) -> list[Path]:
         return list(_paths(self._root, ()))
+
+    def branches(self) -> Iterator[Branch]:
+        """Its containers."""
+        return _branches(self._root)
 
     def outline(self, descriptions: Iterable[str]) -> str:
         """The structure as text, with these for its leaves. Equal structures give equal texts."""
@@ -77,7 +83,7 @@ class Nest:
             raise TypeError(f"the value holds itself, or is nested more than {MAX_DEPTH} deep; flatten it")
         for index, value in enumerate(values):
             is_leaf = type(value) in _COMMON or isinstance(value, _LEAVES)
-            branch = values[index] = None if is_leaf else take_apart(value, self._iterables, self._open_objects)
+            branch = values[index] = None if is_leaf else take_apart(value, *self._flags)
             if branch is None:
                 self.leaves.append(value)
             else:
@@ -87,10 +93,10 @@ class Nest:
         return values
 
 
-def leaves_of(value: Any, *, open_objects: bool = True) -> list[Any]:
+def leaves_of(value: Any) -> list[Any]:
     """Its leaves, or none if it is nested too deeply to search."""
     try:
-        return Nest(value, open_objects=open_objects).leaves
+        return Nest(value).leaves
     except TypeError as error:
         reraise_if_from_handler(error)
         return []
@@ -102,6 +108,13 @@ def _outline(branch: Branch | None, descriptions: Iterator[str]) -> str:
     labelled = zip(branch.labels, branch.children, strict=True)
     items = [label + (_outline(child, descriptions) if child else next(descriptions)) for label, child in labelled]
     return branch.opener + ", ".join(items) + branch.closer
+
+
+def _branches(branch: Branch | None) -> Iterator[Branch]:
+    if branch:
+        yield branch
+        for child in filter(None, branch.children):
+            yield from _branches(child)
 
 
 def _paths(branch: Branch | None, here: Path) -> Iterator[Path]:

@@ -11,12 +11,16 @@ import io
 import pickle
 import sys
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from .nest import leaves_of
+from .._environment.signals import reraise_if_from_handler
+from . import attributes
+from .containers import Branch, items_of
+from .nest import Nest, leaves_of
 
 _SPECIAL = (torch.Tensor, np.ndarray, type)
 
@@ -81,13 +85,29 @@ def _bare_parameters(value: Any, open_objects: bool) -> set[int]:
 
     One that a module or an optimizer holds too must stay a Parameter.
     """
-    leaves = leaves_of(value, open_objects=open_objects)
-    bare = {id(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}
+    try:
+        nest = Nest(value, open_objects=open_objects)
+    except TypeError as error:  # it is nested too deeply to search
+        reraise_if_from_handler(error)
+        return set()
+    bare = {id(leaf) for leaf in nest.leaves if isinstance(leaf, torch.nn.Parameter)}
     if not bare:
         return bare
+    held = [*nest.leaves, *chain.from_iterable(map(_beside_items, nest.branches()))]
     search = _Pickler(io.BytesIO(), lambda leaf: None if getattr(leaf, "dtype", None) == np.object_ else 0, set)
-    search.dump([leaf for leaf in leaves if not isinstance(leaf, torch.Tensor | bytes | str)])
+    search.dump([each for each in held if not isinstance(each, torch.Tensor | bytes | str)])
     return bare - search.parameters
+
+
+def _beside_items(branch: Branch) -> list[Any]:
+    """What a container holds in other attributes, such as an optimizer that a dataclass has made for its field."""
+    container = branch.original
+    if isinstance(container, torch.nn.Module):
+        return [container]
+    if not (stored := attributes.of(container)):
+        return []
+    items = {*map(id, items_of(container, branch.keys).values())} if not branch.unflatten else ()
+    return [leaf for held in stored.values() if id(held) not in items for leaf in leaves_of(held)]
 
 
 def _local_class_name(candidate: type) -> str | None:

@@ -358,6 +358,17 @@ def test_under_a_transform_backward_reaches_what_the_function_has_captured():
     assert weight.grad.tolist() == [2 * rg.world_size()] * 2
 
 
+@pytest.mark.parametrize("count", [2, BULK])
+def test_under_a_transform_calls_outside_autograd_give_constants(count):
+    me, size = rg.rank(), rg.world_size()
+
+    def loss(x):
+        received = rg.send_recv(x, (me + 1) % size, (me - 1) % size)
+        return (x * (received + rg.all_reduce_(x.detach().bfloat16()) + rg.broadcast_(x.detach() * 1))).sum()
+
+    assert torch.func.grad(loss)(torch.ones(count)).unique().tolist() == [size + 2]
+
+
 @pytest.mark.parametrize("call", [rg.all_reduce, rg.all_reduce_, rg.all_gather], ids=lambda call: call.__name__)
 def test_vmap_and_forward_mode_are_refused_by_name(call):
     x = torch.ones(2, 3)

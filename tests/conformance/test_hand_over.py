@@ -2,7 +2,8 @@
 
 import dataclasses
 import random
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -108,6 +109,51 @@ def test_other_leaves_are_replaced_in_every_container():
         assert_same(out, state(3))
         assert (out.weight is kept[0], out.settings is kept[1]) == (True, True)
     assert rg.redistribute((rg.rank(), 1), [2], None, out=(None, 0)) == (2, 1)
+
+
+class Mirroring(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        vars(self).update(items)
+
+
+@dataclasses.dataclass
+class Aliased:
+    logits: torch.Tensor
+
+    def __post_init__(self):
+        self.scores = self.logits
+
+
+def test_attributes_follow_the_items():
+    me = rg.rank()
+    out = Mirroring(w=blank(), step=0)
+    rg.redistribute(Mirroring(w=weights(me), step=7 + me), [0], WORLD, out=out)
+    assert_same([out.w, out.step, out["step"]], [weights(0), 7, 7])
+    merged = rg.redistribute(Mirroring(**{f"w{me}": weights(me)}), [0, 1], Layout(WORLD, Replicate()))
+    assert_same(vars(merged), {"w0": weights(0), "w1": weights(1)})
+    for src in ([0], Layout([0], Replicate())):
+        result = rg.redistribute(None if me else Aliased(weights(0, (4, 2))), src, Layout(WORLD, Shard(0)))
+        assert result.scores is result.logits
+        assert_same(result.scores, weights(0, (4, 2))[me : me + 1])
+
+
+def test_namespaces_and_deques_are_opened_unless_the_source_is_a_layout():
+    me, kept = rg.rank(), (blank((4, 2)), blank((4, 2)), blank((4, 2)))
+    value = SimpleNamespace(**{f"w{me}": weights(me, (4, 2))}, past=deque([weights(9, (4, 2)), 5]))
+    out = SimpleNamespace(w0=kept[0], w1=kept[1], past=deque([kept[2], 0]))
+    assert rg.redistribute(value, [0, 1], WORLD, out=out) is out
+    assert_same([*kept, out.past[1]], [*(weights(seed, (4, 2)) for seed in (0, 1, 9)), 5])
+    rows = Layout(WORLD, Shard(0))
+    assert_same(rg.redistribute(value, [0, 1], rows).w1, weights(1, (4, 2))[me : me + 1])
+    assert_same(rg.redistribute(value, Layout([0], Replicate()), rows).w0, weights(0, (4, 2)))
+
+
+def test_a_module_is_refused_as_out():
+    model = torch.nn.Linear(1, 1)
+    with pytest.raises(TypeError, match=r"out is a Linear, which cannot be written into.*state_dict"):
+        rg.redistribute(model, [0], WORLD, out=model)
+    assert_usable()
 
 
 def test_out_is_written_outside_autograd_and_may_be_an_inference_tensor():

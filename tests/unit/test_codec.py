@@ -1,3 +1,4 @@
+import dataclasses
 from collections import OrderedDict
 from types import SimpleNamespace
 from unittest import mock
@@ -217,6 +218,31 @@ def test_a_parameter_stays_one_only_where_an_object_holds_it():
     assert result["weight"] is result["model"].weight
     assert result["record"].first is result["model"].bias
     assert [type(result["weight"]), type(result["record"].second)] == [torch.nn.Parameter, torch.Tensor]
+
+
+@dataclasses.dataclass
+class Training:
+    parameters: list
+
+    def __post_init__(self):
+        self.optimizer = torch.optim.SGD(self.parameters, lr=1.0)
+
+
+@dataclasses.dataclass(eq=False)
+class Layer(torch.nn.Module):
+    width: int
+
+    def __post_init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(self.width))
+
+
+def test_a_parameter_stays_one_where_a_containers_attribute_holds_it_or_the_container_is_a_module():
+    layer = Layer(1)
+    training, layer, weight = carried([Training([torch.nn.Parameter(torch.ones(1))]), layer, layer.weight])
+    training.parameters[0].backward()
+    training.optimizer.step()
+    assert (training.parameters[0].item(), type(weight), weight is layer.weight) == (0, torch.nn.Parameter, True)
 
 
 def test_long_bytes_are_neither_copied_to_be_sent_nor_once_received():

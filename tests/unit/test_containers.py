@@ -55,6 +55,14 @@ class Cached(dict):
         assert self.loss == loss
 
 
+class InAnotherDict(dict):
+    loss = property(lambda self: self._data["loss"])
+
+    def __init__(self, loss):
+        super().__init__(loss=loss)
+        self._data = {"loss": loss}
+
+
 class Box:
     def __init__(self, label, **items):
         self.label, self.items = label, items
@@ -76,13 +84,29 @@ class Exported:
 torch.export.register_dataclass(Exported, serialized_type_name="tests.Exported")
 
 
+@dataclasses.dataclass
+class Counted:
+    weight: object
+    extra: object
+
+
+class Tagged(dict):
+    pass
+
+
+_pytree.register_pytree_node(Counted, lambda c: ([c.weight], c.extra), lambda items, extra: Counted(*items, extra))
+_pytree.register_pytree_node(
+    Tagged, lambda d: ([*d.values()], [*d]), lambda items, keys: Tagged(zip(keys, items, strict=True))
+)
+
+
 def tripled(value, **options):
     nest = Nest(value, **options)
     return nest.rebuild(leaf if leaf is None else 3 * leaf for leaf in nest.leaves)
 
 
 @pytest.mark.parametrize("loss", [1, 1.5, torch.ones(())], ids=["int", "float", "tensor"])
-@pytest.mark.parametrize("kind", [InInit, InPostInit, InSlots, BehindProperty, Cached])
+@pytest.mark.parametrize("kind", [InInit, InPostInit, InSlots, BehindProperty, Cached, InAnotherDict])
 def test_an_attribute_that_mirrors_an_item_holds_the_result(kind, loss):
     for original in (kind(loss), pickle.loads(pickle.dumps(kind(loss)))):
         result = tripled(original)
@@ -142,6 +166,13 @@ def test_a_registered_dataclass_keeps_its_empty_fields_and_other_attributes():
     original.label = "kept"
     assert Nest(original).leaves == [1, None]
     assert vars(tripled(original)) == {"first": 3, "second": None, "label": "kept"}
+
+
+def test_registering_a_dataclass_or_a_dict_hides_no_number_and_loses_no_attribute():
+    tagged = Tagged(a=1)
+    tagged.tag = "kept"
+    assert tripled([Counted(1, 2), Counted(1, "label")]) == [Counted(3, 6), Counted(3, "label")]
+    assert (tripled(tagged), tripled(tagged).tag) == ({"a": 3}, "kept")
 
 
 def test_objects_can_be_left_whole():

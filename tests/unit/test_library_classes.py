@@ -68,6 +68,10 @@ def tensor_dict():
         assert (type(result), result.batch_size) == (TensorDict, expected.shape[:1])
         assert_same((result["a"], result["inner", "b"]), (expected, -expected))
     assert_same(value["a"], mine())
+    value["prompt"] = f"of rank {rg.rank()}"
+    for call in (rg.all_reduce, rg.broadcast_, lambda value: rg.all_gather(value, dim=0)):
+        with pytest.raises(TypeError, match=r"at value\['prompt'\]"):
+            call(value)
 
 
 def lazy_stack_and_tensorclass():
@@ -83,6 +87,10 @@ def lazy_stack_and_tensorclass():
     stack = lazy_stack([TensorDict(a=row, batch_size=[]) for row in mine()])
     assert_same(rg.all_gather(stack, dim=0)["a"], joined(0))
     assert_same(rg.all_reduce_(stack)["a"], total())
+    with pytest.raises(TypeError, match="a LazyStackedTensorDict does not store its tensors as its own items"):
+        rg.redistribute({"a": mine()}, [0], None, out=stack)
+    with pytest.raises(TypeError, match="a Sample does not store"):
+        rg.redistribute(result, rg.Layout(None, rg.Partial()), rg.Layout(None, rg.Replicate()))
 
 
 CASES = [model_output, batch_encoding, tensor_dict, lazy_stack_and_tensorclass]

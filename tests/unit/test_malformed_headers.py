@@ -98,8 +98,11 @@ def test_a_damaged_good_header(start, removed, inserted):
         (b'[["buffer",-1],[["cpu","uint8",[1]]],[]]', "no tensor or array -1"),
         (b'[["buffer",0],[["cpu","uint8",[1]]],[0]]', "a gradient where there can be none"),
         (b'[["dict",["list"],1],[],[]]', "unhashable"),
+        (b'[["list",["once",0,["tuple"]],["once",1,["tuple",["again",0]]]],[],[]]', "unknown kind of node"),
+        (b'[["long","list",["mixed",["items",0,0],["items",1]]],[],[]]', "differ in length"),
+        (b'[["long","list",["ragged","list",["items",5],["items",1]]],[],[]]', "differ in length"),
     ],
-    ids=["deep", "very deep", "huge", "negative", "pointers", "index", "gradient", "key"],
+    ids=["deep", "very deep", "huge", "negative", "pointers", "index", "gradient", "key", "chain", "mixed", "ragged"],
 )
 def test_what_is_refused(head, reason):
     with pytest.raises(rg.Error, match=reason):
