@@ -13,7 +13,8 @@ import rankgroup as rg
 
 KIB, MIB = 1 << 10, 1 << 20
 
-_TURNS = 15
+_TURNS, _FEWEST_TURNS = 15, 5
+_SECONDS_A_RACE = 10
 _SECONDS_A_TURN = 0.02
 
 Action = Callable[[], object]
@@ -35,11 +36,13 @@ def race(work: str, ours: Action, rivals: Mapping[str, Action]) -> list[Row]:
 
 def medians(actions: list[Action]) -> list[float]:
     """They take turns. A turn is about 20 ms of calls, and counts as long as it took the slowest rank."""
-    repeats = []
+    estimates = []
     for action in actions:
         action()
-        repeats.append(max(round(_SECONDS_A_TURN / rg.all_reduce(_time(action, 2), "max")), 1))
-    turns = [[_time(action, count) for action, count in zip(actions, repeats, strict=True)] for _ in range(_TURNS)]
+        estimates.append(rg.all_reduce(_time(action, 2), "max"))
+    repeats = [max(round(_SECONDS_A_TURN / seconds), 1) for seconds in estimates]
+    rounds = min(max(int(_SECONDS_A_RACE / sum(estimates)), _FEWEST_TURNS), _TURNS)
+    turns = [[_time(action, count) for action, count in zip(actions, repeats, strict=True)] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*rg.all_reduce(turns, "max"), strict=True)]
 
 
