@@ -9,14 +9,27 @@ ON_OLDEST := tests/unit/test_store.py tests/backends/test_torch.py \
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test test-oldest test-fake soak bench lint open-mpi horovod clean
+.PHONY: demo test test-unit test-oldest test-fake soak bench lint open-mpi horovod clean
 
 demo: $(VENV)/.demo
 	OMP_NUM_THREADS=1 torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
 		--nproc-per-node 4 examples/group_all_reduce.py
 
-test: lint horovod $(if $(ARGS),,test-oldest test-fake)
+ifdef ARGS
+test: lint horovod
 	pytest -q $(ARGS)
+else
+# Work that needs one core runs two at a time. Among it, only test-oldest starts ranks.
+test:
+	$(MAKE) --jobs 2 --output-sync open-mpi $(VENV)/.test $(OLDEST)/.torch
+	$(MAKE) horovod
+	$(MAKE) --jobs 2 --output-sync test-oldest test-unit lint
+	pytest -q --device fake
+	pytest -q --ignore tests/unit
+endif
+
+test-unit: $(VENV)/.test
+	pytest -q --launchers python tests/unit
 
 test-oldest: $(OLDEST)/.test
 	$(OLDEST)/bin/python -m pytest -q --launchers python,torchrun $(ON_OLDEST)
@@ -48,15 +61,20 @@ $(VENV)/.demo: pyproject.toml Makefile
 	touch $@
 
 $(VENV)/.test: $(VENV)/.demo
-	$(VENV)/bin/python -m pip install --quiet $(TORCH) --editable '.[test]'
+	$(VENV)/bin/python -m pip install --quiet --no-compile $(TORCH) --editable '.[test]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.test
 	$(VENV)/bin/python -m pip install --quiet $(TORCH) --editable '.[bench]'
 	touch $@
 
-$(OLDEST)/.test: pyproject.toml scripts/install-oldest.sh
+$(OLDEST)/.torch: scripts/install-oldest.sh
 	PYTHON=$(PYTHON) sh scripts/install-oldest.sh $(OLDEST)
+	touch $@
+
+$(OLDEST)/.test: $(OLDEST)/.torch pyproject.toml
+	$(OLDEST)/bin/python -m pip install --quiet --editable '.[test]'
+	$(OLDEST)/bin/python -c 'import torch; assert torch.__version__.startswith("2.6."), "pip has replaced torch"'
 	touch $@
 
 clean:

@@ -56,7 +56,7 @@ def leaves() -> Iterator[Row]:
 
 def small_items() -> Iterator[Row]:
     rival, theirs = "the backend's object gather", bare.calls().all_gather_object
-    factors = (1, 10) if rg.world_size() == 2 else (1,)  # more ranks would take minutes
+    factors = (1, 10) if (rg.backend(), rg.world_size()) == ("torch", 2) else (1,)  # the larger size takes minutes
     for (name, count, make), factor in itertools.product(_ITEMS, factors):
         work, value = f"`all_gather`, {count * factor:,} {name}", [*map(make, range(count * factor))]
         actions = [functools.partial(gather, value) for gather in (rg.all_gather, theirs)]

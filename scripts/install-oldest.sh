@@ -1,5 +1,5 @@
 #!/bin/sh
-# Creates an environment in folder $1 with the oldest supported torch, and installs the package beside it.
+# Creates an environment in folder $1 with the oldest supported torch.
 set -eu
 
 if command -v micromamba >/dev/null; then  # conda-forge has a CPU build, and the oldest Python too
@@ -9,5 +9,3 @@ else  # PyPI's build includes CUDA, and takes 5 GB
     test -x "$1/bin/python" || "${PYTHON:-python3}" -m venv "$1"
     "$1/bin/python" -m pip install --quiet torch==2.6.0
 fi
-"$1/bin/python" -m pip install --quiet --editable '.[test]'
-"$1/bin/python" -c 'import torch; assert torch.__version__.startswith("2.6."), "pip has replaced torch"'

@@ -1,4 +1,4 @@
-"""Which part of the matrix `make test` runs, to stay under ten minutes. `make soak` runs the rest."""
+"""The suite's options and fixtures, and which tests each option selects."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ import torch
 from rankgroup._operations.channel import STAGING_WARNING
 from rankgroup._testing import plugin
 
+from . import routine
 from .devices import selection
 from .hosts.network import two_hosts
 from .matrix import LAUNCHERS, ROOT
@@ -19,14 +20,6 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles the pa
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(ROOT / "tests" / "startup"), os.environ.get("PYTHONPATH")])
 )
-
-# One launcher for each backend runs everything. The others run these conformance modules, on 4 ranks.
-_BASICS = {"test_groups", "test_lifecycle", "test_messages", "test_moves", "test_reductions"}
-ROUTINE = {
-    "mpirun-torch": _BASICS,
-    "mpirun-horovod": _BASICS,
-    "horovodrun-gloo": _BASICS | {"test_async", "test_deadlines", "test_in_place", "test_mismatches", "test_values"},
-}
 
 
 def pytest_addoption(parser):
@@ -57,17 +50,6 @@ def launcher(request):
     return LAUNCHERS[request.param]
 
 
-def is_routine(item, where):
-    if (
-        where.launcher.name not in ROUTINE
-        or item.path.parent.name != "conformance"
-        or item.config.getoption("two_hosts")
-    ):
-        return True
-    fits = where.size == 4 and (where.launcher.is_natural or not where.is_static)
-    return fits and item.path.stem in ROUTINE[where.launcher.name]
-
-
 def fits_hosts(item, where):
     needs_two = item.path.parent.name == "hosts"
     return needs_two or (where and where.size == 4) if item.config.getoption("two_hosts") else not needs_two
@@ -83,7 +65,7 @@ def pytest_collection_modifyitems(config, items):
             continue
         if where:
             item.add_marker(pytest.mark.filterwarnings("error"), append=False)
-            if not (selection.is_routine if device else is_routine)(item, where):
+            if not (routine.on_device if device else routine.on_cpu)(item, where):
                 item.add_marker(pytest.mark.soak)
         if device:
             item.add_marker(pytest.mark.filterwarnings(f"ignore:{STAGING_WARNING}"))

@@ -1,7 +1,6 @@
 """Which tests `pytest --device` runs: those in this folder, and the conformance tests that are about tensors."""
 
 _CONFORMANCE = {"gradients", "hand_over", "in_place", "messages", "moves", "redistribute", "reductions", "values"}
-_ROUTINE_WHEN_STAGED = {"in_place", "moves", "staging", "streams"}
 
 _ONLY_ON_CPU = {
     # They expect CPU results, as a join of Python numbers gives, or a message that describes CPU tensors.
@@ -39,9 +38,3 @@ def runs_on(device, item, where):
     left_out = _ONLY_ON_CPU | _NOT_ON_FAKE if device == "fake" else _ONLY_ON_CPU
     is_about_tensors = folder == "conformance" and subject in _CONFORMANCE and item.originalname not in left_out
     return is_about_tensors and where is not None and not item.get_closest_marker("soak")
-
-
-def is_routine(item, where):
-    """Everything runs under torchrun, and a part under mpirun, where tensors are staged."""
-    is_in_part = where.launcher.name == "mpirun" and item.path.stem.removeprefix("test_") in _ROUTINE_WHEN_STAGED
-    return where.size == 4 and not where.is_static and (where.launcher.name == "torchrun" or is_in_part)

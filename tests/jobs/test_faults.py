@@ -1,5 +1,6 @@
 """A job with a failed rank ends within 15 s, says why, and leaves nothing behind."""
 
+import itertools
 import os
 import re
 import signal
@@ -23,20 +24,22 @@ CAUSES = {
     "interrupt": "",  # the user knows
 }
 
+# Each fault, launcher and phase at least once; `make soak` runs the rest. On its MPI controller horovodrun is mpirun.
+ROUTINE = {
+    ("torchrun", "raise", "call"),
+    ("torchrun", "kill", "creation"),
+    ("mpirun", "raise", "creation"),
+    ("mpirun", "exit", "call"),
+    ("mpirun", "interrupt", "call"),
+    ("horovodrun-gloo", "raise", "call"),
+}
+CASES = [
+    pytest.param(*case, marks=[pytest.mark.soak] * (case not in ROUTINE))
+    for case in itertools.product(NATURAL, CAUSES, SIZES)
+]
 
-def cases():
-    """Every fault under every launcher, in alternate phases; `make soak` runs the rest.
 
-    On its MPI controller horovodrun is mpirun.
-    """
-    for row, launcher in enumerate(NATURAL):
-        for column, fault in enumerate(CAUSES):
-            for depth, phase in enumerate(SIZES):
-                marks = [pytest.mark.soak] * ((row + column + depth) % 2 or launcher == "horovodrun-mpi")
-                yield pytest.param(launcher, fault, phase, marks=marks, id=f"{launcher}-{fault}-{phase}")
-
-
-@pytest.mark.parametrize(("launcher", "fault", "phase"), list(cases()), indirect=["launcher"])
+@pytest.mark.parametrize(("launcher", "fault", "phase"), CASES, indirect=["launcher"])
 def test_the_job_ends(launcher, fault, phase, tmp_path):
     command = launcher.command(SIZES[phase], PROGRAM, fault, phase)
     with LaunchedProcess(command, launcher.environment(RANKGROUP_TRACE_DIR=str(tmp_path)), ROOT) as launch:
