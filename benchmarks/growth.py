@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import itertools
 import statistics
 import time
@@ -55,6 +56,7 @@ def leaves() -> Iterator[Row]:
 
 
 def small_items() -> Iterator[Row]:
+    gc.freeze()  # or scans of torch's own objects, as long as a whole call, keep falling on one rival's turn
     rival, theirs = "the backend's object gather", bare.calls().all_gather_object
     factors = (1, 10) if (rg.backend(), rg.world_size()) == ("torch", 2) else (1,)  # the larger size takes minutes
     for (name, count, make), factor in itertools.product(_ITEMS, factors):
