@@ -28,7 +28,7 @@ def rows() -> Iterator[Row]:
         whole = _square(256 * MIB)
         result = whole.nbytes // 3 if rg.rank() else 0
         extra = rg.all_reduce(peak_memory(_between_groups(whole)[0]) - result, "max")
-        yield Row("memory: that move at 256 MiB, beyond the result", "a chunk (16 MiB)", extra, 16 * MIB)
+        yield Row("memory: that move at 256 MiB, beyond the result", "16 MiB", extra, 16 * MIB)
 
 
 def _square(size: int) -> torch.Tensor:
