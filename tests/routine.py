@@ -1,6 +1,6 @@
-"""Which part of the matrix `make test` runs, to stay under 15 minutes. `make soak` runs the rest.
+"""Which part of the matrix `make test` runs. `make soak` runs the rest.
 
-Each test runs under at least one launcher. Only its repetitions are left to the soak.
+These rules leave only repetitions to the soak: a test still runs under at least one launcher.
 """
 
 # One launcher for each backend runs every conformance module. The others run these, on 4 ranks.
