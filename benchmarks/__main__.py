@@ -30,11 +30,7 @@ def measure(launcher: Launcher, size: int, suites: list[str]) -> Results:
         )
         if outcome.status:
             raise SystemExit(outcome.output)
-        results = {name: [Row(*row) for row in rows] for name, rows in json.loads(file.read_text()).items()}
-    if rows := results.get("all_reduce"):
-        means = (statistics.geometric_mean(column) for column in list(zip(*rows, strict=True))[2:])
-        rows.append(Row("`all_reduce_`, geometric mean", rows[0].beside, *means))
-    return results
+        return {name: [Row(*row) for row in rows] for name, rows in json.loads(file.read_text()).items()}
 
 
 def cell(rows: list[Row]) -> str:

@@ -18,6 +18,7 @@ class Calls(NamedTuple):
     reduce_scatter: Call
     all_to_all: Call
     all_gather_object: Callable[[Any], Any]
+    send_recv: Call | None = None  # around the ring of all ranks
 
 
 def calls(ranks: list[int] | None = None) -> Calls:
@@ -34,7 +35,18 @@ def _into(scale: float, fill: Callable[[torch.Tensor, torch.Tensor], Any]) -> Ca
     return call
 
 
+def neighbours() -> tuple[int, int]:
+    return (rg.rank() + 1) % rg.world_size(), (rg.rank() - 1) % rg.world_size()
+
+
 def _on_torch(group: dist.ProcessGroup, size: int) -> Calls:
+    after, before = neighbours()
+
+    def send_recv(x: torch.Tensor, out: torch.Tensor) -> None:
+        sending = dist.isend(x, after)
+        dist.recv(out, before)
+        sending.wait()
+
     return Calls(
         lambda x: dist.all_reduce(x, group=group),
         lambda x: dist.broadcast(x, 0, group=group),
@@ -42,6 +54,7 @@ def _on_torch(group: dist.ProcessGroup, size: int) -> Calls:
         _into(1 / size, lambda x, out: dist.reduce_scatter_single(out, x, group=group)),
         _into(1, lambda x, out: dist.all_to_all_single(out, x, group=group)),
         lambda value: dist.all_gather_object([None] * size, value, group=group),
+        _into(1, send_recv),
     )
 
 
@@ -61,6 +74,7 @@ def _on_horovod(group: Any, size: int) -> Calls:
 def _on_mpi(comm: Any, size: int) -> Calls:
     from mpi4py import MPI
 
+    after, before = neighbours()
     return Calls(
         lambda x: comm.Allreduce(MPI.IN_PLACE, x),
         comm.Bcast,
@@ -68,4 +82,5 @@ def _on_mpi(comm: Any, size: int) -> Calls:
         _into(1 / size, comm.Reduce_scatter_block),
         _into(1, comm.Alltoall),
         comm.allgather,
+        _into(1, lambda x, out: comm.Sendrecv(x, after, recvbuf=out, source=before)),
     )

@@ -1,25 +1,65 @@
 """One large or small tensor, beside the backend's own call."""
 
-from collections.abc import Iterator
+import ctypes
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
 import rankgroup as rg
+from tests.internals import communicator_of
 
 from . import bare
-from .measuring import KIB, MIB, Row, race, show_size
+from .measuring import KIB, MIB, Action, Row, race, show_size
 
 SIZES = [4, 4 * KIB, 256 * KIB, 4 * MIB, 64 * MIB]
-OWN = "the backend's own"
+OWN, COPY, ROUND_TRIP = "the backend's own", "a plain memory copy", "a semaphore round trip"
 
 
 def all_reduce() -> Iterator[Row]:
     theirs = bare.calls().all_reduce_
+    return _sweep("all_reduce_", lambda x: partial(rg.all_reduce_, x), theirs)
+
+
+def sweeps() -> Iterator[Row]:
+    """The size is that of the largest tensor, but at least one element for each rank."""
+    theirs, size = bare.calls(), rg.world_size()
+    yield from _sweep("broadcast_", lambda x: partial(rg.broadcast_, x), theirs.broadcast_)
+    yield from _sweep("all_gather", lambda x: partial(rg.all_gather, x), theirs.all_gather, share=size)
+    yield from _sweep("reduce_scatter", lambda x: partial(rg.reduce_scatter, x), theirs.reduce_scatter, least=size)
+    yield from _sweep("all_to_all", lambda x: partial(rg.all_to_all, x.chunk(size)), theirs.all_to_all, least=size)
+    if theirs.send_recv:
+        yield from _sweep("send_recv", lambda x: partial(rg.send_recv, x, *bare.neighbours()), theirs.send_recv)
+
+
+def half_precision() -> Iterator[Row]:
     for size in SIZES:
-        x = torch.zeros(size // 4)
-        yield from race(
-            f"`all_reduce_`, {show_size(size)}", lambda x=x: rg.all_reduce_(x), {OWN: lambda x=x: theirs(x)}
-        )
+        half, full = torch.zeros(size // 4, dtype=torch.bfloat16), torch.zeros(size // 4)
+        rival = {"our float32 sum of as many elements": partial(rg.all_reduce_, full)}
+        yield from race(f"bfloat16, {show_size(size)} of float32", partial(rg.all_reduce_, half), rival)
+
+
+def limits() -> Iterator[Row]:
+    """What no all-reduce through shared memory can beat. All ranks copy at once, as they do in a call."""
+    for size in SIZES:
+        x, y = torch.zeros(size // 4), torch.zeros(size // 4)
+        rivals = {COPY: partial(ctypes.memmove, y.data_ptr(), x.data_ptr(), size)}
+        yield from race(f"`all_reduce_`, {show_size(size)}", partial(rg.all_reduce_, x), rivals)
+    if transport := communicator_of(range(rg.world_size())).connection.shared_memory:
+        rivals = {ROUND_TRIP: partial(transport._barrier, lambda ready: ready(60))}
+        yield from race("`all_reduce_`, 4 B", partial(rg.all_reduce_, torch.zeros(1)), rivals)
+
+
+def _sweep(
+    name: str, ours: Callable[[torch.Tensor], Action], theirs: bare.Call, share: int = 1, least: int = 1
+) -> Iterator[Row]:
+    rows = []
+    for size in SIZES:
+        x = torch.zeros(max(size // 4 // share, least))
+        rows += race(f"`{name}`, {show_size(size)}", ours(x), {OWN: partial(theirs, x)})
+    means = (statistics.geometric_mean(column) for column in list(zip(*rows, strict=True))[2:])
+    yield from [*rows, Row(f"`{name}`, geometric mean", OWN, *means)]
 
 
 def others() -> Iterator[Row]:

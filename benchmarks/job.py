@@ -10,6 +10,9 @@ from . import collectives, costs, growth, hand_over, messages, redistribution, t
 
 SUITES = {
     "all_reduce": collectives.all_reduce,
+    "limits": collectives.limits,
+    "sweeps": collectives.sweeps,
+    "half_precision": collectives.half_precision,
     "calls": costs.calls,
     "collectives": collectives.others,
     "workloads": workloads.rows,

@@ -207,7 +207,7 @@ def run(size, program):
 
         try:
             with count("init"):
-                _here.job = startup.join("torch", Launch("torchrun", _here.rank, size), Settings())
+                _here.job = startup.join("torch", Launch("torchrun", _here.rank, size), Settings(shared_memory=False))
             program(count)
         except BaseException:
             barrier.abort()

@@ -28,6 +28,7 @@ def init(
     rank: int | None = None,
     world_size: int | None = None,
     address: str | TorchStore | None = None,
+    shared_memory: bool = True,
 ) -> None:
     """Join the job. Every rank calls it; a second call with the same arguments, or none, does nothing.
 
@@ -44,6 +45,8 @@ def init(
             go together, and override the environment.
         world_size: The number of processes that call `init`.
         address: "host:port", where rank 0 listens while the job starts, or a torch `Store` that all ranks share.
+        shared_memory: False keeps every group and pair that this rank is in on the backend, even on one host.
+            So does `RANKGROUP_SHARED_MEMORY=0`.
 
     Raises:
         BackendUnavailableError: The backend is missing or does not fit the launcher.
@@ -51,7 +54,7 @@ def init(
         AlreadyInitializedError: It is running, with other arguments.
     """
     manual = ManualLaunch.read(rank, world_size, address)
-    settings = Settings.read(groups, timeout, checks, allow_pickle, job_ranks, manual)
+    settings = Settings.read(groups, timeout, checks, allow_pickle, job_ranks, manual, shared_memory)
     current.start(backend_choice.requested(backend, manual), settings, explicit=backend is not None)
 
 

@@ -37,6 +37,7 @@ class SharedState:
     control: ControlPlane
     recorder: Recorder
     local_rank: int
+    wants_shared_memory: bool
     lock: RLock = field(default_factory=RLock)  # held briefly, never while waiting
     retained: dict[CommunicatorId, Communicator] = field(default_factory=dict)  # connected or broken ones, kept alive
     # The unfinished calls that may launch on the GPU, in the order in which they were made. Only the first may launch,

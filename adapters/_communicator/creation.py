@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+import json
+from contextlib import closing
+from typing import Any, ClassVar, NamedTuple
 
 from .._concurrency.waiting import Ready, polled
 from .._control.rendezvous import Rendezvous
 from .._control.store import Store
 from .._environment import descriptors
+from .._shared_memory import negotiation
 from .._transport.backend import Connection, GroupSpec
 from .._transport.interface import PointToPointTransport
+from .._transport.link import BackendLink
 from .matching import Matcher, PeerMatcher, SelfMatcher
 from .watchdog import Watchdog
 from .work import Runnable
@@ -30,40 +34,23 @@ class ConnectOperation(Runnable):
         return self._connection.native.get() if self._for_native else None
 
 
+class _Introduction(NamedTuple):
+    """What a member brings to the rendezvous."""
+
+    shortage: str  # of file descriptors
+    offer: str  # of shared memory
+
+
 def connect(watchdog: Watchdog) -> Connection:
-    """Creating a backend's group cannot be cancelled, so the members first make sure that all of them are present."""
-    communicator, control = watchdog.communicator, watchdog.communicator.shared.control
-    creator, members = communicator.creator, communicator.members
-    shortage = descriptors.make_room(creator.backend.descriptors_needed(len(members)), "a new group")
-    rendezvous = Rendezvous(communicator.name, members, control.rank, metadata=shortage)
-
-    def spec() -> GroupSpec:
-        has_native = not (communicator.id.context or creator.backend is not control.backend)
-        return GroupSpec(members, communicator.name, rendezvous.key, has_native)
-
-    def advance(store: Store) -> bool:
-        is_complete = rendezvous.advance(store)
-        if is_complete and rendezvous.is_leader and not rendezvous.metadata:
-            creator.add_to_queues(store, "create", spec())
-        return is_complete
-
-    with watchdog.translating_errors():
-        try:
-            watchdog.wait(control.client.until(advance))
-        except BaseException:
-            if control.client.attempt(rendezvous.cancel) is False and not rendezvous.metadata:
-                communicator.generation = rendezvous.key
-                creator.create(spec(), 0)  # too late to cancel: the peers would wait for this rank in the backend
-            raise
-        communicator.generation = watchdog.call.generation = rendezvous.key
-        if shortages := rendezvous.metadata:
-            raise watchdog.fail_because([*shortages], "; ".join(f"rank {r} {text}" for r, text in shortages.items()))
-        # On MPI and Horovod this only fetches the outcome: `add_to_queues` has set off the creation on each rank.
-        created = creator.create(spec(), watchdog.call.timeout)
-        _wait_for_backend(watchdog, created.wait)
-        connection = created.result()
-    communicator.rendezvous_keys = rendezvous.own_keys()
-    communicator.shared.retained[communicator.id] = communicator
+    communicator, shared = watchdog.communicator, watchdog.communicator.shared
+    needed = communicator.creator.backend.descriptors_needed(len(communicator.members)) + negotiation.DESCRIPTORS
+    shortage = descriptors.make_room(needed, "a new group")
+    is_wanted = shared.wants_shared_memory and len(communicator.members) > 1
+    sharing = negotiation.Negotiation(shared.control.rank, is_wanted=is_wanted)
+    with closing(sharing), watchdog.translating_errors():
+        connection, offers = _create_on_backend(watchdog, _Introduction(shortage, sharing.offer))
+        sharing.conclude(connection, offers, watchdog.wait, is_pair=communicator.is_pair)
+    shared.retained[communicator.id] = communicator
     communicator.connection = connection
     return connection
 
@@ -109,14 +96,53 @@ def release(watchdog: Watchdog) -> None:
     communicator.connection = communicator.generation = None
 
 
+def _create_on_backend(watchdog: Watchdog, introduction: _Introduction) -> tuple[Connection, dict[int, str]]:
+    """This cannot be cancelled, so the members first make sure that all are present. Also returns their offers."""
+    communicator, control = watchdog.communicator, watchdog.communicator.shared.control
+    creator, members = communicator.creator, communicator.members
+    rendezvous = Rendezvous(communicator.name, members, control.rank, json.dumps(introduction) * any(introduction))
+
+    def introductions() -> dict[int, _Introduction]:
+        return {rank: _Introduction(*json.loads(text)) for rank, text in rendezvous.metadata.items()}
+
+    def shortages() -> dict[int, str]:
+        return {rank: each.shortage for rank, each in introductions().items() if each.shortage}
+
+    def spec() -> GroupSpec:
+        has_native = not (communicator.id.context or creator.backend is not control.backend)
+        return GroupSpec(members, communicator.name, rendezvous.key, has_native)
+
+    def advance(store: Store) -> bool:
+        is_complete = rendezvous.advance(store)
+        if is_complete and rendezvous.is_leader and not shortages():
+            creator.add_to_queues(store, "create", spec())
+        return is_complete
+
+    try:
+        watchdog.wait(control.client.until(advance))
+    except BaseException:
+        if control.client.attempt(rendezvous.cancel) is False and not shortages():
+            communicator.generation = rendezvous.key
+            creator.create(spec(), 0)  # too late to cancel: the peers would wait for this rank in the backend
+        raise
+    communicator.generation = watchdog.call.generation = rendezvous.key
+    if short := shortages():
+        raise watchdog.fail_because([*short], "; ".join(f"rank {rank} {text}" for rank, text in short.items()))
+    # On MPI and Horovod this only fetches the outcome: `add_to_queues` has set off the creation on each rank.
+    created = creator.create(spec(), watchdog.call.timeout)
+    _wait_for_backend(watchdog, created.wait)
+    communicator.rendezvous_keys = rendezvous.own_keys()
+    return created.result(), {rank: each.offer for rank, each in introductions().items()}
+
+
 def _new_matcher(watchdog: Watchdog) -> Matcher:
     communicator = watchdog.communicator
     if len(communicator.members) == 1:
         communicator.shared.retained[communicator.id] = communicator
         return SelfMatcher()
-    transport = connect(watchdog).transport
-    assert isinstance(transport, PointToPointTransport)
-    return PeerMatcher(transport, 1 - communicator.members.index(communicator.shared.control.rank))
+    connection, peer = connect(watchdog), 1 - communicator.members.index(communicator.shared.control.rank)
+    assert isinstance(connection.transport, PointToPointTransport)
+    return PeerMatcher(connection.link or BackendLink(connection.transport, peer))
 
 
 def _wait_for_backend(watchdog: Watchdog, ready: Ready) -> None:

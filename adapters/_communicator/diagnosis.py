@@ -9,6 +9,7 @@ from typing import NamedTuple
 from .._control.records import Departure, Failure
 from .._control.store_client import StoreLostError
 from .._errors.wording import name_ranks, summarize
+from .._transport.interface import PeerGoneError
 from . import wait_graph
 from .call import Call
 from .communicator import Communicator
@@ -77,6 +78,8 @@ class Diagnosis:
             return self._store_lost()
         if (first := status.first_to_fail()) is not None:
             return self.blame([first], _explain_departures(status.departures([first])))
+        if isinstance(cause, PeerGoneError):
+            return self.blame([cause.rank], f"contact with rank {cause.rank} is lost: its process has ended")
         backend, me = self._communicator.creator.backend, self._control.rank
         needed = range(backend.size) if backend.creates_on_all_ranks else self._members
         raised = f"{backend.name} raised {summarize(cause)}"

@@ -40,6 +40,8 @@ class Communicators:
         group_name: Callable[[Sequence[int]], str],
         recorder: Recorder,
         local_rank: int,
+        *,
+        shared_memory: bool,
     ) -> None:
         self._group_name = group_name
         # Weak, so that a communicator that is not in `SharedState.retained` lives only as long as a call uses it.
@@ -47,7 +49,7 @@ class Communicators:
         self._lock = RLock()
         recorder.unfinished_calls = self._unfinished_calls
         self._control = ControlPlane(backend, connector, status_class, self._report, recorder.dump_on_failure)
-        self._shared = SharedState(self._control, recorder, local_rank, self._lock)
+        self._shared = SharedState(self._control, recorder, local_rank, shared_memory, self._lock)
 
     def queue_for(self, call: Call) -> CallQueue:
         """The queue that runs this call. Also sets `call.sequence`, and opens the communicator if necessary."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +11,7 @@ import torch
 
 from .._concurrency.future import Future, completed, drop_tracebacks
 from .._concurrency.locks import RLock
+from .._environment import process
 from .._errors.classes import NotInitializedError
 from .._values.nest import leaves_of
 from .call import Call
@@ -64,7 +64,7 @@ class PendingCall:
         self._finish = finish
         self._finishing = RLock()
         self._finished: list[Any] = []
-        self._pid = os.getpid()
+        self._pid = process.pid
 
     def execute(self, run: Callable[[Call, Runnable], Any]) -> Any:
         operation, streams = self._operation, self.streams
@@ -90,7 +90,7 @@ class PendingCall:
 
     def note_waiter(self) -> None:
         """This thread is about to block on the call, which a timeout's diagnosis needs to know."""
-        if self._pid != os.getpid() and not self.future.is_done:
+        if self._pid != process.pid and not self.future.is_done:
             raise NotInitializedError("this process is a forked child, and the call goes on in its parent only")
         self.call.waiter = threading.get_ident()
 

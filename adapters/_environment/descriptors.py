@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import resource
 
@@ -15,14 +16,12 @@ def make_room(needed: int, purpose: str) -> str:
 
     Returns "" if they can be opened, and otherwise the reason, to follow "rank N".
     """
-    if needed == 0:
-        return ""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         total = needed + len(os.listdir("/proc/self/fd"))
-    except OSError as error:  # none is free for the listing
+    except OSError as error:
         reraise_if_from_handler(error)
-        total = needed + soft
+        total = needed + (soft if error.errno == errno.EMFILE else 0)  # otherwise /proc is closed
     if total + _LEFT_FOR_THE_PROGRAM > soft:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * total + _LEFT_FOR_THE_PROGRAM, hard), hard))
     if total <= hard:

@@ -8,10 +8,9 @@ from typing import Any
 from .._errors.classes import InvalidGroupError
 from .._errors.wording import show_group
 from .._runtime.ranks import read_rank
+from .._transport.link import TAGS
 from .._values.scalars import as_integer
 from ..torch.arguments import read_op as read_torch_op
-
-TAGS = range(1 << 15)
 
 _OPS = {op: op for op in ("sum", "mean", "min", "max", "prod")} | {
     "avg": "mean",

@@ -15,6 +15,7 @@ Number: TypeAlias = bool | int | float | complex
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _INTEGERS = {torch.uint8, torch.int8, *_SIGNED, *_SIGNED.values()}
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+_HALVES = {torch.float16, torch.bfloat16}
 _INEXACT = {torch.float32, torch.float64, torch.complex64, torch.complex128, *_WIDER}
 _ADDED_AS_THEY_ARE = {torch.float32, torch.float64, torch.int32, torch.int64}
 
@@ -47,8 +48,11 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return _WIDER.get(dtype, dtype)
 
 
-def reduce_locally(rows: Sequence[torch.Tensor], op: str, out: torch.Tensor) -> None:
-    """Reduce the rows in order, so that the result's bits depend only on them. `out` may be the first or second row."""
+def reduce_locally(rows: Sequence[torch.Tensor], op: str, out: torch.Tensor, count: int = 0) -> None:
+    """Reduce the rows in order, so that the result's bits depend only on them. `out` may be the first or second row.
+
+    A mean divides by `count`, for rows that are partial sums, or else by the number of rows.
+    """
     dtype = out.dtype
     if op == "sum" and out is rows[0] and dtype in _ADDED_AS_THEY_ARE:
         for row in rows[1:]:
@@ -61,11 +65,13 @@ def reduce_locally(rows: Sequence[torch.Tensor], op: str, out: torch.Tensor) -> 
         reduce_locally([row.view(signed) ^ flip for row in rows], op, out.view(signed))
         out.view(signed).bitwise_xor_(flip)
         return
-    working = _WIDER.get(dtype, dtype)
+    # torch itself computes in float32 and rounds once. That is enough for one step, and a minimum needs no rounding.
+    rounds_once = rows[0].dtype is dtype in _HALVES and (op in ("min", "max") or (len(rows) == 2 and op != "mean"))
+    working = dtype if rounds_once else _WIDER.get(dtype, dtype)
     block = _BLOCK if out.is_cpu else _DEVICE_BLOCK
     if working is not dtype and out.ndim == 1 and len(out) > block:
         for start in range(0, len(out), block):
-            reduce_locally([row[start : start + block] for row in rows], op, out[start : start + block])
+            reduce_locally([row[start : start + block] for row in rows], op, out[start : start + block], count)
         return
     combine = _COMBINE[op]
     if dtype.is_complex:
@@ -78,7 +84,7 @@ def reduce_locally(rows: Sequence[torch.Tensor], op: str, out: torch.Tensor) -> 
     if partial is not total:
         total.copy_(partial)
     if op == "mean":
-        divide(total, len(rows))
+        divide(total, count or len(rows))
     if total is not out:
         out.copy_(total)
 

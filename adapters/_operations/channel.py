@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
 
 from .._communicator.streams import current_device
 from .._communicator.watchdog import Watchdog
+from .._concurrency.waiting import Wait
+from .._shared_memory.hierarchy import HierarchicalTransport
+from .._shared_memory.transport import SharedMemoryTransport
 from .._transport import buffers
-from .._transport.buffers import Parts
+from .._transport.buffers import Parts, Scratch
 from .._transport.interface import CPU, Collectives, DeviceTransport, Transport
 from .._transport.single import SingleTransport
 from . import limits
@@ -37,14 +39,20 @@ class Channel:
         group = self.call.group
         self.size = size = len(group.ranks)
         self.position: int = group.position  # type: ignore[assignment]
-        self.is_large = size > limits.MAX_SMALL_GROUP
+        connection = watchdog.communicator.connection if size > 1 else None
+        self.backend: Transport = connection.transport if connection else _NO_PEERS
+        self.transport: Transport = (connection and connection.shared_memory) or self.backend  # for CPU data
+        self.is_on_one_host = isinstance(self.transport, SharedMemoryTransport)
+        self.is_large = size > limits.MAX_SMALL_GROUP and not self.is_on_one_host  # where messages are cheap
         self.eager_bytes = limits.eager_bytes(size)
         # A call with at most this many bytes is one exchange between all members. A large group avoids those.
         self.max_eager_call = -1 if self.is_large else self.eager_bytes
         self.row_buffer = watchdog.communicator.row_buffer
         self._order = group.order
-        connection = watchdog.communicator.connection
-        self.transport: Transport = connection.transport if connection and size > 1 else _NO_PEERS
+
+    def goes_by_host(self, nbytes: int) -> bool:
+        """Whether a reduction of that size is faster within each host first."""
+        return type(self.transport) is HierarchicalTransport
 
     def accelerator(self) -> torch.device:
         return current_device(self._watchdog.communicator.shared.local_rank)
@@ -60,7 +68,7 @@ class Channel:
         if self._device_transport is None and reason is None:
             watchdog.wait_to_launch()
             with watchdog.translating_errors():
-                self._device_transport = self.transport.device_transport(self.accelerator, watchdog.wait)
+                self._device_transport = self.backend.device_transport(self.accelerator, watchdog.wait)
         if self._device_transport:
             return self._device_transport.device
         if nbytes >= limits.LARGE_TO_STAGE and not shared.has_warned_of_staging:
@@ -88,25 +96,36 @@ class Channel:
         except Exception as error:
             self._watchdog.translate(error)
             raise
-        by_position = dict(zip(self._order, received, strict=True))
-        return [by_position[position] for position in range(self.size)]
+        return self._unsorted(received)
 
     def all_reduce(self, buffer: torch.Tensor, op: str) -> None:
         """One chunk, on the staging device."""
-        with self._transport_for(buffer) as transport:
-            transport.all_reduce(buffer, op, self._watchdog.wait)
+        self._run(buffer, lambda transport, wait: transport.all_reduce(buffer, op, wait))
 
     def all_to_all(self, sends: Parts, receives: Parts) -> None:
         """One chunk of bytes, on the staging device. This rank's own entries are ignored."""
         sends, receives = list(sends), list(receives)
         sends[self.position] = receives[self.position] = buffers.buffer_for((), sends[self.position].device)
-        with self._transport_for(sends[0]) as transport:
-            transport.all_to_all(self._sorted(sends), self._sorted(receives), self._watchdog.wait)
+        self._run(
+            sends[0], lambda transport, wait: transport.all_to_all(self._sorted(sends), self._sorted(receives), wait)
+        )
 
     def all_gather(self, parts: Parts) -> None:
         """One chunk of bytes, on the staging device. Each member has filled its own part."""
-        with self._transport_for(parts[0]) as transport:
-            transport.all_gather(self._sorted(parts), self._index(self.position), self._watchdog.wait)
+        parts, own = self._sorted(parts), self._index(self.position)
+        self._run(parts[0], lambda transport, wait: transport.all_gather(parts, own, wait))
+
+    def gather_slices(self, slices: Parts, scratch: Scratch) -> list[torch.Tensor]:
+        """See `Collectives.gather_slices`."""
+        slices, own = self._sorted(slices), self._index(self.position)
+        rows = self._run(slices[0], lambda transport, wait: transport.gather_slices(slices, own, scratch.take, wait))
+        return rows if self._order is None else self._unsorted(rows)
+
+    def gather_partials(self, slices: Parts, reduce: Callable[[Parts], torch.Tensor]) -> list[torch.Tensor]:
+        """See `HierarchicalTransport.gather_partials`."""
+        hierarchy = self.transport
+        assert isinstance(hierarchy, HierarchicalTransport)
+        return self._run(slices[0], lambda _, wait: hierarchy.gather_partials(self._sorted(slices), reduce, wait))
 
     def all_to_all_in_chunks(
         self,
@@ -157,27 +176,31 @@ class Channel:
         staging = self.staging_device(on_device=on_device, nbytes=nbytes)
         for chunk in buffers.chunks(parts, limits.chunk(staging)):
             buffer = (buffers.packed if self.position == root else buffers.buffer_for)(chunk, staging)
-            with self._transport_for(buffer) as transport:
-                transport.broadcast(buffer, self._index(root), self._watchdog.wait)
+            self._broadcast_chunk(buffer, root)
             if self.position != root:
                 buffers.unpack(buffer, chunk)
 
-    @contextmanager
-    def _transport_for(self, buffer: torch.Tensor) -> Iterator[Collectives]:
-        """For one collective. A launch on the GPU is watched from before it is made until its kernel has ended."""
+    def _broadcast_chunk(self, buffer: torch.Tensor, root: int) -> None:
+        self._run(buffer, lambda transport, wait: transport.broadcast(buffer, self._index(root), wait))
+
+    def _run(self, buffer: torch.Tensor, collective: Callable[[Collectives, Wait], T]) -> T:
+        """On the transport for that buffer. A launch on the GPU is watched from before it is made to its end."""
         watchdog, on_device = self._watchdog, self._device_transport
-        with watchdog.translating_errors():
+        try:  # not `with`, which would take as long as a round through shared memory
             if buffer.is_cpu or on_device is None:
-                yield self.transport
-                return
+                return collective(self.transport, watchdog.wait)
             monitor = watchdog.communicator.shared.launch_monitor
             watched = monitor.watch(watchdog, on_device)
-            yield on_device
+            result = collective(on_device, watchdog.wait)
             watched.launch = on_device.latest
             if watched.launch is None:
                 monitor.forget(watched)
             if on_device.is_aborted:
                 raise RuntimeError("the launch was aborted")
+        except Exception as error:
+            watchdog.translate(error)
+            raise
+        return result
 
     def _index(self, position: int) -> int:
         """A member's rank in the transport, which numbers the members in ascending order."""
@@ -185,3 +208,7 @@ class Channel:
 
     def _sorted(self, items: Sequence[T]) -> Sequence[T]:
         return items if self._order is None else [items[position] for position in self._order]
+
+    def _unsorted(self, items: Sequence[T]) -> list[T]:
+        by_position = dict(zip(self._order or range(self.size), items, strict=True))
+        return [by_position[position] for position in range(self.size)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from .._communicator.matching import EAGER_CAPACITY
+from .._transport.link import EAGER_CAPACITY
 
 CHUNK = 16 << 20
 """The most bytes that a rank passes to the transport at once. It bounds scratch memory, and Horovod aborts at 2 GiB."""

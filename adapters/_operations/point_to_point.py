@@ -112,7 +112,7 @@ def _send(watchdog: Watchdog, matcher: Matcher, parts: Parts) -> None:
     for batch in _batches(parts):
         outboxes = [buffers.packed(message, CPU) for message in batch]
         with watchdog.translating_errors():
-            matcher.send_data(outboxes, watchdog.wait)
+            matcher.link.send_data(outboxes, watchdog.wait)
 
 
 def _receive(watchdog: Watchdog, matcher: Matcher, parts: Parts) -> None:
@@ -120,7 +120,7 @@ def _receive(watchdog: Watchdog, matcher: Matcher, parts: Parts) -> None:
     for batch in _batches(parts):
         inboxes = [buffers.buffer_for(message, CPU) for message in batch]
         with watchdog.translating_errors():
-            matcher.receive_data(inboxes, watchdog.wait)
+            matcher.link.receive_data(inboxes, watchdog.wait)
         for inbox, message in zip(inboxes, batch, strict=True):
             buffers.unpack(inbox, message)
 

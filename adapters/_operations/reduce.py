@@ -152,7 +152,7 @@ class Reduce(_Reduction):
 
 
 class ReduceScatter(_Reduction):
-    """Each member receives its part of every input, and reduces them in group order. So it is always deterministic."""
+    """Each member receives its part of every input, and reduces them."""
 
     def __init__(self, value: Any, op: str, dim: Any, sizes: Any, size: int, *, deterministic: bool) -> None:
         super().__init__(value, op, deterministic)
@@ -192,7 +192,7 @@ class ReduceScatter(_Reduction):
         for batch in blocks.batches(zip(rows, cells, strict=True), limit):
             views = [[share[bucket.indices[b.tensor]][b.where] for b in batch] for share in (*shares, self._results)]
             sources = [*map(blocks.densified, views[:-1], scratches)]
-            reduce_scatter_in_chunks(channel, [bucket._replace(indices=range(len(batch)))], sources, views[-1], self.op)
+            reduce_scatter_in_chunks(channel, bucket, sources, views[-1], self.op, deterministic=self.deterministic)
 
 
 def _write(numbers: Sequence[Number], tracked: Sequence[int]) -> bytes:

@@ -6,7 +6,6 @@ import ctypes
 import sys
 from collections.abc import Sequence
 from functools import cached_property
-from os import getpid
 from time import monotonic
 from typing import Any
 
@@ -22,6 +21,7 @@ from .._communicator.signature import Fields, new_signature, signatures
 from .._concurrency import thread_pool
 from .._control.status_store import StatusStore
 from .._control.store import Store, StoreConnector
+from .._environment import process
 from .._errors.call_site import site_of, warn_user
 from .._errors.classes import InvalidGroupError, NotInitializedError, UndeclaredGroupError
 from .._errors.wording import show_group
@@ -54,11 +54,17 @@ class Job:
         self.declared = settings.groups if backend.fixed_groups is None else tuple(backend.fixed_groups)
         recorder = Recorder(identity, backend.name, self.rank, settings.job_ranks or self.world)
         self.communicators = Communicators(
-            backend, connector, status_class, settings.name, recorder, topology.local_rank
+            backend,
+            connector,
+            status_class,
+            settings.name,
+            recorder,
+            topology.local_rank,
+            shared_memory=settings.shared_memory,
         )
         self.process_groups = Registry(self.rank, self.world, settings.name)
         self.hosted_store: object = None  # on rank 0, keeps the store's server alive
-        self._pid = getpid()
+        self._pid = process.pid
 
     @cached_property
     def device(self) -> torch.device:
@@ -66,13 +72,13 @@ class Job:
 
     @property
     def is_forked(self) -> bool:
-        return getpid() != self._pid
+        return process.pid != self._pid
 
     def resolve(
         self, ranks: tuple[int, ...] | None, context: str = "", *, needs_declaration: bool = True
     ) -> ResolvedGroup:
         """Check that this process may use these ranks as a group. None means the world."""
-        if getpid() != self._pid:
+        if process.pid != self._pid:
             self.require_own_process()
         if ranks is None:
             return self._world_group

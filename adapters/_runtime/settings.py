@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._concurrency.waiting import Timeout, to_seconds
@@ -16,6 +17,10 @@ from .manual_launch import ManualLaunch
 from .ranks import check_range, read_group, read_ranks
 
 
+def _environment_allows_shared_memory() -> bool:
+    return read_flag(os.environ.get("RANKGROUP_SHARED_MEMORY", "").strip() or True, "RANKGROUP_SHARED_MEMORY")
+
+
 @dataclass(frozen=True)
 class Settings:
     groups: tuple[Members, ...] | None = None
@@ -24,6 +29,7 @@ class Settings:
     allow_pickle: bool = True
     job_ranks: tuple[int, ...] | None = None
     manual: ManualLaunch | None = None
+    shared_memory: bool = field(default_factory=_environment_allows_shared_memory)
 
     @classmethod
     def read(
@@ -34,6 +40,7 @@ class Settings:
         allow_pickle: Any,
         job_ranks: Any,
         manual: ManualLaunch | None,
+        shared_memory: Any,
     ) -> Settings:
         return cls(
             None if groups is None else _read_groups(groups),
@@ -42,6 +49,7 @@ class Settings:
             read_flag(allow_pickle, "allow_pickle"),
             None if job_ranks is None else read_ranks(job_ranks, "job_ranks"),
             manual,
+            read_flag(shared_memory, "shared_memory") and _environment_allows_shared_memory(),
         )
 
     def shared(self, size: int) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from .._concurrency.waiting import Wait
 from .interface import Transport
+from .link import Link
 
 Members: TypeAlias = tuple[int, ...]
 """World ranks in ascending order. Groups that list the same ranks in different orders have equal members."""
@@ -58,15 +59,25 @@ class NativeGroup:
         pass
 
 
-class Connection(NamedTuple):
-    """What a backend has created for one generation of a communicator."""
+@dataclass(eq=False, slots=True)
+class Connection:
+    """What has been created for one generation of a communicator."""
 
     spec: GroupSpec
     transport: Transport
     native: NativeGroup
     store_keys: Collection[str] = ()  # those that the backend has written on this rank; `free` deletes them
 
+    # Added once the backend has created the above, if the members use shared memory.
+    shared_memory: Transport | None = None  # a group's; it carries CPU data in place of `transport`
+    link: Link | None = None  # a pair's
+    obstacle_to_sharing: str = ""  # why this rank does not let them
+
     def close(self, *, broken: bool) -> None:
+        if self.shared_memory:
+            self.shared_memory.close(broken=broken)
+        if self.link:
+            self.link.close()
         self.native.close()
         self.transport.close(broken=broken)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Protocol
@@ -14,6 +15,14 @@ CPU = torch.device("cpu")
 EMPTY = torch.empty(0, dtype=torch.uint8, device=CPU)
 
 
+class PeerGoneError(ConnectionError):
+    """From a transport that knows which rank it has lost."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__(f"the process of rank {rank} has ended, or has closed its connections")
+        self.rank = rank
+
+
 class Collectives(ABC):
     """Ranks are positions among the communicator's sorted members.
 
@@ -23,6 +32,19 @@ class Collectives(ABC):
     @abstractmethod
     def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
         """Fill `receives[i]` with the bytes that member i sends here. This rank's own entries are empty."""
+
+    def gather_slices(
+        self, slices: Sequence[torch.Tensor], own: int, allocate: Callable[[int], torch.Tensor], wait: Wait
+    ) -> list[torch.Tensor]:
+        """Send member i the bytes `slices[i]`, and return each member's `slices[own]`, to be read at once.
+
+        `allocate` gives that many bytes of scratch memory.
+        """
+        sizes = [0 if member == own else slices[own].nbytes for member in range(len(slices))]
+        rows = [*allocate(sum(sizes)).split_with_sizes(sizes)]
+        self.all_to_all([*slices[:own], rows[own], *slices[own + 1 :]], rows, wait)
+        rows[own] = slices[own]
+        return rows
 
     def all_gather(self, parts: Sequence[torch.Tensor], own: int, wait: Wait) -> None:
         """Fill `parts[i]` with the bytes that member i has in its own `parts[i]`."""
@@ -78,6 +100,12 @@ class Transport(Collectives):
 
     chunks_per_reduce: ClassVar[int] = 1
     """How many chunks one `all_reduce` may take. More than one only if its scratch memory does not grow with them."""
+
+    max_slice: int = sys.maxsize
+    """The most bytes in a slice of `gather_slices`."""
+
+    make_progress: Callable[[], object] | None = None
+    """For a backend whose transfers, the program's own too, advance only while some call into it is made."""
 
     @abstractmethod
     def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:

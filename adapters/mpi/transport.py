@@ -28,6 +28,8 @@ _TRANSFER_SPIN = 0.5
 # Poll this many times before setting up a wait with a deadline. That is enough when the ranks arrive together.
 _QUICK_POLLS = 30
 
+_UNUSED_TAG = 32767  # a probe that finds a message makes no progress
+
 
 class MpiTransport(PointToPointTransport):
     is_slow_to_reduce = True  # Iallreduce takes twice as long as Allreduce, which cannot be given a deadline
@@ -36,6 +38,7 @@ class MpiTransport(PointToPointTransport):
         self._comm = comm
         self._peers = [peer for peer in range(comm.size) if peer != comm.rank]
         self._inboxes = [memoryview(b"")] * comm.size
+        self.make_progress = partial(comm.Iprobe, MPI.ANY_SOURCE, _UNUSED_TAG)
 
     def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
         comm, inboxes = self._comm, self._inboxes

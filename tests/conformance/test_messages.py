@@ -73,11 +73,11 @@ def test_around_every_size_at_which_the_route_changes(beyond):
 def test_large_tensors_are_sent_without_a_copy_and_small_ones_together():
     after, before = neighbours()
     rg.send_recv(None, after, before)
-    transport = communicator_of([rg.rank(), after], "pair").connection.transport
+    link = communicator_of([rg.rank(), after], "pair").matcher.link
     large = torch.ones(limits.PACKED)
-    with mock.patch.object(transport, "isend", wraps=transport.isend) as spy:
+    with mock.patch.object(link, "send_data", wraps=link.send_data) as spy:
         rg.send_recv([large, *(torch.ones(256) for _ in range(1000))], after, before)
-    _first, packed, direct = [message for call in spy.call_args_list for message in call.args[0]]
+    packed, direct = [message for call in spy.call_args_list for message in call.args[0]]
     assert (packed.nbytes, direct.data_ptr()) == (1024 * 1000, large.data_ptr())
 
 

@@ -142,13 +142,16 @@ def test_parts_that_are_reduced_in_blocks(dim):
 
 
 def count_rounds(call):
-    """How many times a call on the world uses the backend."""
-    communicator = communicator_of(range(rg.world_size()))
-    transport = communicator.connection.transport
-    spy = mock.Mock(wraps=transport, reducible=transport.reducible, is_slow_to_reduce=False, chunks_per_reduce=1)
-    with mock.patch.object(communicator, "connection", communicator.connection._replace(transport=spy)):
+    """How many times a call on the world uses its transport."""
+    connection = communicator_of(range(rg.world_size())).connection
+    attribute = "shared_memory" if connection.shared_memory else "transport"
+    transport = getattr(connection, attribute)
+    flags = {"reducible": transport.reducible, "is_slow_to_reduce": False, "chunks_per_reduce": 1}
+    spy = mock.Mock(type(transport), wraps=transport, max_slice=transport.max_slice, **flags)
+    with mock.patch.object(connection, attribute, spy):
         call()
-    return len(spy.method_calls)
+    names = [name for name, _, _ in spy.method_calls]
+    return len(names) - (names[-2:] == ["gather_slices", "all_gather"])  # the two halves of an all-reduce
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ LAYERS = [
     ["_environment"],
     ["_concurrency"],
     ["_launching", "_trace", "_transport"],
-    ["_control"],
+    ["_control", "_shared_memory"],
     ["torch", "horovod", "mpi"],
     ["_values"],
     ["_layouts"],

@@ -1,0 +1,109 @@
+"""Messages between two ranks on one host. Each direction has three rings, in the receiver's part of the segment."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import cycle
+
+import torch
+
+from .._concurrency.waiting import Wait
+from .._transport.buffers import memory_of
+from .._transport.link import FIRST_CAPACITY, TAGS, Link
+from .segment import Segment
+from .semaphores import Progress, Semaphore, Waiter
+from .transport import read, write
+
+_FOR_SEMAPHORES = 4096
+_FOR_REQUESTS = 2 * len(TAGS)  # at most one request for each tag is open, so this ring is never full
+
+_FIRST_SLOTS = 2
+_DATA_SLOTS, _DATA_SLOT = 4, 512 << 10
+
+
+class _Ring:
+    """Slots that one member fills, and the other empties in the same order. Each has its own object for it."""
+
+    def __init__(self, memory: memoryview, size: int, filled: Semaphore, emptied: Semaphore) -> None:
+        self.slots = cycle([memory[start : start + size] for start in range(0, len(memory), size)])
+        self.filled, self.emptied = filled, emptied
+
+
+class _Inbox:
+    """What one member receives from the other."""
+
+    def __init__(self, segment: Segment, receiver: int) -> None:
+        memory = segment.part_of(receiver)
+        semaphores = [Semaphore(memory, index, 1 - segment.own) for index in range(5)]
+        if receiver == segment.own:
+            for semaphore, posts in zip(semaphores, [0, 0, _FIRST_SLOTS, 0, _DATA_SLOTS], strict=True):
+                semaphore.initialize(posts)
+        requests = _FOR_SEMAPHORES
+        firsts = requests + _FOR_REQUESTS
+        data = firsts + _FIRST_SLOTS * FIRST_CAPACITY
+        self.requests, self.requested, self.next_request = memory[requests:firsts].cast("H"), semaphores[0], 0
+        self.firsts = _Ring(memory[firsts:data], FIRST_CAPACITY, *semaphores[1:3])
+        self.data = _Ring(memory[data : data + _DATA_SLOTS * _DATA_SLOT], _DATA_SLOT, *semaphores[3:])
+
+
+class SharedMemoryLink(Link):
+    """Both members must have constructed their own before either uses it."""
+
+    buffers_first_messages = True
+
+    def __init__(self, segment: Segment, make_progress: Progress) -> None:
+        self._segment = segment
+        self._own, self._peers = _Inbox(segment, segment.own), _Inbox(segment, 1 - segment.own)
+        self._sender, self._receiver = Waiter(segment, make_progress), Waiter(segment, make_progress)
+        self._holds_first = False  # the slot of the latest first message, which is read where it lies
+
+    def send_request(self, tag: int) -> None:
+        inbox = self._peers
+        inbox.requests[inbox.next_request] = tag
+        inbox.next_request = (inbox.next_request + 1) % len(TAGS)
+        inbox.requested.post()
+
+    def poll_request(self, seconds: float) -> int | None:
+        inbox = self._own
+        if inbox.requested.try_wait() and not self._sender.take([inbox.requested], seconds):
+            return None
+        tag, inbox.next_request = inbox.requests[inbox.next_request], (inbox.next_request + 1) % len(TAGS)
+        return tag
+
+    def send_first(self, message: bytearray, wait: Wait) -> None:
+        self._send(self._peers.firsts, memoryview(message), wait)
+
+    def poll_first(self, seconds: float) -> memoryview | None:
+        ring = self._own.firsts
+        if self._holds_first:
+            self._holds_first = False
+            ring.emptied.post()
+        if ring.filled.try_wait() and not self._receiver.take([ring.filled], seconds):
+            return None
+        self._holds_first = True
+        return next(ring.slots)
+
+    def send_data(self, messages: Sequence[torch.Tensor], wait: Wait) -> None:
+        for source in map(memory_of, messages):
+            for start in range(0, len(source), _DATA_SLOT):
+                self._send(self._peers.data, source[start : start + _DATA_SLOT], wait)
+
+    def receive_data(self, messages: Sequence[torch.Tensor], wait: Wait) -> None:
+        ring = self._own.data
+        for sink in map(memory_of, messages):
+            for start in range(0, len(sink), _DATA_SLOT):
+                if ring.filled.try_wait():
+                    wait(partial(self._receiver.take, [ring.filled]))
+                read(next(ring.slots), sink[start : start + _DATA_SLOT])
+                ring.emptied.post()
+
+    def close(self) -> None:
+        self._segment.close()
+        del self._own, self._peers
+
+    def _send(self, ring: _Ring, source: memoryview, wait: Wait) -> None:
+        if ring.emptied.try_wait():
+            wait(partial(self._sender.take, [ring.emptied]))
+        write(next(ring.slots), source)
+        ring.filled.post()
