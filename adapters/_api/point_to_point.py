@@ -8,11 +8,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .._communicator.call import Call, Direction, Envelope
-from .._communicator.call_queue import CallQueue
 from .._communicator.identity import resolve
-from .._communicator.work import JointWork, Work, finished, ignore_error
+from .._communicator.message_queue import MessageQueue
+from .._communicator.work import JointWork, Work, failed, finished, ignore_error
 from .._concurrency.waiting import Timeout, to_seconds
 from .._environment.signals import reraise_if_from_handler
+from .._errors.classes import Error
 from .._errors.wording import name_the_call
 from .._operations.arguments import read_peer, read_tag
 from .._operations.operation import Operation
@@ -64,6 +65,8 @@ def send_recv(
     if is_async or not halves:
         work = JointWork([half.start() for half in halves])
         return work if is_async else None
+    if len(halves) == 2 and _can_take_turns(*halves):
+        return _send_during_recv(*halves)
     sending = halves[0].start() if len(halves) == 2 else finished(None)
     ignore_error(sending)  # it is waited for below, unless the recv raises first
     result = halves[-1].run()
@@ -77,7 +80,7 @@ def start_message(context: str, direction: Direction, peer: int, tag: int, value
 
 
 class _Prepared(NamedTuple):
-    queue: CallQueue
+    queue: MessageQueue
     call: Call
     operation: Operation
 
@@ -88,6 +91,36 @@ class _Prepared(NamedTuple):
     def start(self) -> Work[Any]:
         with transforms.suspended():
             return self.queue.start(self.call, self.operation)
+
+
+def _can_take_turns(outgoing: _Prepared, incoming: _Prepared) -> bool:
+    """Whether one thread can do both: neither has to connect, and the send does not wait for the peer to read it."""
+    assert isinstance(outgoing.operation, Send)
+    return incoming.queue.buffered_bytes >= 0 and outgoing.operation.fits_in(outgoing.queue.buffered_bytes)
+
+
+def _send_during_recv(outgoing: _Prepared, incoming: _Prepared) -> Any:
+    """Handing the send to another thread would take several times as long as the transfer."""
+    sending: list[Work[Any]] = []
+
+    def send_once() -> None:
+        if not sending:
+            sending.append(finished(None))
+            try:
+                sending[0] = outgoing.queue.run(outgoing.call, outgoing.operation, waits=False) or sending[0]
+            except Exception as error:  # it must not stop the recv, as it would not from another thread
+                reraise_if_from_handler(error)
+                sending[0] = failed(error)
+            ignore_error(sending[0])
+
+    incoming.operation.meanwhile = send_once
+    try:
+        result = incoming.run()
+    except Error:
+        send_once()
+        raise
+    sending[0].wait()
+    return result
 
 
 def _prepare(
@@ -114,4 +147,6 @@ def _prepare(
     pair = resolve(sender_first, f"pair-in-{context}" if context else "pair", job.rank)
     call = job.new_call(direction, pair, seconds, operation.fields, operation.leaves, operation.leaf_count)
     call.envelope = Envelope(direction, peer, tag, context)
-    return _Prepared(job.communicators.queue_for(call), call, operation)
+    queue = job.communicators.queue_for(call)
+    assert isinstance(queue, MessageQueue)
+    return _Prepared(queue, call, operation)

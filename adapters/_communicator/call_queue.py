@@ -41,8 +41,8 @@ class CallQueue:
         self._first_pending: Call | None = None  # the call that last found the queue empty
         self._worker_started_for: Call | None = None  # the same call, once a worker has been started
 
-    def run(self, call: Call, operation: Runnable) -> Any:
-        """Make a synchronous call, and return its result."""
+    def run(self, call: Call, operation: Runnable, *, waits: bool = True) -> Any:
+        """Make a synchronous call, and return its result. Without `waits`, one that is queued returns its `Work`."""
         call.waiter = get_ident()
         running, work = Lock(), None
         with running:
@@ -67,7 +67,7 @@ class CallQueue:
         try:
             work = work or self.start(call, operation)
             self.ensure_worker()
-            return work.wait()
+            return work.wait() if waits else work
         except BaseException as error:
             if call in self._pending and not call.ended:  # interrupted, so the result would be lost
                 Watchdog(self.communicator, next((each for each in self.calls() if each.number), call)).give_up(error)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
@@ -16,7 +17,7 @@ from .call import Call, Direction
 from .call_queue import CallQueue
 from .communicator import Communicator
 from .diagnosis import never_comes
-from .matching import Matcher
+from .matching import Matcher, PeerMatcher
 from .watchdog import Watchdog, next_pause
 from .work import Runnable, Work
 
@@ -36,9 +37,23 @@ class MessageQueue(CallQueue):
         self._check_at = 0.0
         self._blamed_call: Call  # the call that an error raised while waiting belongs to
 
+    def start(self, call: Call, operation: Runnable, finish: Callable[[Any], Any] | None = None) -> Work[Any]:
+        work = super().start(call, operation, finish)
+        if operation.meanwhile:
+            operation.meanwhile()
+        return work
+
+    @property
+    def buffered_bytes(self) -> int:
+        """How large a value can be sent to a peer that has asked for it, but is not yet reading. -1 until connected."""
+        matcher = self.communicator.matcher
+        return matcher.link.buffered_bytes if isinstance(matcher, PeerMatcher) else -1
+
     def _run_inline(self, call: Call, operation: Runnable) -> Work[Any] | None:
         try:
             self._begin(call)
+            if operation.meanwhile:
+                operation.meanwhile()
             is_matched = self._await_match(once=True) is call
         finally:
             self._waiting.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 import traceback
@@ -44,6 +45,7 @@ class Communicators:
         shared_memory: bool,
     ) -> None:
         self._group_name = group_name
+        self._pair_name = functools.lru_cache(1024)(group_name)
         # Weak, so that a communicator that is not in `SharedState.retained` lives only as long as a call uses it.
         self._all: WeakValueDictionary[CommunicatorId, Communicator] = WeakValueDictionary()
         self._lock = RLock()
@@ -62,7 +64,7 @@ class Communicators:
         suffix = envelope.context and f"-in-{envelope.context}"
         if len(id.members) == 1 and envelope.direction == "recv":
             suffix += "-recv"  # this rank counts both ends
-        call.sequence = f"{self._group_name(call.group.ranks)}-tag{envelope.tag}{suffix}"
+        call.sequence = f"{self._pair_name(call.group.ranks)}-tag{envelope.tag}{suffix}"
         return communicator.queues[envelope.direction]
 
     def dump_trace(self, folder: Path) -> Path:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
+
+import msgspec
 
 from .._concurrency.waiting import Ready, polled
 from .._control.records import Failure
@@ -25,6 +26,19 @@ _LONGEST_PAUSE = 0.5
 def next_pause(waited: float) -> float:
     """How long to wait before the next look at the store."""
     return min(_FIRST_PAUSE + waited, _LONGEST_PAUSE)
+
+
+class _Translation(msgspec.Struct):
+    """Not a generator, which would take longer than a message through shared memory."""
+
+    watchdog: Watchdog
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self.watchdog.translate(error)
 
 
 class Watchdog:
@@ -85,14 +99,9 @@ class Watchdog:
         if self.communicator.shared.launching_before(self.call):
             self.wait(polled(lambda: not self.communicator.shared.launching_before(self.call)))
 
-    @contextlib.contextmanager
-    def translating_errors(self) -> Iterator[None]:
+    def translating_errors(self) -> _Translation:
         """For calls into the backend or the store; see `translate`."""
-        try:
-            yield
-        except Exception as cause:
-            self.translate(cause)
-            raise
+        return _Translation(self)
 
     def translate(self, cause: Exception) -> None:
         """Raise our error in place of one from the backend or the store, which means that a rank has gone."""

@@ -28,6 +28,7 @@ class Runnable(ABC):
 
     connects: ClassVar[bool] = True  # whether the communicator has to be connected first, if this is its first call
     may_launch = False  # on the GPU. A rank that only receives cannot know before the handshake
+    meanwhile: Callable[[], None] | None = None  # for a recv: run on the caller's thread, before it waits for the peer
 
     @abstractmethod
     def communicate(self, watchdog: Watchdog) -> None:
@@ -149,6 +150,12 @@ class JointWork(Work[Any]):
 
 def finished(result: T) -> Work[T]:
     return Work(completed(result))
+
+
+def failed(error: Exception) -> Work[Any]:
+    future: Future[Any] = Future()
+    future.set_error(error)
+    return Work(future)
 
 
 def ignore_error(work: Work[Any]) -> None:

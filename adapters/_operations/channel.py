@@ -11,10 +11,9 @@ from .._communicator.streams import current_device
 from .._communicator.watchdog import Watchdog
 from .._concurrency.waiting import Wait
 from .._shared_memory.hierarchy import HierarchicalTransport
-from .._shared_memory.transport import SharedMemoryTransport
 from .._transport import buffers
-from .._transport.buffers import Parts, Scratch
-from .._transport.interface import CPU, Collectives, DeviceTransport, Transport
+from .._transport.buffers import Parts
+from .._transport.interface import CPU, Collectives, DeviceTransport, Reducer, Slicing, Transport
 from .._transport.single import SingleTransport
 from . import limits
 
@@ -42,7 +41,7 @@ class Channel:
         connection = watchdog.communicator.connection if size > 1 else None
         self.backend: Transport = connection.transport if connection else _NO_PEERS
         self.transport: Transport = (connection and connection.shared_memory) or self.backend  # for CPU data
-        self.is_on_one_host = isinstance(self.transport, SharedMemoryTransport)
+        self.is_on_one_host = self.transport.is_on_one_host
         self.is_large = size > limits.MAX_SMALL_GROUP and not self.is_on_one_host  # where messages are cheap
         self.eager_bytes = limits.eager_bytes(size)
         # A call with at most this many bytes is one exchange between all members. A large group avoids those.
@@ -96,7 +95,7 @@ class Channel:
         except Exception as error:
             self._watchdog.translate(error)
             raise
-        return self._unsorted(received)
+        return self.in_group_order(received)
 
     def all_reduce(self, buffer: torch.Tensor, op: str) -> None:
         """One chunk, on the staging device."""
@@ -115,17 +114,17 @@ class Channel:
         parts, own = self._sorted(parts), self._index(self.position)
         self._run(parts[0], lambda transport, wait: transport.all_gather(parts, own, wait))
 
-    def gather_slices(self, slices: Parts, scratch: Scratch) -> list[torch.Tensor]:
-        """See `Collectives.gather_slices`."""
-        slices, own = self._sorted(slices), self._index(self.position)
-        rows = self._run(slices[0], lambda transport, wait: transport.gather_slices(slices, own, scratch.take, wait))
-        return rows if self._order is None else self._unsorted(rows)
+    def reduce_slices(self, slices: Parts, out: torch.Tensor, parts: Parts, reducer: Reducer) -> None:
+        """One chunk, on the staging device; see `Slicing`. The reducer's rows have to be put `in_group_order`."""
+        slicing = Slicing(self._sorted(slices), self._index(self.position), out, parts and self._sorted(parts))
+        self._run(out, lambda transport, wait: transport.reduce_slices(slicing, reducer, wait))
 
-    def gather_partials(self, slices: Parts, reduce: Callable[[Parts], torch.Tensor]) -> list[torch.Tensor]:
-        """See `HierarchicalTransport.gather_partials`."""
-        hierarchy = self.transport
-        assert isinstance(hierarchy, HierarchicalTransport)
-        return self._run(slices[0], lambda _, wait: hierarchy.gather_partials(self._sorted(slices), reduce, wait))
+    def in_group_order(self, items: Sequence[T]) -> list[T]:
+        """From the transport's order."""
+        if self._order is None:
+            return [*items]
+        by_position = dict(zip(self._order, items, strict=True))
+        return [by_position[position] for position in range(self.size)]
 
     def all_to_all_in_chunks(
         self,
@@ -208,7 +207,3 @@ class Channel:
 
     def _sorted(self, items: Sequence[T]) -> Sequence[T]:
         return items if self._order is None else [items[position] for position in self._order]
-
-    def _unsorted(self, items: Sequence[T]) -> list[T]:
-        by_position = dict(zip(self._order or range(self.size), items, strict=True))
-        return [by_position[position] for position in range(self.size)]

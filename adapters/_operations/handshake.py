@@ -48,7 +48,7 @@ def check_signatures(channel: Channel) -> None:
 
 
 def exchange_payloads(channel: Channel, parts: Parts, size: int) -> Sequence[memoryview]:
-    """The handshake of a small group that also sends `parts` to every peer. The signature determines their `size`.
+    """The handshake of a small group that also sends every peer `parts`: none, or the `size` in the signature.
 
     Members that agree then send identical prefixes. Returns each member's payload.
     """
@@ -157,12 +157,13 @@ class Handshake:
     def payloads(self, size: int) -> list[memoryview]:
         """Return every member's payload, if each is `size` bytes on the host. Use it instead of `receive_payloads`."""
         me, eager = self._channel.position, self._eager_payloads
-        payloads = [payload or memoryview(bytearray(size)) for payload in eager]
+        payloads = [payload or memoryview(bytearray(size * (member != me))) for member, payload in enumerate(eager)]
         if self._deferred_host:
             deferred = [[buffers.from_bytes(each)] * (eager[member] is None) for member, each in enumerate(payloads)]
             self.receive_payloads([Payload(parts, []) for parts in deferred])
         if not eager[me]:
-            buffers.pack(self._messages[me].payload.host, buffers.from_bytes(payloads[me]))
+            buffers.append(own := bytearray(), self._messages[me].payload.host)
+            payloads[me] = memoryview(own)
         return payloads
 
     def _exchange(self, fingerprint: bytes, metadata: bytes) -> list[memoryview]:

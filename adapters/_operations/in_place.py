@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from .._communicator.watchdog import Watchdog
-from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
+from .._transport import buffers
+from .._values.message import Payload
 from .._values.targets import Targets
 from . import handshake
 from .channel import Channel
@@ -73,13 +74,14 @@ class BroadcastInPlace(_InPlace):
 
     def communicate(self, watchdog: Watchdog) -> None:
         channel, tensors, root = Channel(watchdog), self._targets.load(), self._root
-        payload, is_root = Payload.of(tensors), channel.position == root
+        is_root = channel.position == root
         self._needs_write_back = tensors is not self._targets.tensors and not is_root
         if self._plan.host_bytes <= channel.max_eager_call:
-            message = Message(b"", payload) if is_root else NO_MESSAGE
-            sinks = [payload if member == root else NO_PAYLOAD for member in range(channel.size)]
-            handshake.Handshake(channel, [message] * channel.size).receive_payloads(sinks, root)
+            payloads = handshake.exchange_payloads(channel, tensors if is_root else (), int(self._plan.host_bytes))
+            if not is_root:
+                buffers.fill(tensors, payloads[root])
             return
+        payload = Payload.of(tensors)
         with self._transferring(channel):
             channel.broadcast(payload.host, root)
             channel.broadcast(payload.device, root, on_device=True)

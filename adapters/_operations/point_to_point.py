@@ -50,6 +50,12 @@ class Send(_PointToPoint):
         self._value = encode(value, allow_pickle=allow_pickle, track=True)
         self.leaves, self.leaf_count = self._value.specs[:LEAVES_RECORDED], len(self._value.specs)
 
+    def fits_in(self, buffered_bytes: int) -> bool:
+        """See `Link.buffered_bytes`."""
+        room, size = limits.eager_bytes(2) - len(self._value.header), buffers.length(self._value.tensors)
+        is_one_message = room >= 0 and self.leaf_count == 1 and size <= limits.CHUNK
+        return size <= buffered_bytes and (size <= room or is_one_message)
+
     def communicate(self, watchdog: Watchdog) -> None:
         matcher, limit = self._start(watchdog)
         header, payload = self._value.header, self._value.message().payload

@@ -18,7 +18,7 @@ from .._communicator.watchdog import Watchdog
 from .._errors.validation import read_json
 from .._layouts import placements
 from .._layouts.placements import Shard
-from .._transport.buffers import Parts, Scratch, allocate
+from .._transport.buffers import Parts, Scratch, allocate, length
 from .._values import arrays, tensors, transforms
 from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
 from .._values.nest import Nest
@@ -28,7 +28,7 @@ from .arithmetic import Number, check_number, finish_number, reduce_numbers, res
 from .channel import Channel
 from .handshake import Handshake, compare_fingerprints
 from .operation import Operation
-from .plan import NUMBER, Bucket, buckets_of, host_bytes, plan_for
+from .plan import NUMBER, Bucket, plan_for
 from .reduce_algorithms import reduce_in_chunks, reduce_payloads, reduce_scatter_in_chunks
 
 # A member's numbers, with a complex one as a pair; and the indices of its tensors that require grad.
@@ -166,18 +166,17 @@ class ReduceScatter(_Reduction):
     def communicate(self, watchdog: Watchdog) -> None:
         channel = Channel(watchdog)
         me = channel.position
-        shares = [[parts[member] for parts in self._parts] for member in range(channel.size)]
-        buckets = [buckets_of([*map(tensors.spec, share)], self.op) for share in shares]
+        shares = [*zip(*self._parts, strict=True)] or [()] * channel.size
         self._allocate_results(shares[me])
-        if max(map(host_bytes, buckets)) <= channel.eager_bytes:
+        buckets = self._plan.buckets
+        if not self.may_launch and max(map(length, shares)) <= channel.eager_bytes:
             messages = [self._eager_message([*map(tensors.dense, share)]) for share in shares]
             handshake = Handshake(channel, messages, self._metadata)
-            reduce_payloads(
-                channel, handshake.payloads(int(host_bytes(buckets[me]))), buckets[me], self._results, self.op
-            )
+            own = [each._replace(nbytes=length([shares[me][index] for index in each.indices])) for each in buckets]
+            reduce_payloads(channel, handshake.payloads(length(shares[me])), own, self._results, self.op)
         else:
             handshake = Handshake(channel, metadata=self._metadata)
-            for bucket in buckets[me]:
+            for bucket in buckets:
                 self._reduce_in_blocks(channel, bucket, shares)
         self._read_metadata(handshake.metadata, channel.size)
 

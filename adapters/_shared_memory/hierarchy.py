@@ -8,16 +8,20 @@ member is first reduced on its relay.
 from __future__ import annotations
 
 from bisect import bisect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from .._concurrency.waiting import Wait
-from .._transport.interface import EMPTY, Transport
+from .._transport.buffers import as_bytes
+from .._transport.interface import EMPTY, Reducer, Slicing, Transport
+from .transport import SharedMemoryTransport
 
 
 class HierarchicalTransport(Transport):
-    def __init__(self, backend: Transport, local: Transport, hosts: Sequence[Sequence[int]], own: int) -> None:
+    def __init__(
+        self, backend: Transport, local: SharedMemoryTransport, hosts: Sequence[Sequence[int]], own: int
+    ) -> None:
         """`hosts` has each host's members in ascending order. `local` connects those on this host."""
         self._backend, self._local, self._hosts, self._own = backend, local, hosts, own
         self._size = sum(map(len, hosts))
@@ -28,7 +32,6 @@ class HierarchicalTransport(Transport):
         remote = sorted(set(range(self._size)) - set(here))
         self._batches = [here, *(remote[start : start + len(here)] for start in range(0, len(remote), len(here)))]
         self._relayed = remote[self._local_index :: len(here)]
-        self.max_slice = local.max_slice
 
     def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
         from_here = self._local.exchange([messages[member] for member in self._here], capacity, wait)
@@ -63,19 +66,26 @@ class HierarchicalTransport(Transport):
             have *= 2
         self._local.broadcast(buffer, self._here.index(_relay(root, self._here)), wait)
 
-    def gather_partials(
-        self, slices: Sequence[torch.Tensor], reduce: Callable[[Sequence[torch.Tensor]], torch.Tensor], wait: Wait
-    ) -> list[torch.Tensor]:
-        """Like `gather_slices`, but with one row for each host: what `reduce` makes of the rows of its members."""
-        partials = {}
-        for batch in self._batches:
-            rows = self._local.gather_slices(self._select(slices, batch), self._local_index, EMPTY.new_empty, wait)
-            if self._local_index < len(batch):
-                partials[batch[self._local_index]] = reduce(rows)
-        own = partials.pop(self._own)
-        others = {relay: torch.empty_like(own) for relay in self._own_relays}
-        self._between_hosts(partials, others, wait)
-        return [own, *others.values()]
+    def reduce_slices(self, slicing: Slicing, reducer: Reducer, wait: Wait) -> None:
+        if reducer.partial_dtype is None:
+            super().reduce_slices(slicing, reducer, wait)
+            return
+        slices, own, out, parts = slicing
+        lengths = [slices[member].numel() for member in (own, *self._relayed)] + [out.numel()] * len(self._own_relays)
+        scratch = reducer.scratch(sum(lengths) * reducer.partial_dtype.itemsize).view(reducer.partial_dtype)
+        from_here, *rest = scratch.split_with_sizes(lengths)
+        to_relay, from_relays = rest[: len(self._relayed)], rest[len(self._relayed) :]
+        for batch, partial in zip(self._batches, [from_here, *to_relay, EMPTY], strict=False):  # the last may be short
+            local = Slicing(self._select(slices, batch), self._local_index, partial, ())
+            self._local.reduce_in_pieces(local, reducer.reduce_some, wait)
+        self._between_hosts(
+            dict(zip(self._relayed, map(as_bytes, to_relay), strict=True)),
+            dict(zip(self._own_relays, map(as_bytes, from_relays), strict=True)),
+            wait,
+        )
+        reducer.reduce_partials([from_here, *from_relays], out)
+        if parts:
+            self.all_gather([*map(as_bytes, parts)], own, wait)
 
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
         self._backend.all_reduce(buffer, op, wait)
@@ -85,7 +95,7 @@ class HierarchicalTransport(Transport):
 
     def _select(self, tensors: Sequence[torch.Tensor], batch: Sequence[int]) -> list[torch.Tensor]:
         """One for each member on this host."""
-        return [tensors[member] for member in batch] + [EMPTY] * (len(self._here) - len(batch))
+        return [tensors[member] for member in batch] + [tensors[0][:0]] * (len(self._here) - len(batch))
 
     def _between_hosts(
         self, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor], wait: Wait

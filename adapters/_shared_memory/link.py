@@ -50,7 +50,7 @@ class _Inbox:
 class SharedMemoryLink(Link):
     """Both members must have constructed their own before either uses it."""
 
-    buffers_first_messages = True
+    buffered_bytes = _DATA_SLOTS * _DATA_SLOT
 
     def __init__(self, segment: Segment, make_progress: Progress) -> None:
         self._segment = segment

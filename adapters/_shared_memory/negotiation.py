@@ -20,7 +20,6 @@ from .._environment.signals import reraise_if_from_handler
 from .._errors.wording import summarize
 from .._transport.backend import Connection, Members
 from .._transport.interface import CPU
-from .._transport.single import SingleTransport
 from .hierarchy import HierarchicalTransport
 from .link import SharedMemoryLink
 from .mailbox import Mailbox, deliver
@@ -70,7 +69,7 @@ class Negotiation:
         self.offer = f"{host} {self._mailbox.address}"
 
     def _create(self, here: Sequence[int], offers: Mapping[int, str]) -> None:
-        if self._rank == here[0] and len(here) > 1:
+        if self._rank == here[0]:
             self._segment = Segment.create(here, self._rank)
             for rank in here[1:]:
                 deliver(self._segment.descriptor, offers[rank].split()[1])
@@ -78,20 +77,15 @@ class Negotiation:
     def _attach(
         self, here: Sequence[int], connection: Connection, hosts: Sequence[Sequence[int]], *, is_pair: bool
     ) -> None:
-        backend = connection.transport
-        if len(here) == 1:
-            connection.shared_memory = SingleTransport()
+        assert self._mailbox is not None
+        segment = self._segment = self._segment or Segment(self._mailbox.take(), here, self._rank)
+        segment.map()
+        backend, own = connection.transport, connection.spec.members.index(self._rank)
+        if is_pair:
+            connection.link = SharedMemoryLink(segment, backend.make_progress)
         else:
-            assert self._mailbox is not None
-            segment = self._segment = self._segment or Segment(self._mailbox.take(), here, self._rank)
-            segment.map()
-            if is_pair:
-                connection.link = SharedMemoryLink(segment, backend.make_progress)
-                return
-            connection.shared_memory = SharedMemoryTransport(segment, backend)
-        if len(hosts) > 1:
-            own = connection.spec.members.index(self._rank)
-            connection.shared_memory = HierarchicalTransport(backend, connection.shared_memory, hosts, own)
+            local = SharedMemoryTransport(segment, backend)
+            connection.shared_memory = local if len(hosts) == 1 else HierarchicalTransport(backend, local, hosts, own)
 
     def _attempt(self, step: Callable[[], None]) -> None:
         try:

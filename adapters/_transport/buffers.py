@@ -146,6 +146,16 @@ def unpack(buffer: torch.Tensor, parts: Parts) -> None:
     _copy(parts, buffer, into_buffer=False)
 
 
+def copy(source: torch.Tensor, sink: torch.Tensor) -> None:
+    """Between two parts of the same length."""
+    size = source.nbytes
+    if size == sink.nbytes <= _LONGEST_COPY_WITH_GIL and source.is_cpu and sink.is_cpu:
+        view = _array_types[size].from_address
+        view(sink.data_ptr()).raw = view(source.data_ptr())
+    else:
+        pack([source], sink)
+
+
 def append(data: bytearray, parts: Parts) -> None:
     """Add the bytes of CPU tensors to the end of `data`."""
     for part in parts:

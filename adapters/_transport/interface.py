@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -23,6 +22,31 @@ class PeerGoneError(ConnectionError):
         self.rank = rank
 
 
+class Slicing(NamedTuple):
+    """One chunk of a reduction, cut so that each member reduces one slice. All members cut alike."""
+
+    slices: Sequence[torch.Tensor]  # of this member's input
+    own: int
+    out: torch.Tensor  # for the result of slice `own`; it may be that slice
+    parts: Sequence[torch.Tensor]  # for the result of every slice, with `out` among them; none in a reduce-scatter
+
+
+class Reducer(Protocol):
+    """The arithmetic of a reduction. A transport may apply it to a slice piece by piece."""
+
+    partial_dtype: torch.dtype | None
+    """The dtype of partial results, or None if the members' rows must be reduced all at once."""
+
+    def reduce(self, rows: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+        """With a row from each member."""
+
+    def reduce_some(self, rows: Sequence[torch.Tensor], partial: torch.Tensor) -> None: ...
+
+    def reduce_partials(self, partials: Sequence[torch.Tensor], out: torch.Tensor) -> None: ...
+
+    def scratch(self, nbytes: int) -> torch.Tensor: ...
+
+
 class Collectives(ABC):
     """Ranks are positions among the communicator's sorted members.
 
@@ -33,18 +57,18 @@ class Collectives(ABC):
     def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
         """Fill `receives[i]` with the bytes that member i sends here. This rank's own entries are empty."""
 
-    def gather_slices(
-        self, slices: Sequence[torch.Tensor], own: int, allocate: Callable[[int], torch.Tensor], wait: Wait
-    ) -> list[torch.Tensor]:
-        """Send member i the bytes `slices[i]`, and return each member's `slices[own]`, to be read at once.
-
-        `allocate` gives that many bytes of scratch memory.
-        """
+    def reduce_slices(self, slicing: Slicing, reducer: Reducer, wait: Wait) -> None:
+        """A reduce-scatter with the caller's arithmetic, and then an all-gather if the slicing has `parts`."""
+        slices, own, out, parts = slicing
         sizes = [0 if member == own else slices[own].nbytes for member in range(len(slices))]
-        rows = [*allocate(sum(sizes)).split_with_sizes(sizes)]
-        self.all_to_all([*slices[:own], rows[own], *slices[own + 1 :]], rows, wait)
-        rows[own] = slices[own]
-        return rows
+        inboxes = reducer.scratch(sum(sizes)).split_with_sizes(sizes)
+        sends = [inboxes[own] if member == own else each.view(torch.uint8) for member, each in enumerate(slices)]
+        self.all_to_all(sends, inboxes, wait)
+        if out.nbytes:
+            rows = [slices[own] if m == own else inbox.view(slices[own].dtype) for m, inbox in enumerate(inboxes)]
+            reducer.reduce(rows, out)
+        if parts:
+            self.all_gather([part.view(torch.uint8) for part in parts], own, wait)
 
     def all_gather(self, parts: Sequence[torch.Tensor], own: int, wait: Wait) -> None:
         """Fill `parts[i]` with the bytes that member i has in its own `parts[i]`."""
@@ -99,10 +123,10 @@ class Transport(Collectives):
     """Whether, in a small group, `all_reduce` is slower than an all-to-all followed by an all-gather."""
 
     chunks_per_reduce: ClassVar[int] = 1
-    """How many chunks one `all_reduce` may take. More than one only if its scratch memory does not grow with them."""
+    """How many chunks one reduction may take. More than one only if its scratch memory does not grow with them."""
 
-    max_slice: int = sys.maxsize
-    """The most bytes in a slice of `gather_slices`."""
+    is_on_one_host: ClassVar[bool] = False
+    """Whether all members share memory. A message is then cheap, and `reduce_slices` beats `all_reduce`."""
 
     make_progress: Callable[[], object] | None = None
     """For a backend whose transfers, the program's own too, advance only while some call into it is made."""

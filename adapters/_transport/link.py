@@ -32,8 +32,8 @@ class Link(ABC):
     A poll blocks for that many seconds at most.
     """
 
-    buffers_first_messages: ClassVar[bool] = False
-    """Whether `send_first` returns even though the peer, after its request, has not yet polled."""
+    buffered_bytes: ClassVar[int] = -1
+    """The longest first message, or single message of data after one, that can be sent before the peer polls."""
 
     @abstractmethod
     def send_request(self, tag: int) -> None:

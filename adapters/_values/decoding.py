@@ -39,9 +39,9 @@ class Decoder:
 
     payload = NO_PAYLOAD
     tracked: Sequence[torch.Tensor] = ()  # the received tensors whose originals require grad
-    _buffers: Sequence[Any] = ()
 
     def __init__(self, header: bytes) -> None:
+        self._buffers: list[Any] = []
         try:
             self._tree, self.specs, self._tracked = _parse(header)
         except msgspec.ValidationError as error:
@@ -60,7 +60,7 @@ class Decoder:
 
         `into` has tensors or arrays to use as some of the buffers, by index. The payload leaves out those in `apart`.
         """
-        self.payload, self._buffers = Payload([], []), list[Any]()
+        self.payload = Payload([], [])
         for index, (kind, dtype, shape) in enumerate(self._read_specs(max_bytes, apart)):
             buffer = into.get(index)
             if buffer is None:
@@ -76,7 +76,7 @@ class Decoder:
                 self.payload.host.append(_checked(arrays.as_bytes, buffer))
             else:
                 (self.payload.host if kind == "cpu" else self.payload.device).append(buffer)
-        self.tracked = [self._leaf(index) for index in self._tracked]
+        self.tracked = [*map(self._leaf, self._tracked)]
         if not all(map(tensors.is_differentiable, self.tracked)):
             raise _malformed("it asks for a gradient where there can be none")
 
@@ -93,6 +93,8 @@ class Decoder:
         if type(self._tree) is not list:
             return self._tree
         match self._tree:
+            case ["buffer", index] if type(index) is int:  # a lone tensor or array
+                return self._leaf(index)
             case ["pickle", int(index)]:
                 pickled, self._local_classes = self.bytes_at(index), local_classes
                 if not allow_pickle:
@@ -142,11 +144,14 @@ class Decoder:
         return data
 
     def _read_specs(self, max_bytes: float, apart: Collection[int]) -> list[tuple[str, Any, list[int]]]:
-        specs = [(kind, _checked(_read_dtype, kind, dtype), shape) for kind, dtype, shape in self.specs]
-        if any(size < 0 for _, _, shape in specs for size in shape):
-            raise _malformed("a size is negative")
-        sizes = (dtype.itemsize * math.prod(shape) for i, (_, dtype, shape) in enumerate(specs) if i not in apart)
-        if sum(sizes) > max_bytes:
+        specs, total = [], 0
+        for index, (kind, name, shape) in enumerate(self.specs):
+            dtype = (kind not in _NUMPY_KINDS and tensors.DTYPES.get(name)) or _checked(_read_dtype, kind, name)
+            if shape and min(shape) < 0:
+                raise _malformed("a size is negative")
+            total += 0 if index in apart else dtype.itemsize * math.prod(shape)
+            specs.append((kind, dtype, shape))
+        if total > max_bytes:
             raise _malformed("it describes more bytes than its sender has announced")
         return specs
 

@@ -25,7 +25,7 @@ class Payload(msgspec.Struct):
 
     def copy_from(self, other: Payload) -> None:
         for sink, source in zip((*self.host, *self.device), (*other.host, *other.device), strict=True):
-            buffers.pack([source], sink)
+            buffers.copy(source, sink)
 
 
 class Message(msgspec.Struct):

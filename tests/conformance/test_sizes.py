@@ -147,11 +147,10 @@ def count_rounds(call):
     attribute = "shared_memory" if connection.shared_memory else "transport"
     transport = getattr(connection, attribute)
     flags = {"reducible": transport.reducible, "is_slow_to_reduce": False, "chunks_per_reduce": 1}
-    spy = mock.Mock(type(transport), wraps=transport, max_slice=transport.max_slice, **flags)
+    spy = mock.Mock(wraps=transport, is_on_one_host=transport.is_on_one_host, **flags)
     with mock.patch.object(connection, attribute, spy):
         call()
-    names = [name for name, _, _ in spy.method_calls]
-    return len(names) - (names[-2:] == ["gather_slices", "all_gather"])  # the two halves of an all-reduce
+    return len(spy.method_calls)
 
 
 @pytest.mark.parametrize(
