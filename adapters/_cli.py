@@ -17,6 +17,7 @@ from ._trace import analysis, chrome, files
 from ._trace.report import report
 from .horovod.install import VERSION, InstallError, install
 
+_CPU_ROUTES = {"shared memory": "shared memory.", "backend": "the backend and not shared memory, because {}."}
 _GPU_ROUTES = {
     "nccl": "go through NCCL, if each rank has its own GPU.",
     "host": 'are copied through host memory. NCCL needs init(backend="torch"), and a GPU for each rank.',
@@ -52,10 +53,22 @@ def _doctor(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"versions": versions, "launchers": [*map(_as_json, findings)]}, indent=2))
     else:
-        for route, description in _GPU_ROUTES.items():
-            if names := [each.launcher for each in findings if each.gpu_route == route]:
-                print(f"\nUnder {', '.join(names)}, a collective's GPU tensors {description}")
+        _print_routes(findings)
     return int(any(not each.works and (arguments.launchers or each.output is not None) for each in findings))
+
+
+def _print_routes(findings: Sequence[examination.Finding]) -> None:
+    launchers_by_text: dict[str, list[str]] = {}
+    for each in findings:
+        if each.cpu_route in _CPU_ROUTES:
+            text = _CPU_ROUTES[each.cpu_route].format(each.cpu_route_reason)
+            launchers_by_text.setdefault(f"ranks on this host talk through {text}", []).append(each.launcher)
+    for each in findings:
+        if each.gpu_route in _GPU_ROUTES:
+            text = _GPU_ROUTES[each.gpu_route]
+            launchers_by_text.setdefault(f"a collective's GPU tensors {text}", []).append(each.launcher)
+    for text, names in launchers_by_text.items():
+        print(f"\nUnder {', '.join(names)}, {text}")
 
 
 def _examine_gpus(arguments: argparse.Namespace, versions: dict[str, str | None]) -> int:

@@ -122,7 +122,7 @@ def assert_usable(group=None):
 @contextlib.contextmanager
 def tiny_limits(chunk=4096):
     """So that modest values take many rounds. Every rank must enter at the same point."""
-    with mock.patch.multiple(limits, CHUNK=chunk, DEVICE_CHUNK=chunk, EAGER=0):
+    with mock.patch.multiple(limits, CHUNK=chunk, DEVICE_CHUNK=chunk, EAGER=0, LEAST_BY_HOST=0):
         yield
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import re
 import sys
 import threading
@@ -37,6 +38,17 @@ def resident():
     return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", Path("/proc/self/status").read_text()))) << 10
 
 
+def segments():
+    """The size of each mapping of our shared memory."""
+    ranges = re.findall(r"^(\w+)-(\w+) .*memfd:rankgroup", Path("/proc/self/maps").read_text(), re.M)
+    return [int(end, 16) - int(start, 16) for start, end in ranges]
+
+
+def segment_files():
+    """The path of each descriptor of our shared memory."""
+    return [path for path in Path("/proc/self/fd").iterdir() if "memfd:rankgroup" in os.path.realpath(path)]
+
+
 def workers():
     return {thread for thread in threading.enumerate() if thread.name == "rankgroup-worker"}
 
@@ -56,6 +68,7 @@ class Held(NamedTuple):
     descriptors: int
     threads: int
     store_keys: int
+    segments: int
     objects: int
     memory: int
     heap: int  # bytes that malloc has handed out, which shows leaks far too small for the resident size
@@ -75,13 +88,13 @@ def held():
         communicator.row_buffer.clear()  # so does this one
     gc.collect()
     process, store = psutil.Process(), current.job().hosted_store
-    counts = process.num_fds(), process.num_threads(), store.num_keys() if store else 0
+    counts = process.num_fds(), process.num_threads(), store.num_keys() if store else 0, len(segments())
     result = Held(*counts, len(gc.get_objects()), resident(), heap())
     sync()
     return result
 
 
 def assert_flat(before, after, memory):
-    assert after[:3] == before[:3], f"{before} became {after}"
+    assert after[:4] == before[:4], f"{before} became {after}"
     assert after.objects - before.objects < 200, f"{before} became {after}"
     assert after.memory - before.memory < memory, f"{before} became {after}"

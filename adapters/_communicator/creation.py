@@ -43,8 +43,9 @@ class _Introduction(NamedTuple):
 
 def connect(watchdog: Watchdog) -> Connection:
     communicator, shared = watchdog.communicator, watchdog.communicator.shared
-    needed = communicator.creator.backend.descriptors_needed(len(communicator.members)) + negotiation.DESCRIPTORS
-    shortage = descriptors.make_room(needed, "a new group")
+    needed = communicator.creator.backend.descriptors_needed(len(communicator.members))
+    shortage = descriptors.make_room(needed + negotiation.DESCRIPTORS, "a new group")
+    shortage = shortage if needed else ""  # shared memory alone is not worth failing for
     is_wanted = shared.wants_shared_memory and len(communicator.members) > 1
     sharing = negotiation.Negotiation(shared.control.rank, is_wanted=is_wanted)
     with closing(sharing), watchdog.translating_errors():

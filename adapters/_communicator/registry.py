@@ -19,7 +19,7 @@ from .._control.store import Store, StoreConnector
 from .._environment.exit_status import FailedExit
 from .._errors.call_site import main_thread_site
 from .._errors.wording import summarize
-from .._transport.backend import Backend
+from .._transport.backend import Backend, Connection, Members
 from .call import Call
 from .call_queue import CallQueue
 from .communicator import Communicator, SharedState
@@ -66,6 +66,10 @@ class Communicators:
             suffix += "-recv"  # this rank counts both ends
         call.sequence = f"{self._pair_name(call.group.ranks)}-tag{envelope.tag}{suffix}"
         return communicator.queues[envelope.direction]
+
+    def connection_of(self, members: Members) -> Connection | None:
+        communicator = self._shared.retained.get(CommunicatorId(members))
+        return communicator.connection if communicator else None
 
     def dump_trace(self, folder: Path) -> Path:
         return self._shared.recorder.dump(folder)

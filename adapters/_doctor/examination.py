@@ -16,6 +16,8 @@ from .._launching.processes import LaunchedProcess
 
 SUCCESS = "rankgroup works on {backend} with {size}"
 STAGED = "rankgroup has staged GPU tensors"
+SHARES_MEMORY = "rankgroup uses shared memory"
+OBSTACLE = "rankgroup cannot use shared memory: "
 
 _PATIENCE = 120
 
@@ -37,6 +39,8 @@ class Finding(NamedTuple):
     fix: str | None = None  # the command that fixes it; or, if it works, a setting that the user needs too
     output: str | None = None  # the end of the job's output, if it was run and failed
     gpu_route: str | None = None  # if it works: "none" (in one process), "nccl" or "host"
+    cpu_route: str | None = None  # if it works: "none" (in one process), "shared memory" or "backend"
+    cpu_route_reason: str | None = None  # for "backend"
 
 
 def versions() -> dict[str, str | None]:
@@ -64,7 +68,8 @@ def examine(launcher: Launcher) -> Finding:
     except OSError as error:  # as from a script whose interpreter has moved
         return Finding(*subject, False, f"it cannot be started ({error})", _fix(launcher, ""), "")
     if status == 0 and output.count(SUCCESS.format(backend=launcher.backend, size=size)) == size:
-        return Finding(*subject, True, fix=_for_root(launcher), gpu_route=_gpu_route(launcher, output))
+        routes = (_gpu_route(launcher, output), *_cpu_route(launcher, output))
+        return Finding(*subject, True, None, _for_root(launcher), None, *routes)
     ending = f"it still ran after {_PATIENCE} s" if status is None else f"it ended with status {status}"
     problem = next(
         iter(_ERROR_LINE.findall(output)), ending if status != 0 else "its ranks did not give the right answer"
@@ -75,6 +80,12 @@ def examine(launcher: Launcher) -> Finding:
 def _gpu_route(launcher: Launcher, output: str) -> str:
     """The route that the job took; or on a host without a GPU, the one that it would take."""
     return {"single": "none", "torch": "host" if STAGED in output else "nccl"}.get(launcher.backend, "host")
+
+
+def _cpu_route(launcher: Launcher, output: str) -> tuple[str, str | None]:
+    if launcher.backend == "single" or SHARES_MEMORY in output:
+        return "none" if launcher.backend == "single" else "shared memory", None
+    return "backend", min(re.findall(f"{OBSTACLE}(.*?);", output), default="the ranks seem to be on different hosts")
 
 
 def _fix(launcher: Launcher, output: str) -> str:

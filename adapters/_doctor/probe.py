@@ -9,7 +9,8 @@ import torch
 from .._api import collectives, lifecycle, point_to_point
 from .._operations.channel import STAGING_WARNING
 from .._operations.limits import LARGE_TO_STAGE
-from .examination import STAGED, SUCCESS
+from .._runtime import current
+from .examination import OBSTACLE, SHARES_MEMORY, STAGED, SUCCESS
 
 if __name__ == "__main__":
     lifecycle.init(timeout=30)
@@ -19,6 +20,11 @@ if __name__ == "__main__":
         total = collectives.all_reduce(torch.ones(LARGE_TO_STAGE // 4, device=lifecycle.device()))
     if any(STAGING_WARNING in str(each.message) for each in caught):
         print(STAGED, flush=True)
+    if connection := current.job().communicators.connection_of(tuple(range(size))):
+        if connection.shared_memory:
+            print(SHARES_MEMORY, flush=True)
+        elif connection.obstacle_to_sharing:
+            print(f"{OBSTACLE}on rank {rank} {connection.obstacle_to_sharing};", flush=True)
     before = point_to_point.send_recv(rank, (rank + 1) % size, (rank - 1) % size)
     if collectives.all_reduce(total.eq(size).all().item() and before == (rank - 1) % size, "min"):
         print(SUCCESS.format(backend=lifecycle.backend(), size=size), flush=True)

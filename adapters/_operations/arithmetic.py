@@ -78,8 +78,9 @@ def reduce_locally(rows: Sequence[torch.Tensor], op: str, out: torch.Tensor, cou
         combine, rows = _multiply_complex if op == "prod" else _add_complex, [row.resolve_conj() for row in rows]
     total = out if working is dtype else torch.empty_like(out, dtype=working)
     partial = rows[0] if rows[0].dtype is working else total.copy_(rows[0])
+    is_promoted = rows[0].dtype is working or rows[0].dtype in _HALVES  # by `combine` itself
     for row in rows[1:]:
-        combine(partial, row if row.dtype is working else row.to(working), out=total)
+        combine(partial, row if is_promoted else row.to(working), out=total)
         partial = total
     if partial is not total:
         total.copy_(partial)

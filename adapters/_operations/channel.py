@@ -10,7 +10,6 @@ import torch
 from .._communicator.streams import current_device
 from .._communicator.watchdog import Watchdog
 from .._concurrency.waiting import Wait
-from .._shared_memory.hierarchy import HierarchicalTransport
 from .._transport import buffers
 from .._transport.buffers import Parts
 from .._transport.interface import CPU, Collectives, DeviceTransport, Reducer, Slicing, Transport
@@ -48,10 +47,6 @@ class Channel:
         self.max_eager_call = -1 if self.is_large else self.eager_bytes
         self.row_buffer = watchdog.communicator.row_buffer
         self._order = group.order
-
-    def goes_by_host(self, nbytes: int) -> bool:
-        """Whether a reduction of that size is faster within each host first."""
-        return type(self.transport) is HierarchicalTransport
 
     def accelerator(self) -> torch.device:
         return current_device(self._watchdog.communicator.shared.local_rank)
@@ -116,7 +111,9 @@ class Channel:
 
     def reduce_slices(self, slices: Parts, out: torch.Tensor, parts: Parts, reducer: Reducer) -> None:
         """One chunk, on the staging device; see `Slicing`. The reducer's rows have to be put `in_group_order`."""
-        slicing = Slicing(self._sorted(slices), self._index(self.position), out, parts and self._sorted(parts))
+        slicing = Slicing(slices, self.position, out, parts)
+        if self._order is not None:
+            slicing = Slicing(self._sorted(slices), self._index(self.position), out, parts and self._sorted(parts))
         self._run(out, lambda transport, wait: transport.reduce_slices(slicing, reducer, wait))
 
     def in_group_order(self, items: Sequence[T]) -> list[T]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,13 +42,12 @@ class _InPlace(Operation):
     def arguments(self) -> Iterable[torch.Tensor]:
         return self._targets.tensors
 
-    @contextmanager
-    def _transferring(self, channel: Channel) -> Iterator[None]:
-        """Around the transfer of tensors that are not sent with the handshake."""
+    def _transfer(self, channel: Channel, move: Callable[[], None]) -> None:
+        """For tensors that are not sent with the handshake."""
         if self._checks:
             handshake.check_signatures(channel)
         with self._targets.writable():
-            yield
+            move()
         if not self._checks and all(bucket.on_device for bucket in self._plan.buckets):
             channel.note_only_launches()
 
@@ -63,8 +62,8 @@ class AllReduceInPlace(_InPlace):
             payloads = handshake.exchange_payloads(channel, in_order, int(plan.host_bytes))
             reduce_payloads(channel, payloads, plan.buckets, tensors, self._op)
             return
-        with self._transferring(channel):
-            reduce_in_chunks(channel, plan.buckets, tensors, tensors, self._op, deterministic=self._deterministic)
+        arguments = (channel, plan.buckets, tensors, tensors, self._op)
+        self._transfer(channel, partial(reduce_in_chunks, *arguments, deterministic=self._deterministic))
 
 
 class BroadcastInPlace(_InPlace):
@@ -82,6 +81,9 @@ class BroadcastInPlace(_InPlace):
                 buffers.fill(tensors, payloads[root])
             return
         payload = Payload.of(tensors)
-        with self._transferring(channel):
+
+        def move() -> None:
             channel.broadcast(payload.host, root)
             channel.broadcast(payload.device, root, on_device=True)
+
+        self._transfer(channel, move)

@@ -18,6 +18,9 @@ LARGE_TO_STAGE = 1 << 20
 EAGER = EAGER_CAPACITY
 """The most bytes of eager data that a rank receives with a handshake, from all of its peers together."""
 
+LEAST_BY_HOST = 1 << 20
+"""A smaller reduction across hosts takes the flat route, which has fewer steps."""
+
 PACKED = 64 << 10
 """`send` packs tensors of fewer bytes together, and sends larger ones without a copy."""
 

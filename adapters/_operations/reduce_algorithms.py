@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -44,41 +44,27 @@ def reduce_in_chunks(
     channel: Channel, buckets: Sequence[Bucket], sources: Parts, results: Parts, op: str, *, deterministic: bool
 ) -> None:
     """An all-reduce of any size: by the backend where that is right and fastest, and otherwise by ourselves."""
-    backend = channel.backend
     for bucket in buckets:
         dtype, result_dtype, on_device, indices, nbytes = bucket
         staging = channel.staging_device(on_device=on_device, nbytes=nbytes)
         reducer = _SliceReducer(channel, bucket, op, staging, deterministic=deterministic)
-        backend_op = "sum" if op == "mean" else op
-        backend_dtype = dtype.to_real() if dtype.is_complex and backend_op == "sum" else dtype
-        by_backend = not deterministic and dtype is result_dtype and (backend_dtype, backend_op) in backend.reducible
-        in_one_segment = channel.is_on_one_host and staging == CPU
-        by_backend &= channel.is_large or not backend.is_slow_to_reduce
-        by_backend &= not (in_one_segment or reducer.partial_dtype)
-        by_tree = channel.is_large and not deterministic and nbytes <= limits.EAGER and staging == CPU
-
-        size = limits.chunk(staging)
-        if staging == CPU and not by_backend:
-            size //= 2  # smaller slices stay in the CPU's cache
-        if (by_backend or in_one_segment) and len(indices) == 1 and not on_device:  # no scratch memory for packing
-            size *= (backend if by_backend else channel.transport).chunks_per_reduce
+        algorithm, size = _choose_algorithm(channel, bucket, reducer, staging, deterministic=deterministic)
         count = max(size // result_dtype.itemsize, 1)
+        if len(indices) == 1 and not on_device and 0 < nbytes <= count * dtype.itemsize:  # the usual case
+            result = buffers.flat(results[indices[0]].data)
+            algorithm(
+                channel, result if sources is results else buffers.flat(sources[indices[0]].data), result, reducer
+            )
+            continue
         source_chunks = buffers.chunks([sources[index] for index in indices], count * dtype.itemsize)
         result_chunks = buffers.chunks([results[index] for index in indices], count * result_dtype.itemsize)
         for_results, for_sources = Scratch(staging), Scratch(staging)
         for source_chunk, result_chunk in zip(source_chunks, result_chunks, strict=True):
             result = buffers.buffer_for(result_chunk, staging, for_results)
-            in_place = by_backend or sources is results
+            in_place = algorithm is _reduce_by_backend or sources is results
             source = result if in_place else buffers.buffer_for(source_chunk, staging, for_sources)
             buffers.pack(source_chunk, source)
-            if by_backend:
-                channel.all_reduce(result.view(backend_dtype), backend_op)
-                if op == "mean":
-                    divide(result.view(result_dtype), channel.size)
-            elif by_tree:
-                _reduce_by_tree(channel, source.view(dtype), result.view(result_dtype), op)
-            else:
-                _reduce_by_slices(channel, source.view(dtype), result.view(result_dtype), reducer)
+            algorithm(channel, source.view(dtype), result.view(result_dtype), reducer)
             buffers.unpack(result, result_chunk)
 
 
@@ -106,28 +92,66 @@ class _SliceReducer:
     def __init__(
         self, channel: Channel, bucket: Bucket, op: str, staging: torch.device, *, deterministic: bool
     ) -> None:
-        self._channel, self._op = channel, op
-        self.scratch, self._for_own_row = Scratch(staging).take, Scratch(staging)
+        self._channel, self.op = channel, op
+        self._for_rows, self._for_own_row = Scratch(staging), Scratch(staging)
         # A mean of integers, or a count of bools, would cross between hosts in a much wider dtype.
         may_regroup = not deterministic and bucket.dtype is bucket.result_dtype
-        is_by_host = may_regroup and staging == CPU and channel.goes_by_host(bucket.nbytes)
+        is_by_host = may_regroup and staging == CPU and channel.transport.has_hierarchy
+        is_by_host &= bucket.nbytes >= limits.LEAST_BY_HOST
         self.partial_dtype = working_dtype(bucket.dtype) if is_by_host else None
+
+    def scratch(self, nbytes: int) -> torch.Tensor:
+        return self._for_rows.take(nbytes)
 
     def reduce(self, rows: Parts, out: torch.Tensor) -> None:
         rows, me = self._channel.in_group_order(rows), self._channel.position
         if me > 1 and rows[me].data_ptr() == out.data_ptr():  # the sum of the first two rows would overwrite it
             rows[me] = self._for_own_row.take(out.nbytes).view(out.dtype).copy_(out)
-        reduce_locally(rows, self._op, out)
+        reduce_locally(rows, self.op, out)
 
     def reduce_some(self, rows: Parts, partial: torch.Tensor) -> None:
-        reduce_locally(rows, "sum" if self._op == "mean" else self._op, partial)
+        reduce_locally(rows, "sum" if self.op == "mean" else self.op, partial)
 
     def reduce_partials(self, partials: Parts, out: torch.Tensor) -> None:
-        reduce_locally(partials, self._op, out, self._channel.size)
+        reduce_locally(partials, self.op, out, self._channel.size)
+
+
+_Algorithm = Callable[[Channel, torch.Tensor, torch.Tensor, _SliceReducer], None]
+"""All-reduces one flat chunk into another, which may have the same memory."""
+
+
+def _choose_algorithm(
+    channel: Channel, bucket: Bucket, reducer: _SliceReducer, staging: torch.device, *, deterministic: bool
+) -> tuple[_Algorithm, int]:
+    """Also returns the bytes of a chunk."""
+    size, backend = limits.chunk(staging), channel.backend
+    needs_no_packing = len(bucket.indices) == 1 and not bucket.on_device
+    if staging == CPU and channel.is_on_one_host:
+        return _reduce_by_slices, size * channel.transport.chunks_per_reduce if needs_no_packing else size // 2
+    if not deterministic and (reducer.partial_dtype is None or backend.has_slow_all_to_all):
+        is_right = bucket.dtype is bucket.result_dtype and _for_backend(bucket.dtype, reducer.op) in backend.reducible
+        if is_right and (channel.is_large or not backend.is_slow_to_reduce):
+            return _reduce_by_backend, size * backend.chunks_per_reduce if needs_no_packing else size
+    size = size // 2 if staging == CPU else size  # smaller slices stay in the CPU's cache
+    is_small = bucket.nbytes <= limits.EAGER and staging == CPU
+    return _reduce_by_tree if channel.is_large and is_small and not deterministic else _reduce_by_slices, size
+
+
+def _for_backend(dtype: torch.dtype, op: str) -> tuple[torch.dtype, str]:
+    op = "sum" if op == "mean" else op
+    return dtype.to_real() if dtype.is_complex and op == "sum" else dtype, op
+
+
+def _reduce_by_backend(channel: Channel, source: torch.Tensor, result: torch.Tensor, reducer: _SliceReducer) -> None:
+    dtype, op = _for_backend(result.dtype, reducer.op)
+    buffers.pack([source], result)
+    channel.all_reduce(result.view(dtype), op)
+    if reducer.op == "mean":
+        divide(result, channel.size)
 
 
 def _reduce_by_slices(channel: Channel, source: torch.Tensor, result: torch.Tensor, reducer: _SliceReducer) -> None:
-    """A reduce-scatter and then an all-gather of one chunk. Together they move no more than a ring does."""
+    """A reduce-scatter and then an all-gather. Together they move no more than a ring does."""
     each, extra = divmod(source.numel(), channel.size)
     counts = [each + 1] * extra + [each] * (channel.size - extra)
     parts = result.split_with_sizes(counts)
@@ -135,9 +159,9 @@ def _reduce_by_slices(channel: Channel, source: torch.Tensor, result: torch.Tens
     channel.reduce_slices(slices, parts[channel.position], parts, reducer)
 
 
-def _reduce_by_tree(channel: Channel, source: torch.Tensor, result: torch.Tensor, op: str) -> None:
+def _reduce_by_tree(channel: Channel, source: torch.Tensor, result: torch.Tensor, reducer: _SliceReducer) -> None:
     partial = source.to(working_dtype(result.dtype), copy=True)
-    tree_reduce.all_reduce(channel, partial, lambda rows: reduce_locally(rows, "sum" if op == "mean" else op, partial))
-    if op == "mean":
+    tree_reduce.all_reduce(channel, partial, lambda rows: reducer.reduce_some(rows, partial))
+    if reducer.op == "mean":
         divide(partial, channel.size)
     result.copy_(partial)

@@ -19,6 +19,8 @@ from .transport import SharedMemoryTransport
 
 
 class HierarchicalTransport(Transport):
+    has_hierarchy = True
+
     def __init__(
         self, backend: Transport, local: SharedMemoryTransport, hosts: Sequence[Sequence[int]], own: int
     ) -> None:
@@ -55,6 +57,9 @@ class HierarchicalTransport(Transport):
 
     def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
         """Between the root's relays, the number that have the data doubles in each step."""
+        if self._backend.has_slow_all_to_all:
+            self._backend.broadcast(buffer, root, wait)
+            return
         relays, have = [root, *(_relay(root, host) for host in self._hosts if root not in host)], 1
         while have < len(relays):
             pairs = [*zip(relays, relays[have : 2 * have], strict=False)]

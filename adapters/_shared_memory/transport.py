@@ -109,7 +109,8 @@ class SharedMemoryTransport(Transport):
         dtype, peers = slices[own].dtype, self._peers
         count = self._share // max(dtype.itemsize, out.itemsize)
         step, result_step = count * dtype.itemsize, count * out.itemsize
-        sources, results = [*map(memory_of, slices)], [*map(memory_of, parts)]
+        sources = [*map(memory_of, slices)]
+        results = sources if parts is slices else [*map(memory_of, parts)]
         own_rows = _pieces(slices[own], count)
         outs = own_rows if out is slices[own] else _pieces(out, count)
         for index in range(math.ceil(max(map(len, sources)) / step)):

@@ -125,6 +125,12 @@ class Transport(Collectives):
     chunks_per_reduce: ClassVar[int] = 1
     """How many chunks one reduction may take. More than one only if its scratch memory does not grow with them."""
 
+    has_slow_all_to_all: ClassVar[bool] = False
+    """Whether its `broadcast` and `all_reduce` beat going within each host first, which uses its `all_to_all`."""
+
+    has_hierarchy: ClassVar[bool] = False
+    """Whether `reduce_slices` can reduce within each host first."""
+
     is_on_one_host: ClassVar[bool] = False
     """Whether all members share memory. A message is then cheap, and `reduce_slices` beats `all_reduce`."""
 

@@ -26,6 +26,8 @@ class HorovodTransport(Transport):
     Only one collective is in flight at a time, so a name can repeat, and is then served from Horovod's cache.
     """
 
+    has_slow_all_to_all = True  # it needs a packed input, and fills a tensor of its own
+
     def __init__(self, process_set: Any, spec: GroupSpec) -> None:
         self._set = process_set
         self._members, self._rank = spec.members, hvd.rank()

@@ -79,7 +79,7 @@ def test_init_and_shutdown_leave_nothing():
         rg.init()
         cycle(3)
         rg.barrier(group=[0, 1])  # one that is never freed
-        counts.append(held()[:3])
+        counts.append(held()[:4])
         rg.shutdown()
     assert counts[1] == counts[3]
 

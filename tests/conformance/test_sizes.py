@@ -8,6 +8,7 @@ import torch
 
 import rankgroup as rg
 from rankgroup._operations import limits
+from rankgroup._transport.interface import Transport
 from rankgroup._values.encoding import encode
 
 from ..internals import communicator_of
@@ -146,8 +147,8 @@ def count_rounds(call):
     connection = communicator_of(range(rg.world_size())).connection
     attribute = "shared_memory" if connection.shared_memory else "transport"
     transport = getattr(connection, attribute)
-    flags = {"reducible": transport.reducible, "is_slow_to_reduce": False, "chunks_per_reduce": 1}
-    spy = mock.Mock(wraps=transport, is_on_one_host=transport.is_on_one_host, **flags)
+    flags = {name: getattr(transport, name) for name in Transport.__annotations__} | {"is_slow_to_reduce": False}
+    spy = mock.Mock(wraps=transport, **flags)
     with mock.patch.object(connection, attribute, spy):
         call()
     return len(spy.method_calls)

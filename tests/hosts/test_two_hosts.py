@@ -6,6 +6,7 @@ import subprocess
 import time
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 
@@ -37,6 +38,43 @@ def test_a_container_may_have_its_own_name_on_its_hosts_network():
     with mock.patch("socket.gethostname", return_value="box" if harness.number == 1 else socket.gethostname()):
         rg.init()
     assert_usable()
+
+
+def bytes_across(call):
+    """In both directions, as the kernel counts them."""
+
+    def count():
+        sync()
+        link = psutil.net_io_counters(pernic=True)["eth0"]
+        return sync(link.bytes_sent + link.bytes_recv)[0]
+
+    before = count()
+    call()
+    return count() - before
+
+
+@pytest.mark.ranks(4, init=None)
+def test_fewer_bytes_cross_the_link_with_shared_memory(monkeypatch):
+    monkeypatch.delenv("RANKGROUP_SHARED_MEMORY", raising=False)
+    x, counts = torch.ones(1 << 22), []
+    calls = {
+        "all_reduce_": lambda: rg.all_reduce_(x),
+        "max": lambda: rg.all_reduce_(x, "max"),
+        "reduce_scatter": lambda: rg.reduce_scatter(x),
+        "broadcast_": lambda: rg.broadcast_(x),
+        "all_gather": lambda: rg.all_gather(x.chunk(4)[0]),
+    }
+    for shared_memory in (False, True):
+        rg.init(shared_memory=shared_memory)
+        counts.append({name: round(bytes_across(call) / x.nbytes, 2) for name, call in calls.items()})
+        backend = rg.backend()
+        rg.shutdown()
+    flat, by_host = counts
+    if harness.number == 0:
+        print(f"\nin multiples of the tensor: flat {flat}, by host {by_host}")
+    least = {"all_reduce_": 2, "max": 2, "reduce_scatter": 1, "broadcast_": 1, "all_gather": 1}
+    for name in ["max", "reduce_scatter", "all_gather"] if backend == "horovod" else calls:  # it keeps two flat routes
+        assert least[name] <= by_host[name] < 1.1 * least[name] < flat[name], name
 
 
 def place_of(function):

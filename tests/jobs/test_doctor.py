@@ -8,6 +8,8 @@ import pytest
 
 from ..whole_jobs import run
 
+IN_SRUNS_SHELL = {"SLURM_STEP_NUM_TASKS": "1"}
+
 
 def doctor(*arguments, **environment):
     return run([sys.executable, "-m", "rankgroup", "doctor", *arguments], {**os.environ, **environment}, timeout=300)
@@ -15,16 +17,24 @@ def doctor(*arguments, **environment):
 
 @pytest.mark.parametrize("names", ["python,mpirun", pytest.param("all", marks=pytest.mark.soak)])
 def test_what_works(names):
-    status, output = doctor("--json", "--launchers", names, SLURM_STEP_NUM_TASKS="1")  # as in srun's shell
+    status, output = doctor("--json", "--launchers", names, **IN_SRUNS_SHELL, RANKGROUP_SHARED_MEMORY="")
     report = json.loads(output)
     assert status == 0
     assert [each["works"] for each in report["launchers"]] == [True] * (7 if names == "all" else 2)
-    assert list(report["launchers"][0]) == ["launcher", "backend", "works", "problem", "mend", "output", "gpu_route"]
+    keys = ["launcher", "backend", "works", "problem", "mend", "output", "gpu_route", "cpu_route", "cpu_route_reason"]
+    assert list(report["launchers"][0]) == keys
+    assert [each["cpu_route"] for each in report["launchers"]][:2] == ["none", "shared memory"]
     routes = {each["backend"]: each["gpu_route"] for each in report["launchers"]}
     assert routes.items() <= {"single": "none", "torch": "nccl", "mpi": "host", "horovod": "host"}.items()
     needs_leave = os.geteuid() == 0 and "OMPI_ALLOW_RUN_AS_ROOT" not in os.environ
     assert ("export OMPI_ALLOW_RUN_AS_ROOT=1" in output) == needs_leave
     assert (report["versions"]["horovod"], report["versions"]["mpirun"][:8]) == ("0.28.1", "Open MPI")
+
+
+def test_it_says_why_shared_memory_is_not_in_use():
+    status, output = doctor("--launchers", "mpirun", RANKGROUP_SHARED_MEMORY=" Off ")
+    assert status == 0
+    assert "talk through the backend and not shared memory, because on rank 0 it is turned off, by init(" in output
 
 
 def test_what_is_missing_or_broken_gets_its_fix(tmp_path):
