@@ -4,12 +4,13 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH := torch==2.13.0
 OLDEST := $(abspath $(VENV))-oldest
+NO_SHARING := RANKGROUP_SHARED_MEMORY=0
 ON_OLDEST := tests/unit/test_store.py tests/backends/test_torch.py \
 	$(patsubst %,tests/conformance/test_%.py,groups messages moves process_group reductions values)
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test test-unit test-oldest test-fake soak bench lint open-mpi horovod clean
+.PHONY: demo test test-unit test-oldest test-backends test-fake soak bench lint open-mpi horovod clean
 
 demo: $(VENV)/.demo
 	OMP_NUM_THREADS=1 torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
@@ -26,20 +27,26 @@ test:
 	$(MAKE) --jobs 2 --output-sync test-oldest test-unit lint
 	pytest -q --device fake
 	pytest -q --ignore tests/unit
+	$(MAKE) test-backends
 endif
 
 test-unit: $(VENV)/.test
 	pytest -q --launchers python tests/unit
 
 test-oldest: $(OLDEST)/.test
-	$(OLDEST)/bin/python -m pytest -q --launchers python,torchrun $(ON_OLDEST)
+	$(NO_SHARING) $(OLDEST)/bin/python -m pytest -q --launchers python,torchrun $(ON_OLDEST)
+	$(OLDEST)/bin/python -m pytest -q --launchers torchrun tests/shared_memory/test_transfers.py
+
+test-backends: horovod
+	$(NO_SHARING) pytest -q --launchers torchrun,mpirun,horovodrun tests/conformance tests/jobs/test_soak.py
 
 test-fake: horovod
 	pytest -q --device fake
 
 soak: horovod
 	pytest -m soak --capture=no -v $(ARGS)
-	$(if $(ARGS),,pytest -m soak --device fake -v)
+	$(if $(ARGS),,$(NO_SHARING) pytest -m "soak or not soak" --capture=no -v --ignore tests/unit)
+	$(if $(ARGS),,$(NO_SHARING) pytest -m soak --device fake -v)
 
 bench: horovod $(VENV)/.bench
 	python -m benchmarks $(ARGS)

@@ -11,23 +11,25 @@ from rankgroup._launching.launchers import Launcher, named
 from tests.matrix import NATURAL
 from tests.whole_jobs import run
 
-from . import growth, plot, ranks, start_up
+from . import growth, hosts, plot, ranks, start_up
 from .job import SUITES
 from .measuring import Row
 
 # These need no launcher.
 ALONE = {"import": start_up.report, "counts": growth.counts, "groups": growth.groups, "ranks": ranks.report}
+AS_ROOT = {"hosts": hosts.report}  # only if named
 REPEATED = ["all_reduce", "workloads", "redistribution"]  # on 2 ranks, these run several times, each in a new job
+SHARED_ONLY = ["limits", "sweeps", "half_precision"]
+ROUTES = {"on": "through shared memory", "off": "on the backend"}
 
 Results = dict[str, list[Row]]
 
 
-def measure(launcher: Launcher, size: int, suites: list[str]) -> Results:
+def measure(launcher: Launcher, size: int, suites: list[str], sharing: str) -> Results:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "rows.json")
-        outcome = run(
-            launcher.command(size, "-m", "benchmarks.job", file, *suites), launcher.environment(), timeout=900
-        )
+        command = launcher.command(size, "-m", "benchmarks.job", file, *suites)
+        outcome = run(command, launcher.environment(RANKGROUP_SHARED_MEMORY=sharing), timeout=1200)
         if outcome.status:
             raise SystemExit(outcome.output)
         return {name: [Row(*row) for row in rows] for name, rows in json.loads(file.read_text()).items()}
@@ -66,29 +68,39 @@ def median_rows(runs: list[Results]) -> list[Row]:
     return [sorted(rows, key=lambda row: row.ours / row.theirs)[len(rows) // 2] for rows in by_size]
 
 
+def compare(options: argparse.Namespace, suites: list[str], size: int, sharing: str) -> None:
+    launchers = named(options.launchers)
+    by_launcher = {launcher: [measure(launcher, size, suites, sharing)] for launcher in launchers}
+    repeated = [name for name in suites if name in REPEATED and size == 2]
+    for _, launcher in itertools.product(range(options.runs - 1 if repeated else 0), launchers):
+        by_launcher[launcher].append(measure(launcher, size, repeated, sharing))
+    title = f"{size} ranks, {ROUTES[sharing]}: our time over the rival's, and our time"
+    print(f"\n{title}\n\n{table(by_launcher, suites)}", flush=True)
+    if options.plot and size == 2 and {"all_reduce", "limits"} <= set(suites):
+        panels = {str(launcher): median_rows(runs) + runs[0]["limits"] for launcher, runs in by_launcher.items()}
+        plot.draw(panels, options.plot)
+
+
 def main() -> None:
+    known = [*SUITES, *ALONE, *AS_ROOT]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join([*SUITES, *ALONE]))
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(known)}; the last only if named")
     parser.add_argument("--launchers", default=",".join(NATURAL), help="default: %(default)s")
     parser.add_argument("--ranks", default="2,4", help="default: %(default)s")
+    parser.add_argument("--shared-memory", choices=ROUTES, help="default: both")
     parser.add_argument("--runs", type=int, default=5, help=f"of {', '.join(REPEATED)}; default: %(default)s")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw all_reduce_ on 2 ranks, time against size")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw all_reduce and limits on 2 ranks")
     options = parser.parse_args()
-    if unknown := set(options.suites) - {*SUITES, *ALONE}:
+    if unknown := set(options.suites) - set(known):
         parser.error(f"no such suite: {', '.join(unknown)}")
-    for name, report in ALONE.items():
-        if name in options.suites or not options.suites:
+    chosen = options.suites or [*SUITES, *ALONE]
+    for name, report in (ALONE | AS_ROOT).items():
+        if name in chosen:
             print(f"\n{report()}", flush=True)
-    suites = [name for name in SUITES if name in options.suites or not options.suites]
-    launchers = named(options.launchers)
-    for size in map(int, options.ranks.split(",") if suites else ()):
-        by_launcher = {launcher: [measure(launcher, size, suites)] for launcher in launchers}
-        repeated = [name for name in suites if name in REPEATED and size == 2]
-        for _, launcher in itertools.product(range(options.runs - 1 if repeated else 0), launchers):
-            by_launcher[launcher].append(measure(launcher, size, repeated))
-        print(f"\n{size} ranks: our time over the rival's, and our time\n\n{table(by_launcher, suites)}", flush=True)
-        if options.plot and size == 2 and "all_reduce" in suites:
-            plot.draw({str(launcher): median_rows(runs) for launcher, runs in by_launcher.items()}, options.plot)
+    for sharing in [options.shared_memory] if options.shared_memory else ROUTES:
+        suites = [name for name in SUITES if name in chosen and (sharing == "on" or name not in SHARED_ONLY)]
+        for size in map(int, options.ranks.split(",") if suites else ()):
+            compare(options, suites, size, sharing)
 
 
 main()

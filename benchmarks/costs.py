@@ -15,7 +15,7 @@ from rankgroup._runtime import current
 from tests.resources import python_calls
 
 from . import bare
-from .measuring import KIB, MIB, Row, medians, peak_memory, race, show_size
+from .measuring import KIB, MIB, Action, Row, medians, peak_memory, race, show_size
 
 
 def rules() -> Iterator[Row]:
@@ -96,13 +96,28 @@ def memory() -> Iterator[Row]:
 
 def idle() -> Iterator[Row]:
     """The backend's own threads are not counted: it has them without us."""
+    peer = rg.rank() ^ 1
+    yield Row("an idle job's threads", "a core", _cpu_use(lambda: time.sleep(1.2), rg.barrier), 1)
+    for name, call in [("a barrier", rg.barrier), ("a `send_recv`", lambda: rg.send_recv(None, peer, peer))]:
+        yield Row(f"an idle wait in {name}", "a core", _cpu_use(lambda: time.sleep(1.2 * (rg.rank() == 0)), call), 1)
+
+
+def _cpu_use(pause: Action, call: Action) -> float:
+    """On rank 1, in the second that begins 10 ms after the pause does."""
 
     def cpu_seconds() -> float:
-        ours = [thread for thread in threading.enumerate() if thread.name.startswith("rankgroup")]
-        return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
+        threads = [each for each in threading.enumerate() if each is not watcher]
+        return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
 
-    rg.barrier()
-    time.sleep(0.2)
-    before = cpu_seconds()
-    time.sleep(2)
-    yield Row("an idle job's threads", "a core", rg.all_reduce(cpu_seconds() - before, "max"), 2)
+    def watch() -> None:
+        for seconds in (0.01, 1):
+            time.sleep(seconds)
+            readings.append(cpu_seconds())
+
+    readings, watcher = [], threading.Thread(target=watch)
+    call()
+    watcher.start()
+    pause()
+    call()
+    watcher.join()
+    return rg.broadcast(readings[1] - readings[0], 1)

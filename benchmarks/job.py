@@ -6,7 +6,7 @@ from pathlib import Path
 
 import rankgroup as rg
 
-from . import collectives, costs, growth, hand_over, hosts, messages, redistribution, training, workloads
+from . import collectives, costs, growth, hand_over, messages, redistribution, training, workloads
 
 SUITES = {
     "all_reduce": collectives.all_reduce,
@@ -14,7 +14,6 @@ SUITES = {
     "sweeps": collectives.sweeps,
     "half_precision": collectives.half_precision,
     "calls": costs.calls,
-    "hosts": hosts.rows,
     "collectives": collectives.others,
     "workloads": workloads.rows,
     "rules": costs.rules,

@@ -58,10 +58,13 @@ def fits_hosts(item, where):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     chosen, kept = {each.name for each in plugin.chosen(config)}, []
+    chosen |= {"python"} if config.getoption("two_hosts") else set()  # the tests there that start ranks one by one
     device = config.option.device
     for item in items:
         where = plugin.placement_of(item)
         if not selection.runs_on(device, item, where):
+            continue
+        if item.path.parent.name == "shared_memory" and not routine.USES_SHARED_MEMORY:
             continue
         if where:
             item.add_marker(pytest.mark.filterwarnings("error"), append=False)

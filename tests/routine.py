@@ -3,13 +3,21 @@
 These rules leave only repetitions to the soak: a test still runs under at least one launcher.
 """
 
-# One launcher for each backend runs every conformance module. The others run these, on 4 ranks.
+from rankgroup._runtime.settings import Settings
+
+USES_SHARED_MEMORY = Settings().shared_memory
+
+# With shared memory off, one launcher for each backend runs every conformance module. With it on, the backend only
+# connects the ranks, so torchrun alone does. The others run these, on 4 ranks.
 _STARTING = {"groups", "lifecycle", "messages"}
-_MODULES = {
-    "mpirun-torch": _STARTING,
-    "mpirun-horovod": _STARTING,
-    "horovodrun-gloo": _STARTING | {"deadlines", "in_place", "mismatches", "moves", "reductions"},
-}
+_MODULES = (
+    {
+        "mpirun": _STARTING | {"leaving"},
+        **dict.fromkeys(["mpirun-torch", "mpirun-horovod", "horovodrun-gloo", "horovodrun-mpi"], _STARTING),
+    }
+    if USES_SHARED_MEMORY
+    else {"horovodrun-gloo": _STARTING | {"deadlines", "in_place", "mismatches", "moves", "reductions"}}
+)
 
 # Slow tests, and the launchers under which they run.
 _LAUNCHERS = {

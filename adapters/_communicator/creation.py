@@ -44,8 +44,7 @@ class _Introduction(NamedTuple):
 def connect(watchdog: Watchdog) -> Connection:
     communicator, shared = watchdog.communicator, watchdog.communicator.shared
     needed = communicator.creator.backend.descriptors_needed(len(communicator.members))
-    shortage = descriptors.make_room(needed + negotiation.DESCRIPTORS, "a new group")
-    shortage = shortage if needed else ""  # shared memory alone is not worth failing for
+    shortage = descriptors.make_room(needed, "a new group", wanted=negotiation.DESCRIPTORS)
     is_wanted = shared.wants_shared_memory and len(communicator.members) > 1
     sharing = negotiation.Negotiation(shared.control.rank, is_wanted=is_wanted)
     with closing(sharing), watchdog.translating_errors():
@@ -101,7 +100,8 @@ def _create_on_backend(watchdog: Watchdog, introduction: _Introduction) -> tuple
     """This cannot be cancelled, so the members first make sure that all are present. Also returns their offers."""
     communicator, control = watchdog.communicator, watchdog.communicator.shared.control
     creator, members = communicator.creator, communicator.members
-    rendezvous = Rendezvous(communicator.name, members, control.rank, json.dumps(introduction) * any(introduction))
+    metadata = json.dumps(introduction) if any(introduction) else ""
+    rendezvous = Rendezvous(communicator.name, members, control.rank, metadata)
 
     def introductions() -> dict[int, _Introduction]:
         return {rank: _Introduction(*json.loads(text)) for rank, text in rendezvous.metadata.items()}

@@ -45,7 +45,7 @@ class MessageQueue(CallQueue):
 
     @property
     def buffered_bytes(self) -> int:
-        """How large a value can be sent to a peer that has asked for it, but is not yet reading. -1 until connected."""
+        """See `Link.buffered_bytes`. It is negative for a link that buffers nothing, and until the pair has connected."""
         matcher = self.communicator.matcher
         return matcher.link.buffered_bytes if isinstance(matcher, PeerMatcher) else -1
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ipaddress
 import os
 import socket
@@ -17,8 +16,10 @@ _TO_CONNECT = 5.0
 def host_identity() -> str:
     """Equal between processes that share a loopback interface. Host names alone repeat between containers."""
     parts = [socket.gethostname()]
-    with contextlib.suppress(OSError):
+    try:
         parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
+    except OSError as error:
+        reraise_if_from_handler(error)
     return " ".join(parts)
 
 

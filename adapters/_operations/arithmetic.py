@@ -66,7 +66,8 @@ def reduce_locally(rows: Sequence[torch.Tensor], op: str, out: torch.Tensor, cou
         out.view(signed).bitwise_xor_(flip)
         return
     # torch itself computes in float32 and rounds once. That is enough for one step, and a minimum needs no rounding.
-    rounds_once = rows[0].dtype is dtype in _HALVES and (op in ("min", "max") or (len(rows) == 2 and op != "mean"))
+    are_halves = dtype in _HALVES and rows[0].dtype is dtype
+    rounds_once = are_halves and (op in ("min", "max") or (len(rows) == 2 and op != "mean"))
     working = dtype if rounds_once else _WIDER.get(dtype, dtype)
     block = _BLOCK if out.is_cpu else _DEVICE_BLOCK
     if working is not dtype and out.ndim == 1 and len(out) > block:

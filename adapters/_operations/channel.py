@@ -41,7 +41,7 @@ class Channel:
         self.backend: Transport = connection.transport if connection else _NO_PEERS
         self.transport: Transport = (connection and connection.shared_memory) or self.backend  # for CPU data
         self.is_on_one_host = self.transport.is_on_one_host
-        self.is_large = size > limits.MAX_SMALL_GROUP and not self.is_on_one_host  # where messages are cheap
+        self.is_large = size > limits.MAX_SMALL_GROUP and not self.is_on_one_host  # see MAX_SMALL_GROUP
         self.eager_bytes = limits.eager_bytes(size)
         # A call with at most this many bytes is one exchange between all members. A large group avoids those.
         self.max_eager_call = -1 if self.is_large else self.eager_bytes
@@ -179,24 +179,25 @@ class Channel:
     def _broadcast_chunk(self, buffer: torch.Tensor, root: int) -> None:
         self._run(buffer, lambda transport, wait: transport.broadcast(buffer, self._index(root), wait))
 
-    def _run(self, buffer: torch.Tensor, collective: Callable[[Collectives, Wait], T]) -> T:
+    def _run(self, buffer: torch.Tensor, collective: Callable[[Collectives, Wait], None]) -> None:
         """On the transport for that buffer. A launch on the GPU is watched from before it is made to its end."""
         watchdog, on_device = self._watchdog, self._device_transport
         try:  # not `with`, which would take as long as a round through shared memory
             if buffer.is_cpu or on_device is None:
-                return collective(self.transport, watchdog.wait)
+                collective(self.transport, watchdog.wait)
+                return
             monitor = watchdog.communicator.shared.launch_monitor
             watched = monitor.watch(watchdog, on_device)
-            result = collective(on_device, watchdog.wait)
+            collective(on_device, watchdog.wait)
             watched.launch = on_device.latest
             if watched.launch is None:
                 monitor.forget(watched)
             if on_device.is_aborted:
                 raise RuntimeError("the launch was aborted")
         except Exception as error:
-            watchdog.translate(error)
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError):  # as from a reduction's scratch memory
+                watchdog.translate(error)
             raise
-        return result
 
     def _index(self, position: int) -> int:
         """A member's rank in the transport, which numbers the members in ascending order."""

@@ -25,7 +25,7 @@ PACKED = 64 << 10
 """`send` packs tensors of fewer bytes together, and sends larger ones without a copy."""
 
 MAX_SMALL_GROUP = 16
-"""In a larger group, a call avoids sending a message to each member where it can."""
+"""In a larger group, a call avoids sending a message to each member where it can, unless all share memory."""
 
 BRANCHES = 8
 """The fan-in of the tree in which a large group reduces what its backend cannot."""

@@ -127,7 +127,8 @@ def _choose_algorithm(
     size, backend = limits.chunk(staging), channel.backend
     needs_no_packing = len(bucket.indices) == 1 and not bucket.on_device
     if staging == CPU and channel.is_on_one_host:
-        return _reduce_by_slices, size * channel.transport.chunks_per_reduce if needs_no_packing else size // 2
+        size = size * channel.transport.chunks_per_reduce if needs_no_packing else size // 2
+        return _reduce_by_slices, size
     if not deterministic and (reducer.partial_dtype is None or backend.has_slow_all_to_all):
         is_right = bucket.dtype is bucket.result_dtype and _for_backend(bucket.dtype, reducer.op) in backend.reducible
         if is_right and (channel.is_large or not backend.is_slow_to_reduce):

@@ -80,7 +80,8 @@ class HierarchicalTransport(Transport):
         scratch = reducer.scratch(sum(lengths) * reducer.partial_dtype.itemsize).view(reducer.partial_dtype)
         from_here, *rest = scratch.split_with_sizes(lengths)
         to_relay, from_relays = rest[: len(self._relayed)], rest[len(self._relayed) :]
-        for batch, partial in zip(self._batches, [from_here, *to_relay, EMPTY], strict=False):  # the last may be short
+        # This member may have nothing to relay in the last batch. The dtype still decides how the pieces are cut.
+        for batch, partial in zip(self._batches, [from_here, *to_relay, from_here[:0]], strict=False):
             local = Slicing(self._select(slices, batch), self._local_index, partial, ())
             self._local.reduce_in_pieces(local, reducer.reduce_some, wait)
         self._between_hosts(
@@ -88,7 +89,9 @@ class HierarchicalTransport(Transport):
             dict(zip(self._own_relays, map(as_bytes, from_relays), strict=True)),
             wait,
         )
-        reducer.reduce_partials([from_here, *from_relays], out)
+        # In the same order on every host, since members that have the same slice must get the same bits.
+        from_relays.insert(self._hosts.index(self._here), from_here)
+        reducer.reduce_partials(from_relays, out)
         if parts:
             self.all_gather([*map(as_bytes, parts)], own, wait)
 

@@ -18,7 +18,7 @@ from .transport import read, write
 _FOR_SEMAPHORES = 4096
 _FOR_REQUESTS = 2 * len(TAGS)  # at most one request for each tag is open, so this ring is never full
 
-_FIRST_SLOTS = 2
+_FIRST_SLOTS = 2  # the receiver holds one until its next poll, and `buffered_bytes` promises a free one
 _DATA_SLOTS, _DATA_SLOT = 4, 512 << 10
 
 
@@ -30,7 +30,7 @@ class _Ring:
         self.filled, self.emptied = filled, emptied
 
 
-class _Inbox:
+class _Direction:
     """What one member receives from the other."""
 
     def __init__(self, segment: Segment, receiver: int) -> None:
@@ -54,28 +54,28 @@ class SharedMemoryLink(Link):
 
     def __init__(self, segment: Segment, make_progress: Progress) -> None:
         self._segment = segment
-        self._own, self._peers = _Inbox(segment, segment.own), _Inbox(segment, 1 - segment.own)
+        self._inbox, self._outbox = _Direction(segment, segment.own), _Direction(segment, 1 - segment.own)
         self._sender, self._receiver = Waiter(segment, make_progress), Waiter(segment, make_progress)
         self._holds_first = False  # the slot of the latest first message, which is read where it lies
 
     def send_request(self, tag: int) -> None:
-        inbox = self._peers
-        inbox.requests[inbox.next_request] = tag
-        inbox.next_request = (inbox.next_request + 1) % len(TAGS)
-        inbox.requested.post()
+        outbox = self._outbox
+        outbox.requests[outbox.next_request] = tag
+        outbox.next_request = (outbox.next_request + 1) % len(TAGS)
+        outbox.requested.post()
 
     def poll_request(self, seconds: float) -> int | None:
-        inbox = self._own
+        inbox = self._inbox
         if inbox.requested.try_wait() and not self._sender.take([inbox.requested], seconds):
             return None
         tag, inbox.next_request = inbox.requests[inbox.next_request], (inbox.next_request + 1) % len(TAGS)
         return tag
 
     def send_first(self, message: bytearray, wait: Wait) -> None:
-        self._send(self._peers.firsts, memoryview(message), wait)
+        self._send(self._outbox.firsts, memoryview(message), wait)
 
     def poll_first(self, seconds: float) -> memoryview | None:
-        ring = self._own.firsts
+        ring = self._inbox.firsts
         if self._holds_first:
             self._holds_first = False
             ring.emptied.post()
@@ -87,10 +87,10 @@ class SharedMemoryLink(Link):
     def send_data(self, messages: Sequence[torch.Tensor], wait: Wait) -> None:
         for source in map(memory_of, messages):
             for start in range(0, len(source), _DATA_SLOT):
-                self._send(self._peers.data, source[start : start + _DATA_SLOT], wait)
+                self._send(self._outbox.data, source[start : start + _DATA_SLOT], wait)
 
     def receive_data(self, messages: Sequence[torch.Tensor], wait: Wait) -> None:
-        ring = self._own.data
+        ring = self._inbox.data
         for sink in map(memory_of, messages):
             for start in range(0, len(sink), _DATA_SLOT):
                 if ring.filled.try_wait():
@@ -100,7 +100,7 @@ class SharedMemoryLink(Link):
 
     def close(self) -> None:
         self._segment.close()
-        del self._own, self._peers
+        del self._inbox, self._outbox
 
     def _send(self, ring: _Ring, source: memoryview, wait: Wait) -> None:
         if ring.emptied.try_wait():

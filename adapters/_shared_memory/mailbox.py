@@ -11,6 +11,8 @@ import secrets
 import socket
 import struct
 
+from .._environment import process
+
 _CREDENTIALS = struct.Struct("iII")  # the process, the user and the group
 
 
@@ -18,6 +20,7 @@ class Mailbox:
     def __init__(self) -> None:
         self.address = secrets.token_hex(8)
         self._listener = _new_socket()
+        process.close_in_children(self)
         try:
             self._listener.bind(_name_of(self.address))
             self._listener.listen()

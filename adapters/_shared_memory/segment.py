@@ -6,7 +6,6 @@ goes with the last process that holds it.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import fcntl
 import mmap
@@ -14,16 +13,18 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 
+from .._environment import process
+
 BYTES_PER_RANK = 7 << 20
 
-# Not the `mmap` module, which keeps a second descriptor that a forked child could not close.
+_CLOSE_ON_EXEC = 1
+
+# The `mmap` module keeps a second descriptor, which a forked child could not close. Many Pythons lack `memfd_create`.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-
-_open: weakref.WeakSet[Segment] = weakref.WeakSet()
 
 
 class Segment:
@@ -36,22 +37,20 @@ class Segment:
     def __init__(self, descriptor: int, ranks: Sequence[int], rank: int) -> None:
         """Takes over the descriptor. `ranks` are the world ranks of the members on this host."""
         self._close_descriptor = _when_collected(self, os.close, descriptor)
-        _open.add(self)
+        process.close_in_children(self)
         self.descriptor, self.ranks, self.own = descriptor, ranks, ranks.index(rank)
         self._memory = memoryview(b"")
 
     @classmethod
     def create(cls, ranks: Sequence[int], rank: int) -> Segment:
-        segment = cls(os.memfd_create("rankgroup"), ranks, rank)
+        segment = cls(_checked(_libc.memfd_create(b"rankgroup", _CLOSE_ON_EXEC)), ranks, rank)
         os.fchmod(segment.descriptor, 0o600)
         os.ftruncate(segment.descriptor, len(ranks) * BYTES_PER_RANK)
         return segment
 
     def map(self) -> None:
         size, access = len(self.ranks) * BYTES_PER_RANK, mmap.PROT_READ | mmap.PROT_WRITE
-        address = _libc.mmap(None, size, access, mmap.MAP_SHARED, self.descriptor, 0)
-        if address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        address = _checked(_libc.mmap(None, size, access, mmap.MAP_SHARED, self.descriptor, 0))
         _libc.madvise(address, size, mmap.MADV_DONTFORK)
         mapping = (ctypes.c_char * size).from_address(address)
         _when_collected(mapping, _unmap, address, size, os.getpid())
@@ -63,14 +62,21 @@ class Segment:
 
     def has_left(self, member: int) -> bool:
         """Whether its process has ended, or has closed the segment."""
-        with contextlib.suppress(BlockingIOError):
+        try:
             fcntl.lockf(self.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, member)
-            return True
-        return False
+        except BlockingIOError:
+            return False
+        return True
 
     def close(self) -> None:
         self._close_descriptor()
         self._memory = memoryview(b"")
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
 
 
 def _when_collected(owner: object, release: Callable[..., None], *arguments: int) -> Callable[[], object]:
@@ -82,11 +88,3 @@ def _when_collected(owner: object, release: Callable[..., None], *arguments: int
 def _unmap(address: int, size: int, owner: int) -> None:
     if os.getpid() == owner:  # a forked child may have something else at this address
         _libc.munmap(address, size)
-
-
-def _close_in_child() -> None:
-    for segment in _open:
-        segment.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)

@@ -54,7 +54,8 @@ class Semaphore:
 
     def sleep(self, seconds: float) -> bool:
         """Returns whether it took a post. A signal ends it early."""
-        whole, nanoseconds = divmod(time.time_ns() + int(seconds * 1e9), 10**9)
+        # It has to be the wall clock, since `sem_clockwait` needs a newer glibc than torch does.
+        whole, nanoseconds = divmod(time.clock_gettime_ns(time.CLOCK_REALTIME) + int(seconds * 1e9), 10**9)
         return not _releasing_gil.sem_timedwait(self._pointer, _Timespec(whole, nanoseconds))
 
 

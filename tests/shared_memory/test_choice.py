@@ -100,7 +100,7 @@ def small_files():
 # The rank that meets the obstacle, and words from its reason. Rank 1 is the one that creates the memory.
 OBSTACLES = {
     "no sockets": (2, "forbidden here", lambda: refusing(mailbox, "_new_socket")),
-    "no memfd": (1, "forbidden here", lambda: refusing(os, "memfd_create")),
+    "no memfd": (1, "forbidden here", lambda: refusing(segment._libc, "memfd_create")),
     "ulimit -f": (1, "File too large", small_files),
     "no passing of descriptors": (1, "forbidden here", lambda: refusing(socket, "send_fds")),
     "the creator is another user": (1, "another user", lambda: mock.patch("os.geteuid", return_value=12345)),

@@ -9,6 +9,7 @@ import torch
 import rankgroup as rg
 from rankgroup._environment import network
 from rankgroup._operations import limits
+from rankgroup._shared_memory import transport
 
 from ..internals import communicator_of
 from ..matrix import NATURAL
@@ -19,12 +20,15 @@ pytestmark = pytest.mark.ranks(4, launchers=NATURAL, restart=True)
 
 
 @contextlib.contextmanager
-def on_hosts(hosts):
-    """`hosts` has a letter for each rank."""
-    with mock.patch.object(network, "host_identity", return_value=hosts[rg.rank()]):
+def on_hosts(hosts, piece=128):
+    """`hosts` has a letter for each rank. With small pieces, even a short slice takes several rounds."""
+    with (
+        mock.patch.object(network, "host_identity", return_value=hosts[rg.rank()]),
+        mock.patch("rankgroup._runtime.startup.network", wraps=network, host_identity=lambda: "one"),
+        mock.patch.object(transport, "_PIECE", piece),
+    ):
         rg.shutdown()
-        with mock.patch("rankgroup._runtime.startup.network", wraps=network, host_identity=lambda: "one"):
-            rg.init()
+        rg.init()
         yield communicator_of(range(4)).connection
 
 
@@ -37,7 +41,7 @@ def check_every_reduction(op):
     assert_same(rg.all_reduce(value(rg.rank()), op, group=ranks), expected)
 
 
-@pytest.mark.parametrize("hosts", ["aabb", "abbb", "abca"])
+@pytest.mark.parametrize("hosts", ["aabb", "abbb", "aabc"])
 def test_results(hosts, placement):
     with on_hosts(hosts) as connection:
         assert connection.shared_memory.has_hierarchy
@@ -51,6 +55,8 @@ def test_results(hosts, placement):
             assert rg.all_reduce_(half).unique().tolist() == [260]  # 258 or 256 if a partial sum were rounded
             ordered = torch.full((500,), [1e8, 1.0, -1e8, 1.0][rg.rank()])
             assert rg.all_reduce_(ordered, deterministic=True).unique().tolist() == [1]
+            _, scalar = rg.reduce_scatter([torch.ones(500), torch.tensor([1e8, 0, -1e8, 1][rg.rank()])])
+            assert len(set(rg.all_gather(scalar.item()))) == 1
         with pytest.raises(rg.MismatchError):
             rg.all_reduce(torch.ones(1 + (rg.rank() == 1)))
 
@@ -77,7 +83,7 @@ def test_what_each_rank_sends_to_the_other_host():
             call()
         return sum(rg.all_gather(sum(each.nbytes for c in spy.call_args_list for each in c.args[0]))) / x.nbytes
 
-    with on_hosts("aabb") as connection:
+    with on_hosts("aabb", transport._PIECE) as connection:
         backend, x = connection.transport, torch.ones(limits.LEAST_BY_HOST)
         assert sent_by(lambda: rg.all_reduce_(x)) == 2
         assert sent_by(lambda: rg.all_reduce_(x, deterministic=True)) == 3
