@@ -45,7 +45,7 @@ class MessageQueue(CallQueue):
 
     @property
     def buffered_bytes(self) -> int:
-        """See `Link.buffered_bytes`. It is negative for a link that buffers nothing, and until the pair has connected."""
+        """See `Link.buffered_bytes`. Negative for a link that buffers nothing, and until the pair has connected."""
         matcher = self.communicator.matcher
         return matcher.link.buffered_bytes if isinstance(matcher, PeerMatcher) else -1
 
