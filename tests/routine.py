@@ -38,6 +38,8 @@ def on_cpu(item, where):
     launcher = where.launcher
     if item.config.getoption("two_hosts"):
         return True
+    if item.originalname == "test_results_across_hosts":
+        return launcher.name == "torchrun" or item.callspec.params["hosts"] == "aabc"
     if item.originalname in _LAUNCHERS:
         return launcher.name in _LAUNCHERS[item.originalname]
     if launcher.name not in _MODULES or item.path.parent.name != "conformance":

@@ -42,7 +42,7 @@ def check_every_reduction(op):
 
 
 @pytest.mark.parametrize("hosts", ["aabb", "abbb", "aabc"])
-def test_results(hosts, placement):
+def test_results_across_hosts(hosts, placement):
     with on_hosts(hosts) as connection:
         assert connection.shared_memory.has_hierarchy
         leaves = [(40, torch.int16), (400, torch.float32)]
@@ -55,7 +55,7 @@ def test_results(hosts, placement):
             assert rg.all_reduce_(half).unique().tolist() == [260]  # 258 or 256 if a partial sum were rounded
             ordered = torch.full((500,), [1e8, 1.0, -1e8, 1.0][rg.rank()])
             assert rg.all_reduce_(ordered, deterministic=True).unique().tolist() == [1]
-            _, scalar = rg.reduce_scatter([torch.ones(500), torch.tensor([1e8, 0, -1e8, 1][rg.rank()])])
+            _, scalar = rg.reduce_scatter([torch.ones(500), torch.tensor([1e8, 0.0, -1e8, 1.0][rg.rank()])])
             assert len(set(rg.all_gather(scalar.item()))) == 1
         with pytest.raises(rg.MismatchError):
             rg.all_reduce(torch.ones(1 + (rg.rank() == 1)))
