@@ -1,7 +1,7 @@
 """The entry point of the `rankgroup` command.
 
-It lies outside the package because `rankgroup/__init__.py` imports torch, which takes seconds and which no subcommand
-needs. So it makes the package's submodules importable without running that file.
+It lies outside the package because `rankgroup/__init__.py` imports torch, which takes seconds and which most
+subcommands do not need. So it makes the package's submodules importable without running that file.
 """
 
 from __future__ import annotations

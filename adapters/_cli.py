@@ -13,6 +13,7 @@ import msgspec
 
 from ._doctor import examination, gpu
 from ._launching import launchers
+from ._run import command as run_command
 from ._trace import analysis, chrome, files
 from ._trace.report import report
 from .horovod.install import VERSION, InstallError, install
@@ -26,6 +27,8 @@ _GPU_ROUTES = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if arguments.command == "run":  # the script's own errors must get through
+        return run_command.run(arguments)
     try:
         return arguments.run(arguments) or 0
     except (InstallError, OSError) as error:
@@ -106,6 +109,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rankgroup", description="Tools for the rankgroup library.")
     parser.add_argument("--version", action="version", version=f"rankgroup {version('rankgroup')}")
     commands = parser.add_subparsers(dest="command", required=True)
+
+    summary = "run an unchanged torch.distributed script with rankgroup's checks, deadlines and shared memory"
+    run_command.add_arguments(commands.add_parser("run", help=summary, description=summary, allow_abbrev=False))
 
     summary = "run two ranks under each launcher; show which work, and how to fix those that do not"
     doctor = commands.add_parser("doctor", help=summary, description=summary)

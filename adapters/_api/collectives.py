@@ -217,7 +217,10 @@ def all_reduce_(
 
     def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> AllReduceInPlace:
         return AllReduceInPlace(
-            tensors, settings.checks, op, deterministic is not False and read_flag(deterministic, "deterministic")
+            tensors,
+            settings.checks is not False,
+            op,
+            deterministic is not False and read_flag(deterministic, "deterministic"),
         )
 
     return dispatch("all_reduce_", build, group, timeout, async_op, op=op, for_non_members=tensors, is_in_place=True)
@@ -237,7 +240,7 @@ def broadcast_(
     """
 
     def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> BroadcastInPlace:
-        return BroadcastInPlace(tensors, settings.checks, root)
+        return BroadcastInPlace(tensors, settings.checks is not False, root)
 
     return dispatch(
         "broadcast_",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,6 +10,7 @@ from .._communicator.identity import ResolvedGroup
 from .._communicator.work import finished, ignore_error
 from .._concurrency.waiting import Timeout, to_seconds
 from .._environment.signals import reraise_if_from_handler
+from .._errors.call_site import calling_line
 from .._errors.wording import name_the_call, show_group
 from .._gradients import node
 from .._operations.arguments import read_op, read_root
@@ -17,6 +19,7 @@ from .._operations.operation import Operation
 from .._runtime import current
 from .._runtime.job import Job
 from .._runtime.settings import Settings
+from .._trace.files import REDUCTIONS
 from .._values import transforms
 from .._values.scalars import read_flag
 from .group import GroupLike, ranks_of
@@ -32,6 +35,7 @@ class InContext(NamedTuple):
 
     ranks: tuple[int, ...]
     context: str
+    value: str = ""  # what the members must agree on, in place of the value's own structure, dtypes and shapes
 
 
 def dispatch(
@@ -53,13 +57,13 @@ def dispatch(
     """
     job = current.job()
     ranks = group = seconds = operation = None
-    shared_arguments_ok = False
+    shared_arguments_ok, value = False, ""
     try:
         if given_group is None:
             group = job.resolve(None)
         else:
             is_scoped = type(given_group) is InContext
-            ranks, context = given_group if is_scoped else (ranks_of(given_group, job), "")
+            ranks, context, value = given_group if is_scoped else (ranks_of(given_group, job), "", "")
             group = job.resolve(ranks, context, needs_declaration=needs_declaration) if ranks else None
         seconds = None if timeout is None else to_seconds(timeout)
         async_op = async_op is not False and read_flag(async_op, "async_op")
@@ -70,7 +74,7 @@ def dispatch(
             operation = build(group, checked_op, root_position, job.settings)
     except Exception as error:
         reraise_if_from_handler(error)
-        peers_handshake = job.settings.checks or not is_in_place
+        peers_handshake = job.settings.checks is not False or not is_in_place
         # Without a handshake, telling the peers breaks the group. Skip that for a bad op, root or timeout,
         # which every rank probably shares.
         if group and (peers_handshake or shared_arguments_ok):
@@ -81,7 +85,12 @@ def dispatch(
     if group is None or operation is None:
         return finished(for_non_members) if async_op else for_non_members
     fields = (*operation.fields, (root[0], str(group.ranks[root_position]))) if root else operation.fields
+    if value:
+        fields = (("value", value), *(field for field in fields if field[0] != "value"))
+    if job.settings.checks == "strict" and name in REDUCTIONS:
+        fields += (("line", calling_line(sys._getframe())),)
     call = job.new_call(name, group, seconds, fields, operation.leaves, operation.leaf_count)
+    call.describe_leaves = None if value else operation.describe_leaves
     if operation.is_differentiable:
         return node.run(job, call, operation, async_op)
     queue = job.communicators.queue_for(call)

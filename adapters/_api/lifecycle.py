@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -22,7 +23,7 @@ def init(
     *,
     groups: Iterable[GroupLike] | None = None,
     timeout: Timeout | None = 600.0,
-    checks: bool = True,
+    checks: bool | Literal["strict"] = True,
     allow_pickle: bool = True,
     job_ranks: Iterable[int] | None = None,
     rank: int | None = None,
@@ -38,7 +39,8 @@ def init(
         groups: None allows any group at any time. A list is static mode: only these groups, the world
             and groups of one rank exist.
         timeout: The default for every call, in seconds. None means 600.
-        checks: False skips mismatch detection where that saves a message.
+        checks: False skips mismatch detection where that saves a message. "strict" also requires the members of a
+            reduction to call it from the same line, which catches a skipped call.
         allow_pickle: False refuses, in both directions, objects that would need a pickle.
         job_ranks: Each rank's id in a larger job, from which groups get their names.
         rank: With `world_size` and `address`, starts a job that has no launcher, on the torch backend. The three
@@ -65,7 +67,8 @@ def shutdown() -> None:
     or in a signal handler that interrupted a call, it only tells the peers. The rest is left to the next
     `init` or to exit, where a rank that is failing does not wait.
     """
-    current.leave(sys.exc_info()[1])
+    if not current.serves_torch():
+        current.leave(sys.exc_info()[1])
 
 
 def is_initialized() -> bool:

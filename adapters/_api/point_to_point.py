@@ -5,10 +5,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._communicator.call import Call, Direction, Envelope
-from .._communicator.identity import resolve
+from .._communicator.identity import ResolvedGroup, resolve
 from .._communicator.message_queue import MessageQueue
 from .._communicator.work import JointWork, Work, failed, finished, ignore_error
 from .._concurrency.waiting import Timeout, to_seconds
@@ -20,6 +21,7 @@ from .._operations.operation import Operation
 from .._operations.point_to_point import Receive, Send
 from .._runtime import current
 from .._runtime.job import Job
+from .._transport.link import TAGS
 from .._values import transforms
 from .._values.scalars import read_flag
 
@@ -74,9 +76,29 @@ def send_recv(
     return result
 
 
-def start_message(context: str, direction: Direction, peer: int, tag: int, value: Any = None) -> Work[Any]:
+def start_message(
+    context: str, direction: Direction, peer: int, tag: int, timeout: float | None, value: Any = None
+) -> Work[Any]:
     """An async send or recv for a `ProcessGroup`, whose messages must not match another's."""
-    return _prepare(current.job(), direction, direction, peer, tag, None, value, context).start()
+    context, tag = _with_any_tag(context, tag)
+    return _prepare(current.job(), direction, direction, peer, tag, timeout, value, context).start()
+
+
+def find_sender(context: str, peers: Sequence[int], tag: int, timeout: float | None) -> int:
+    """Wait until one of `peers` has started such a message to this rank."""
+    job, (context, tag) = current.job(), _with_any_tag(context, tag)
+    pairs = [_pair((peer, job.rank), context, job) for peer in peers]
+    return job.communicators.find_sender(pairs, Envelope("recv", -1, tag, context), timeout or job.settings.timeout)
+
+
+def _with_any_tag(context: str, tag: int) -> tuple[str, int]:
+    """torch's tags have 31 bits, so each further range of ours gets a context of its own."""
+    higher, tag = divmod(tag, len(TAGS)) if tag > 0 else (0, tag)
+    return f"{context}-tags{higher}" if higher else context, tag
+
+
+def _pair(sender_first: tuple[int, ...], context: str, job: Job) -> ResolvedGroup:
+    return resolve(sender_first, f"pair-in-{context}" if context else "pair", job.rank)
 
 
 class _Prepared(NamedTuple):
@@ -144,7 +166,7 @@ def _prepare(
         name_the_call(error, name)
         raise
     sender_first = (peer,) if peer == job.rank else (job.rank, peer) if is_send else (peer, job.rank)
-    pair = resolve(sender_first, f"pair-in-{context}" if context else "pair", job.rank)
+    pair = _pair(sender_first, context, job)
     call = job.new_call(direction, pair, seconds, operation.fields, operation.leaves, operation.leaf_count)
     call.envelope = Envelope(direction, peer, tag, context)
     queue = job.communicators.queue_for(call)

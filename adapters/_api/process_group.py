@@ -1,19 +1,25 @@
-"""`as_process_group`."""
+"""torch `ProcessGroup`s whose operations are rankgroup's: from `as_process_group`, and as a backend of torch's."""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from .._communicator.identity import resolve
 from .._communicator.work import ignore_error
+from .._concurrency.waiting import to_seconds
 from .._errors.classes import NotInitializedError
 from .._operations.barrier import Free
-from .._runtime import current
+from .._runtime import current, settings
 from .._runtime.job import Job
-from ..torch.process_group import Api
+from .._runtime.manual_launch import ManualLaunch
+from ..torch.process_group import Adapter, Api, Identity
+from ..torch.registry import DEFAULT_TIMEOUT, register_backend
 from . import collectives, point_to_point
 from .dispatch import InContext
 from .group import Group, GroupLike
@@ -33,14 +39,47 @@ def as_process_group(group: GroupLike = None) -> Any:
         return checked.native
     if len(members) > 1:
         job.ensure_group(members, "native")
-    return job.process_groups.get(
-        members, Api(collectives, InContext, point_to_point.start_message, partial(_release, job))
-    )
+    return job.process_groups.get(members, _API)
 
 
-def _release(job: Job, group: InContext) -> None:
-    """Free a `dist.new_group`. Like torch's `destroy_process_group`, it does not wait for the other members."""
+def _create_for_torch(request: Any) -> Adapter:
+    """The "rankgroup" backend. Its default group starts the library, unless the program has."""
+    if request.global_ranks_in_group:
+        return _new_group(request.global_ranks_in_group, request.group_id, request.timeout)
+    launch = ManualLaunch(request.group_rank, request.group_size, request.store)
+    job = current.start_for_torch(launch, to_seconds(request.timeout))
+    identity = job.process_groups.new_identity(job.world, request.group_id)
+    release = partial(_stop, job) if job.settings.serves_torch else partial(_free, job, identity)
+    return _with_timeout(Adapter(identity, _API, request.store, release), request.timeout)
+
+
+def _new_group(ranks: Sequence[int], name: str, timeout: timedelta | None) -> Adapter:
+    job = current.job()
+    identity = job.process_groups.new_identity(ranks, name)
+    store = job.process_groups.store_for(identity)
+    return _with_timeout(Adapter(identity, _API, store, partial(_free, job, identity)), timeout)
+
+
+def _with_timeout(group: Adapter, timeout: timedelta | None) -> Adapter:
+    """Without one of its own, a group has the job's."""
+    if timeout != DEFAULT_TIMEOUT and "timeout" not in settings.overrides:
+        group.set_timeout(timeout)
+    return group
+
+
+def _free(job: Job, identity: Identity) -> None:
+    """Like torch's `destroy_process_group`, it does not wait for the other members."""
     with contextlib.suppress(NotInitializedError):  # `shutdown` has freed it
         job.require_own_process()
-        call = job.new_call("free", resolve(*group, job.rank), math.inf)
+        call = job.new_call("free", resolve(identity.ranks, identity.context, job.rank), math.inf)
         ignore_error(job.communicators.queue_for(call).start(call, Free()))
+
+
+def _stop(job: Job) -> None:
+    if current.joined() is job:
+        current.leave(sys.exc_info()[1])
+
+
+_API = Api(collectives, InContext, point_to_point.start_message, point_to_point.find_sender, _new_group)
+
+register_backend(_create_for_torch)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
@@ -58,6 +58,7 @@ class Call(msgspec.Struct, eq=False):
     began: float = 0.0  # when it left the queue and began to run
     met: float = 0.0  # when all members were known to have arrived
     ended: float = 0.0
+    describe_leaves: Callable[[], dict[str, str]] | None = None  # for a mismatch; dropped when the call ends
     warning: str | None = None  # issued once it has ended, since a warnings filter may turn it into an error
 
     @property

@@ -20,10 +20,11 @@ from .._environment.exit_status import FailedExit
 from .._errors.call_site import main_thread_site
 from .._errors.wording import summarize
 from .._transport.backend import Backend, Connection, Members
-from .call import Call
+from .any_source import Source, find_sender
+from .call import Call, Envelope
 from .call_queue import CallQueue
 from .communicator import Communicator, SharedState
-from .identity import CommunicatorId
+from .identity import CommunicatorId, ResolvedGroup
 from .message_queue import MessageQueue
 from .recorder import Recorder, failure_folder
 from .wait_graph import activities
@@ -60,12 +61,13 @@ class Communicators:
         if envelope is None:
             call.sequence = communicator.name
             return communicator.queues[None]
-        # Both ends list the sender first, so they get the same name, and the other direction gets another.
-        suffix = envelope.context and f"-in-{envelope.context}"
-        if len(id.members) == 1 and envelope.direction == "recv":
-            suffix += "-recv"  # this rank counts both ends
-        call.sequence = f"{self._pair_name(call.group.ranks)}-tag{envelope.tag}{suffix}"
+        call.sequence = self._sequence_of(call.group.ranks, envelope)
         return communicator.queues[envelope.direction]
+
+    def find_sender(self, pairs: Sequence[ResolvedGroup], envelope: Envelope, timeout: float) -> int:
+        """See `any_source`. Each pair lists its sender first."""
+        sources = [Source(pair.ranks[0], pair.id, self._sequence_of(pair.ranks, envelope)) for pair in pairs]
+        return find_sender(self._shared, self._all.get, sources, envelope.tag, timeout)
 
     def connection_of(self, members: Members) -> Connection | None:
         communicator = self._shared.retained.get(CommunicatorId(members))
@@ -109,6 +111,13 @@ class Communicators:
             # If all ranks call sys.exit(2), each gets time to print why before the launcher kills it.
             linger = None if not self._shared.failure else _SECONDS_TO_EXIT if isinstance(failure, SystemExit) else 0.0
             self._control.close(timeout, is_idle=self._drain(_SECONDS_TO_ABANDON), linger=linger)
+
+    def _sequence_of(self, ranks: tuple[int, ...], envelope: Envelope) -> str:
+        """Both ends list the sender first, so they get the same name, and the other direction gets another."""
+        suffix = envelope.context and f"-in-{envelope.context}"
+        if len(ranks) == 1 and envelope.direction == "recv":
+            suffix += "-recv"  # this rank counts both ends
+        return f"{self._pair_name(ranks)}-tag{envelope.tag}{suffix}"
 
     def _open(self, id: CommunicatorId, *, is_pair: bool) -> Communicator:
         with self._lock:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
-from .._errors.call_site import Site, site_of
+from .._errors.call_site import Site, caller_of, site_of
 from .child_process import ChildProcess
 
 _EXITS_AFTER_TARGET = os.path.join("multiprocessing", "spawn.py")
@@ -66,7 +66,7 @@ def watch_sys_exit() -> None:
             original(status)
         leaving = FailedExit(status)
         leaving.site = site_of(sys._getframe())
-        if _child is not None and not leaving.site.file.endswith(_EXITS_AFTER_TARGET):
+        if _child is not None and not caller_of(sys._getframe()).file.endswith(_EXITS_AFTER_TARGET):
             _child.last_exit = leaving
         raise leaving
 

@@ -50,6 +50,10 @@ class PeerTimeoutError(Error, TimeoutError):
         self.missing = tuple(missing)
 
 
+class DistTimeoutError(PeerTimeoutError, RuntimeError):
+    """A `PeerTimeoutError` from a `dist.*` call, whose callers expect a `RuntimeError`."""
+
+
 class PeerFailedError(Error, RuntimeError):
     """An awaited peer has raised, shut down or died. `ranks` holds the world ranks at fault."""
 

@@ -10,6 +10,7 @@ from .._errors.wording import show_group
 from .._runtime.ranks import read_rank
 from .._transport.link import TAGS
 from .._values.scalars import as_integer
+from ..torch.arguments import BitwiseOp
 from ..torch.arguments import read_op as read_torch_op
 
 _OPS = {op: op for op in ("sum", "mean", "min", "max", "prod")} | {
@@ -20,6 +21,8 @@ _OPS = {op: op for op in ("sum", "mean", "min", "max", "prod")} | {
 
 
 def read_op(op: object) -> str:
+    if isinstance(op, BitwiseOp):
+        return op.value
     if type(op) is str and op in _OPS:
         return _OPS[op]
     name = op if isinstance(op, str) else read_torch_op(op)

@@ -28,6 +28,9 @@ _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "prod": torch.mul,
     "min": torch.minimum,
     "max": torch.maximum,
+    "bitwise and": torch.bitwise_and,
+    "bitwise or": torch.bitwise_or,
+    "bitwise xor": torch.bitwise_xor,
 }
 
 
@@ -37,6 +40,8 @@ def result_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
         return {"sum": torch.int64, "mean": torch.float64}.get(op, dtype)
     if dtype in _INTEGERS:
         return torch.float64 if op == "mean" else dtype
+    if op.startswith("bitwise"):
+        raise TypeError(f"a {op} takes integers and bools, not {dtype}")
     if dtype not in _INEXACT:
         raise TypeError(f"{dtype} cannot be reduced; convert it first, as with .float()")
     if dtype.is_complex and op in ("min", "max"):

@@ -83,7 +83,8 @@ def compare_fingerprints(channel: Channel, *lengths: int) -> Sequence[int]:
 def _raise_mismatch(channel: Channel) -> NoReturn:
     """All members know by now that they disagree, so they take one more round to tell each other what they called."""
     call = channel.call
-    mine = json.dumps([call.name, call.group.ranks, dict(call.fields), str(call.site)]).encode()
+    leaves = call.describe_leaves() if call.describe_leaves else {}
+    mine = json.dumps([call.name, call.group.ranks, dict(call.fields), str(call.site), leaves]).encode()
     everyones = Handshake(channel, metadata=mine, compares=False).metadata
     raise disagreement(call, [read_json(each, CallDescription, "a member's call") for each in everyones])
 

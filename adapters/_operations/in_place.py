@@ -16,7 +16,7 @@ from .._values.targets import Targets
 from . import handshake
 from .channel import Channel
 from .operation import Operation
-from .plan import plan_for
+from .plan import leaves_by_place, plan_for
 from .reduce_algorithms import reduce_in_chunks, reduce_payloads
 
 
@@ -41,6 +41,9 @@ class _InPlace(Operation):
 
     def arguments(self) -> Iterable[torch.Tensor]:
         return self._targets.tensors
+
+    def describe_leaves(self) -> dict[str, str]:
+        return leaves_by_place(self._targets.nest, self._targets.specs)
 
     def _transfer(self, channel: Channel, move: Callable[[], None]) -> None:
         """For tensors that are not sent with the handshake."""

@@ -28,6 +28,10 @@ class Operation(Runnable):
     inputs: Sequence[torch.Tensor] = ()  # those that autograd should not follow are detached
     outputs: Sequence[torch.Tensor] = ()  # after `communicate`: the tensors of the result that must require grad
 
+    def describe_leaves(self) -> dict[str, str]:
+        """If the members must agree on them: each leaf's dtype and shape, by its place in the value."""
+        return {}
+
     def finish(self, result: Any) -> Any:
         """If there are `outputs`, this is applied to the result once they are part of the autograd graph."""
         return result

@@ -48,7 +48,7 @@ def plan_for(nest: Nest | None, specs: tuple[Spec | str, ...], op: str = "", det
     key = (nest and tuple(nest.structure), specs, op, deterministic)
     if plan := _plans.get(key):
         return plan
-    descriptions = [spec if isinstance(spec, str) else describe_spec(spec) for spec in specs]
+    descriptions = _describe(specs)
     outline = nest.outline(descriptions) if nest else descriptions[0]
     fields = {"value": outline, "op": op, "deterministic": "True" * deterministic}
     leaves = [_recorded(spec) for spec in specs if spec == NUMBER or not isinstance(spec, str)]
@@ -62,6 +62,10 @@ def plan_for(nest: Nest | None, specs: tuple[Spec | str, ...], op: str = "", det
         host_bytes(buckets),
     )
     return _plans.put(key, plan, 300 * (len(specs) + len(nest.structure if nest else ())) + 2 * len(outline))
+
+
+def leaves_by_place(nest: Nest | None, specs: Sequence[Spec | str]) -> dict[str, str]:
+    return dict(zip(nest.places(), _describe(specs), strict=True)) if nest else {}
 
 
 def buckets_of(specs: Sequence[Spec], op: str) -> list[Bucket]:
@@ -83,6 +87,10 @@ def buckets_of(specs: Sequence[Spec], op: str) -> list[Bucket]:
 
 def host_bytes(buckets: Sequence[Bucket]) -> float:
     return sum(float("inf") if bucket.on_device else bucket.nbytes for bucket in buckets)
+
+
+def _describe(specs: Sequence[Spec | str]) -> list[str]:
+    return [spec if isinstance(spec, str) else describe_spec(spec) for spec in specs]
 
 
 def _recorded(spec: Spec | str) -> LeafSpec:

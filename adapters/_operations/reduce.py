@@ -28,7 +28,7 @@ from .arithmetic import Number, check_number, finish_number, reduce_numbers, res
 from .channel import Channel
 from .handshake import Handshake, compare_fingerprints
 from .operation import Operation
-from .plan import NUMBER, Bucket, plan_for
+from .plan import NUMBER, Bucket, leaves_by_place, plan_for
 from .reduce_algorithms import reduce_in_chunks, reduce_payloads, reduce_scatter_in_chunks
 
 # A member's numbers, with a complex one as a pair; and the indices of its tensors that require grad.
@@ -72,6 +72,9 @@ class _Reduction(Operation):
 
     def received(self) -> Iterable[torch.Tensor]:
         return self._results
+
+    def describe_leaves(self) -> dict[str, str]:
+        return leaves_by_place(self._nest, self._specs)
 
     def _add_leaf(self, leaf: Any) -> tensors.Spec | str:
         if isinstance(leaf, torch.Tensor):

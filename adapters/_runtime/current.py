@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 import weakref
+from dataclasses import replace
 from types import TracebackType
 
 from .._concurrency.locks import RLock
@@ -16,9 +17,10 @@ from .._control.store import StoreConnector
 from .._environment import exit_status
 from .._environment.launcher import detect
 from .._errors.classes import AlreadyInitializedError, Error, NotInitializedError
-from ..torch.backend import TorchBackend, connect_to_running_world, running_world, world_identity
+from ..torch.backend import TorchBackend, connect_to_running_world, has_default_group, running_world, world_identity
 from . import running_alone, startup
 from .job import Job
+from .manual_launch import ManualLaunch
 from .settings import Settings
 from .topology import Topology
 
@@ -72,12 +74,17 @@ def job() -> Job:
 
 def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
     """`explicit` means that the backend is an argument of `init`, and not from the environment."""
+    is_bare, settings = not explicit and settings == Settings(), settings.overridden()
     with _process.lock:
         if settings.manual:
             _forget_parents_job()
         if running := _process.joined:
             same_backend = not explicit or backend == running.backend.name
-            if not (same_backend and settings == running.settings) and (explicit or settings != Settings()):
+            if running.settings.serves_torch:  # the program's first `init`, whose timeout is its own to choose
+                settings = replace(settings, manual=running.settings.manual, serves_torch=True)
+                if same_backend and not is_bare and settings == replace(running.settings, timeout=settings.timeout):
+                    running.settings = settings
+            if not (is_bare or (same_backend and settings == running.settings)):
                 raise AlreadyInitializedError(
                     f"init: rankgroup is already running on {running.backend.name} with {running.settings}. "
                     "Call shutdown() before an init with other arguments."
@@ -103,6 +110,28 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
         if _process.joined.size == 1 and not (backend == "single" or has_world or settings.manual):
             _process.found_no_peers = _process.joined.backend.name != "torch"  # which would own the world itself
             running_alone.warn_after_init(launch)
+
+
+def start_for_torch(launch: ManualLaunch, timeout: float) -> Job:
+    """The job for a default group of the "rankgroup" backend: the running one, or else a new one that it owns."""
+    with _process.lock:
+        _forget_parents_job()
+        if _process.joined and _process.joined.settings.serves_torch:
+            stop()  # torch 2.6 does not tell a group that it is destroyed
+        if _process.joined is None:
+            start("torch", Settings(timeout=timeout, manual=launch, serves_torch=True), explicit=True)
+        running = job()
+        if (running.rank, running.size) != (launch.rank, launch.world_size):
+            raise AlreadyInitializedError(
+                f"init_process_group: got rank {launch.rank} of {launch.world_size}, but rankgroup.init() has made "
+                f"this process rank {running.rank} of {running.size}. Number both alike, or call it before init."
+            )
+        return running
+
+
+def serves_torch() -> bool:
+    """Whether the job belongs to torch's default group, and so is not the program's to shut down."""
+    return bool(_process.joined and _process.joined.settings.serves_torch and has_default_group())
 
 
 def stop(failure: BaseException | None = None) -> None:
@@ -160,7 +189,7 @@ def _job_on_torch_world() -> Job | None:
             _process.finalizer()  # the world is destroyed, but the program still refers to it
         if world is None:
             return None
-        settings, connector = Settings(), StoreConnector(connect_to_running_world)
+        settings, connector = Settings().overridden(), StoreConnector(connect_to_running_world)
         backend = TorchBackend(world.rank(), world.size(), connector, settings.timeout)
         topology = Topology.inferred(detect(), backend.rank, backend.size)
         borrowing = Job(backend, connector, BorrowedStatusStore, settings, topology, world_identity())
@@ -179,7 +208,7 @@ def _install_hooks() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         running = _process.joined or _process.departed
-        if running and running.size > 1 and previous is sys.__excepthook__:
+        if running and running.size > 1 and previous is sys.__excepthook__ and sys.excepthook is hook:
             # In one write, or the tracebacks of ranks that fail together are shuffled letter by letter.
             lines = "".join(traceback.format_exception(kind, error, trace)).splitlines(keepends=True)
             sys.stderr.write("".join(f"[rank{running.rank}]: {line}" for line in lines))

@@ -62,7 +62,7 @@ class Job:
             topology.local_rank,
             shared_memory=settings.shared_memory,
         )
-        self.process_groups = Registry(self.rank, self.world, settings.name)
+        self.process_groups = Registry(self.rank, self.world, settings.name, connector.dedicated)
         self.hosted_store: object = None  # on rank 0, keeps the store's server alive
         self._pid = process.pid
 
@@ -130,7 +130,7 @@ class Job:
     ) -> Call:
         """Describe a call that the program is making. Its timeout counts from now."""
         signature = signatures.get((name, group, fields)) or new_signature(name, group, fields)
-        site = site_of(sys._getframe(2))
+        site = site_of(sys._getframe(2), or_main_thread=True)
         return Call(signature, fields, group, site, monotonic(), timeout or self.settings.timeout, leaves, leaf_count)
 
     def ensure_group(self, members: Members, name: str, *, for_native: bool = False) -> Any:

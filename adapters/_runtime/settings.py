@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from .._concurrency.waiting import Timeout, to_seconds
 from .._errors.classes import InvalidGroupError, MismatchError
@@ -15,6 +15,9 @@ from .._transport.backend import Members
 from .._values.scalars import read_flag
 from .manual_launch import ManualLaunch
 from .ranks import check_range, read_group, read_ranks
+
+overrides: dict[str, Any] = {}
+"""From the options of `rankgroup run`, which win over the script's own settings."""
 
 
 def _environment_allows_shared_memory() -> bool:
@@ -25,11 +28,12 @@ def _environment_allows_shared_memory() -> bool:
 class Settings:
     groups: tuple[Members, ...] | None = None
     timeout: float = 600.0
-    checks: bool = True
+    checks: bool | Literal["strict"] = True
     allow_pickle: bool = True
     job_ranks: tuple[int, ...] | None = None
     manual: ManualLaunch | None = None
     shared_memory: bool = field(default_factory=_environment_allows_shared_memory)
+    serves_torch: bool = False  # started by `init_process_group("rankgroup")`, and stopped by its destruction
 
     @classmethod
     def read(
@@ -45,12 +49,15 @@ class Settings:
         return cls(
             None if groups is None else _read_groups(groups),
             cls.timeout if timeout is None else to_seconds(timeout),
-            read_flag(checks, "checks"),
+            _read_checks(checks),
             read_flag(allow_pickle, "allow_pickle"),
             None if job_ranks is None else read_ranks(job_ranks, "job_ranks"),
             manual,
             read_flag(shared_memory, "shared_memory") and _environment_allows_shared_memory(),
         )
+
+    def overridden(self) -> Settings:
+        return replace(self, **overrides)
 
     def shared(self, size: int) -> dict[str, str]:
         """What all ranks must agree on."""
@@ -82,6 +89,12 @@ def check_agreement(by_rank: Sequence[Mapping[str, str]]) -> None:
         if len(passed) > 1:
             listing = "".join(f"\n  {name_ranks(ranks)}: {argument}={value}" for value, ranks in passed.items())
             raise MismatchError(f"init: the ranks disagree on {argument}.{listing}\nPass the same on every rank.")
+
+
+def _read_checks(checks: Any) -> bool | Literal["strict"]:
+    if isinstance(checks, str) and checks.strip().lower() == "strict":
+        return "strict"
+    return read_flag(checks, "checks", "True, False or 'strict'")
 
 
 def _read_groups(groups: Any) -> tuple[Members, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .._concurrency.waiting import Deadline, Ready
+from .._concurrency.waiting import Deadline, Ready, Wait
 from .._control.status_store import BorrowedStatusStore, OwnedStatusStore
 from .._control.store import StoreConnector
 from .._environment import descriptors, network
@@ -41,11 +42,18 @@ def alone(settings: Settings) -> Job:
 
 
 def launch_of(settings: Settings) -> Launch:
-    return Launch("init", settings.manual.rank, settings.manual.world_size) if settings.manual else detect()
+    if settings.manual is None:
+        return detect()
+    given = Launch("init", settings.manual.rank, settings.manual.world_size)
+    if settings.serves_torch:  # torch has probably read the launcher's variables, which also tell the local rank
+        with contextlib.suppress(BackendUnavailableError):
+            found = detect()
+            return found if (found.rank, found.size) == (given.rank, given.size) else given
+    return given
 
 
 def join(name: str | None, launch: Launch, settings: Settings) -> Job:
-    deadline = _StartupDeadline(settings.timeout)
+    deadline = StartupDeadline(settings.timeout)
     if settings.manual:
         backend_choice.check_running_world(launch)
     try:
@@ -72,7 +80,7 @@ def join(name: str | None, launch: Launch, settings: Settings) -> Job:
     return job
 
 
-class _StartupDeadline:
+class StartupDeadline:
     """One deadline for all the waits of `init` that come before there is a communicator."""
 
     def __init__(self, seconds: float) -> None:
@@ -91,8 +99,8 @@ class _StartupDeadline:
                 )
 
 
-def _join(name: str, launch: Launch, settings: Settings, deadline: _StartupDeadline) -> Job:
-    borrowed = backend_choice.is_running(name)
+def _join(name: str, launch: Launch, settings: Settings, deadline: StartupDeadline) -> Job:
+    borrowed = backend_choice.is_running(name) or settings.serves_torch
     if name == "single":
         _select_device(0)
         return alone(settings)
@@ -159,7 +167,7 @@ def _join(name: str, launch: Launch, settings: Settings, deadline: _StartupDeadl
     return job
 
 
-def _open_bootstrap(name: str, launch: Launch, settings: Settings, deadline: _StartupDeadline) -> Bootstrap:
+def _open_bootstrap(name: str, launch: Launch, settings: Settings, deadline: StartupDeadline) -> Bootstrap:
     if name == "horovod":
         from ..horovod import bootstrap, engine
 
@@ -170,13 +178,23 @@ def _open_bootstrap(name: str, launch: Launch, settings: Settings, deadline: _St
         return torch_bootstrap.from_running_world()
     if settings.manual:
         return torch_bootstrap.from_address(settings.manual.address, launch, settings.timeout, deadline.wait)
-    if name == "torch" and not backend_choice.torch_bootstraps_through_mpi(launch):
-        return torch_bootstrap.from_environment(launch, settings.timeout, deadline.wait)
+    if name == "torch":
+        return open_torch_bootstrap(launch, settings.timeout, deadline.wait)
+    return _open_mpi_bootstrap(deadline.wait)
+
+
+def open_torch_bootstrap(launch: Launch, timeout: float, wait: Wait) -> Bootstrap:
+    if backend_choice.torch_bootstraps_through_mpi(launch):
+        return _open_mpi_bootstrap(wait)
+    return torch_bootstrap.from_environment(launch, timeout, wait)
+
+
+def _open_mpi_bootstrap(wait: Wait) -> Bootstrap:
     from ..mpi.backend import ensure_started
     from ..mpi.bootstrap import MpiBootstrap
 
     ensure_started()
-    return MpiBootstrap(deadline.wait)
+    return MpiBootstrap(wait)
 
 
 def _make_room(name: str, rank: int, size: int) -> str:
@@ -187,7 +205,7 @@ def _make_room(name: str, rank: int, size: int) -> str:
 
 def _given_host(launch: Launch, settings: Settings, size: int) -> str | None:
     """What the user or the launcher calls rank 0's host, if the job that they started is this one."""
-    if settings.manual:
+    if settings.manual and not settings.serves_torch:
         return getattr(settings.manual.address, "host", None)
     variable = "HOROVOD_HOSTNAME" if launch.launcher == "horovodrun" else "MASTER_ADDR"
     return os.environ.get(variable) if (launch.rank, launch.size) == (0, size) else None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import PurePath
 from typing import TypeAlias
 
-from .files import Record, Trace
+from .files import REDUCTIONS, Record, Trace
 
 Match: TypeAlias = dict[int, Record]
 """One call as each member recorded it, by world rank."""
@@ -42,6 +43,18 @@ class Run:
             if states - {"completed", "running"} or len({_signature(call) for call in match.values()}) > 1:
                 return match
             if "completed" not in states and absent_from(match):
+                return match
+        return None
+
+    def likely_cause(self, divergence: Match) -> Match | None:
+        """The first earlier reduction on that group that its members made from different lines.
+
+        After a rank skips a call, those that follow still match if they look alike, and only the last one fails.
+        """
+        last = next(iter(divergence.values()))
+        for match in self._matches[: self._matches.index(divergence)]:
+            call, lines = next(iter(match.values())), {_line(each) for each in match.values()}
+            if call["group"] == last["group"] and call["operation"] in REDUCTIONS and len(lines) > 1:
                 return match
         return None
 
@@ -83,6 +96,10 @@ def _involves_peers(call: Record) -> bool:
     if len(call["ranks"]) == 1 or call["state"] == "queued":
         return False
     return call["state"] != "completed" or bool(call["making"] and call["number"])
+
+
+def _line(call: Record) -> tuple[str, int]:
+    return PurePath(call["file"]).name, call["line"]  # hosts may keep the program in different folders
 
 
 def _signature(call: Record) -> str:

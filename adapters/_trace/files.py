@@ -14,6 +14,8 @@ from .._errors.validation import convert, read_json
 FORMAT = "rankgroup-trace"
 VERSION = 1
 
+REDUCTIONS = frozenset(["all_reduce", "all_reduce_", "reduce", "reduce_scatter"])
+
 State: TypeAlias = Literal["queued", "running", "completed", "refused", "mismatched", "timed out", "failed", "broken"]
 
 

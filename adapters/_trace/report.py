@@ -22,7 +22,11 @@ def report(runs: Sequence[Run]) -> Iterator[str]:
     diverging = [(match, run) for run in runs if (match := run.first_divergence())]
     for match, run in sorted(diverging, key=lambda pair: started(pair[0])):
         yield ""
-        yield from _divergence(run, match, f" in job {run.job}" if len(runs) > 1 else "")
+        where, cause = f" in job {run.job}" if len(runs) > 1 else "", run.likely_cause(match)
+        yield from _divergence(run, cause or match, f"First divergence{where}")
+        if cause:
+            yield "The members made it from different lines, so one may have skipped a call."
+            yield from _divergence(run, match, "It came to light at")
     if not diverging:
         yield ""
         yield "The ranks do not diverge on any recorded call."
@@ -42,17 +46,17 @@ def describe(run: Run, call: Record) -> str:
     leaves = [_leaf(leaf) for leaf in call["leaves"][:_LEAVES_SHOWN]]
     if call["leaf_count"] > len(leaves):
         leaves.append(f"... {call['leaf_count'] - len(leaves)} more")
-    arguments = [f"{name}={value}" for name, value in call["arguments"].items() if name != "value"]
+    arguments = [f"{name}={value}" for name, value in call["arguments"].items() if name not in ("value", "line")]
     ids = run.ids(call["ranks"])
     peers = {"send": f"dst={ids[-1]}", "recv": f"src={ids[0]}"}
     arguments.append(peers.get(call["operation"], f"group={show_group(ids)}"))
     return f"{call['operation']}({', '.join(leaves + arguments)})"
 
 
-def _divergence(run: Run, match: Match, where: str) -> Iterator[str]:
+def _divergence(run: Run, match: Match, heading: str) -> Iterator[str]:
     first = next(iter(match.values()))
     members = show_group(run.ids(sorted(first["ranks"])))
-    yield f"First divergence{where}: call #{first['number']} on {members} ({first['group']})."
+    yield f"{heading}: call #{first['number']} on {members} ({first['group']})."
     lines = {rank: f"{describe(run, call)} at {_site(call)}: {call['state']}" for rank, call in match.items()}
     structures = {call["arguments"]["value"] for call in match.values() if "value" in call["arguments"]}
     if len(structures) > len({describe(run, call) for call in match.values()}):  # they differ in what is not shown

@@ -73,9 +73,12 @@ class Nest:
             raise
         return converted
 
+    def places(self) -> list[str]:
+        """Where each leaf is, as in `value['loss'][0]`."""
+        return list(_places(self._root, "value"))
+
     def place(self, index: int) -> str:
-        """Where a leaf is, as in `value['loss'][0]`."""
-        return list(_places(self._root, "value"))[index]
+        return self.places()[index]
 
     def _take_apart(self, values: list[Any], depth: int) -> list[Branch | None]:
         """Replace each value by its branch, or by None if it is a leaf."""

@@ -15,12 +15,12 @@ MAX_RANKS = 1 << 20
 _FLAG_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0", ""], False)
 
 
-def read_flag(flag: Any, what: str) -> bool:
+def read_flag(flag: Any, what: str, choices: str = "True or False") -> bool:
     """A string, as from a config file or the environment, is read by its meaning: "false" is False."""
     if not isinstance(flag, str):
         return bool(flag)
     if (meaning := _FLAG_WORDS.get(flag.strip().lower())) is None:
-        raise ValueError(f"{what} must be True or False, got {flag!r}")
+        raise ValueError(f"{what} must be {choices}, got {flag!r}")
     return meaning
 
 

@@ -6,29 +6,21 @@ other scopes too. So addresses may stay behind, and the next start connects to t
 
 from __future__ import annotations
 
-import contextlib
 import os
-from http import HTTPStatus
-from http.client import HTTPConnection
 
 import horovod.torch as hvd
+
+from .launcher import has_server, request
 
 
 def clear() -> None:
     """To be called by every rank after a start, with a collective between this and the next start."""
-    host, port = (os.environ.get(f"HOROVOD_GLOO_RENDEZVOUS_{name}") for name in ("ADDR", "PORT"))
-    if not (host and port and hvd.gloo_enabled()):
+    if not (has_server() and hvd.gloo_enabled()):
         return
-
-    def request(method: str, path: str) -> int:
-        with contextlib.closing(HTTPConnection(host, int(port), timeout=30)) as connection:
-            connection.request(method, path)
-            return connection.getresponse().status
-
     for path in (
         f"/global/{hvd.rank()}",
         f"/local_{os.environ.get('HOROVOD_HOSTNAME', 'localhost')}/{hvd.local_rank()}",
         f"/cross_{hvd.local_rank()}/{hvd.cross_rank()}",
     ):
-        while request("GET", path) == HTTPStatus.OK and request("DELETE", path) == HTTPStatus.OK:
+        while request("GET", path) is not None and request("DELETE", path) is not None:
             pass  # each DELETE is one more sign-off

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import enum
 import sys
 from typing import Any
 
 import torch.distributed as dist
+
+
+class BitwiseOp(enum.Enum):
+    """What a `ProcessGroup` passes for these members of `ReduceOp`. rankgroup's own calls do not offer them."""
+
+    BAND = "bitwise and"
+    BOR = "bitwise or"
+    BXOR = "bitwise xor"
 
 
 def unwrap_mesh(candidate: Any) -> Any:

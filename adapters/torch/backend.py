@@ -23,9 +23,13 @@ from .process_group import Adapter
 from .transport import TorchTransport
 
 
+def has_default_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def running_world() -> dist.ProcessGroup | None:
-    """torch's default group, unless there is none or it is one that `as_process_group` has installed."""
-    world = dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+    """torch's default group, unless there is none or its operations are rankgroup's."""
+    world = dist.group.WORLD if has_default_group() else None
     return None if isinstance(world, Adapter) else world
 
 
@@ -94,9 +98,10 @@ class TorchBackend(Backend):
         programs = dist.PrefixStore("world", self._connector.dedicated())
         programs.set_timeout(self._timeout)
         hook = sys.excepthook
-        dist.init_process_group(
-            private.backend_string(), store=programs, rank=self.rank, world_size=self.size, timeout=self._timeout
-        )
+        with private.without_redirection():
+            dist.init_process_group(
+                private.backend_string(), store=programs, rank=self.rank, world_size=self.size, timeout=self._timeout
+            )
         sys.excepthook = hook  # torch's would add one more prefix to every line at each `init`
         private.rename_default_group(name)
         self._started = weakref.ref(dist.group.WORLD)

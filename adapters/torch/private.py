@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -181,6 +182,36 @@ def remove_from_world(group: dist.ProcessGroup) -> None:
         del world.pg_map[group], world.pg_backend_config[group], world.pg_group_ranks[group]
         with _needed_for(_PROCESS_GROUPS):
             _c10d._unregister_process_group(name)
+
+
+_is_redirecting = ContextVar("is_redirecting", default=True)
+
+
+@_needed_for("rankgroup run")
+def redirect_backends(name: str) -> None:
+    """From now on every new group gets the backend `name`, but reports the one that was asked for."""
+    create, groups = _c10d._new_process_group_helper, _c10d._world.pg_map
+
+    def redirected(size: int, rank: int, ranks: Any, backend: str, store: Any, *others: Any, **options: Any) -> Any:
+        if backend == "fake" or not _is_redirecting.get():
+            return create(size, rank, ranks, backend, store, *others, **options)
+        if size == -1:  # "mpi" leaves these to MPI
+            store, rank, size = next(dist.rendezvous("env://"))
+        group, prefixed = create(size, rank, ranks, name, store, *others, **options)
+        if group in groups:
+            groups[group] = (backend, prefixed)
+        return group, prefixed
+
+    _c10d._new_process_group_helper = redirected
+
+
+@contextlib.contextmanager
+def without_redirection() -> Iterator[None]:
+    token = _is_redirecting.set(False)
+    try:
+        yield
+    finally:
+        _is_redirecting.reset(token)
 
 
 def keep_from_compiler(function: Any) -> Any:

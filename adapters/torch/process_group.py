@@ -1,65 +1,74 @@
-"""A torch `ProcessGroup` whose operations are rankgroup's, for the backends that have none."""
+"""A torch `ProcessGroup` whose operations are rankgroup's. It serves the "rankgroup" backend and `as_process_group`."""
 
 from __future__ import annotations
 
-import hashlib
-from collections import Counter, deque
+import contextlib
+from collections import deque
 from collections.abc import Callable, Sequence
+from datetime import timedelta
+from itertools import chain
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from .._transport.backend import Members
+from .._concurrency.future import Future
 from .arguments import read_op
-from .work import Work
-
-Tensors = Sequence[torch.Tensor]
+from .conventions import Tensors, counts, fill, fill_with_sparse_sum, flat, inner, listed, op_of, with_a_dim
+from .work import Work, as_torch_errors
 
 NAME = "rankgroup"
 
 _ProcessGroup: Any = dist.ProcessGroup  # whose stubs lack the overloads that C++ calls
-
-_LACKING = {
-    "recv_anysource": "recv without a src",
-    "monitored_barrier": "monitored_barrier (its barrier already names the ranks that are missing)",
-    "allgather_coalesced": "all_gather_coalesced",
-    "_start_coalescing": "coalescing",
-    "split_group": "split_group (pass the ranks to as_process_group)",
-    "merge_remote_group": "merge_remote_group",
-}
 
 
 class Api(NamedTuple):
     """The library's calls, passed in because this folder may not import them."""
 
     collectives: Any
-    in_context: Callable[[Members, str], Any]  # makes the `group` argument for a communicator of its own
+    in_context: Callable[[tuple[int, ...], str, str], Any]  # makes the `group` argument for a communicator of its own
     start_message: Callable[..., Any]
-    release: Callable[[Any], None]  # frees such a group without waiting
+    find_sender: Callable[..., int]
+    new_group: Callable[[Sequence[int], str, timedelta | None], Adapter]
+
+
+class Identity(NamedTuple):
+    """Collectives match only those with the same `context`, and messages those with the same `message_context`."""
+
+    ranks: tuple[int, ...]  # world ranks, in the group's order
+    own_rank: int
+    name: str
+    context: str
+    message_context: str
 
 
 class Adapter(_ProcessGroup):  # type: ignore[misc]
-    """Ranks are positions in `members`, as in torch.
+    """Ranks are positions in the group, as in torch. It is also its own backend, for callers that ask for that."""
 
-    Its collectives match only those with the same `context`, and its messages those with the same `message_context`.
-    """
+    supports_coalescing = supports_splitting = False  # with these, torch takes paths that are meant for NCCL
+    group_desc = "undefined"
 
-    supports_coalescing = supports_splitting = False
-
-    def __init__(self, members: Members, rank: int, name: str, api: Api, context: str, message_context: str) -> None:
-        super().__init__(members.index(rank), len(members))
-        self._members, self._own_rank, self._name, self._api = members, rank, name, api
-        self._context, self._message_context = context, message_context
-        self._group = api.in_context(members, context)
-        self._created: Counter[Members] = Counter()
+    def __init__(self, identity: Identity, api: Api, store: dist.Store, release: Callable[[], None] | None) -> None:
+        """`release` is called when the program destroys the group."""
+        self._ranks, self._own_rank, self._name, self._context, self._message_context = identity
+        super().__init__(self._ranks.index(self._own_rank), len(self._ranks))
+        self._api, self._store, self._release = api, store, release
+        self._timeout: float | None = None
+        self._coalesced: list[Work] | None = None
+        self._latest_search: dict[int, Future[None]] = {}  # for a sender, by tag
         # DDP's `join` passes the Work of a one-element all_reduce to C++, and drops its own reference.
         # Without the Python object that Work would never complete, so the recent ones are kept here.
         self._counts: deque[Work] = deque(maxlen=64)
 
+    # What torch asks of a group.
+
     @property
     def group_name(self) -> Any:
         return self._name
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), *([torch.device("cuda")] if torch.cuda.is_available() else [])]
 
     def getBackendName(self) -> str:
         return NAME
@@ -67,69 +76,96 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
     def getGroupName(self) -> str:
         return self._name
 
+    def getGroupDesc(self) -> str:
+        return self.group_desc
+
+    def _set_group_desc(self, description: str) -> None:
+        self.group_desc = description
+
     def _get_backend(self, device: torch.device) -> Adapter:
         return self
 
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def set_timeout(self, timeout: timedelta | None) -> None:
+        self._timeout = _seconds(timeout)
+
     def shutdown(self) -> None:
         """What `dist.destroy_process_group` calls."""
-        if self._context:
-            self._api.release(self._group)
+        release, self._release = self._release, None
+        if release:
+            release()
 
-    def new_group(self, ranks: Sequence[int], *, group_name: str, **_: Any) -> Adapter | None:
+    def new_group(
+        self, ranks: Sequence[int], *, group_name: str, timeout: timedelta | None = None, **_: Any
+    ) -> Adapter | None:
         """What `dist.new_group` calls on the default group."""
-        if self._own_rank not in ranks:
-            return None
-        # torch's name for the group may differ between its members, so number the groups with these members instead.
-        self._created[members := tuple(sorted(ranks))] += 1
-        context = f"group{self._created[members]}"
-        # A pair of ranks may be in groups with different members, so its context has to name those too.
-        for_messages = f"{context}-of-{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
-        return Adapter(tuple(ranks), self._own_rank, group_name, self._api, context, for_messages)
+        return self._api.new_group(ranks, group_name, timeout) if self._own_rank in ranks else None
+
+    def split_group(
+        self, ranks: Sequence[int], timeout: timedelta | None = None, opts: Any = None, group_name: str = "", **_: Any
+    ) -> Adapter | None:
+        world_ranks = [self._ranks[rank] for rank in ranks]
+        return self.new_group(
+            world_ranks, group_name=group_name or f"{self._name}:split:{list(ranks)}", timeout=timeout
+        )
+
+    def merge_remote_group(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError("rankgroup's ProcessGroup has no merge_remote_group, since it cannot join two jobs")
+
+    # Collectives.
 
     def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = dist.ReduceOp.SUM) -> dist.Work:
-        tensors, op = _listed(tensors), _op(opts, op)
-        if all(each.dtype is torch.bool for each in tensors) and read_op(op) == "SUM":
-            op = "max"  # torch's sum of bools is a bool
-        work = self._run("all_reduce_", opts, tensors, _with_a_dim(tensors), op, in_place=True)
-        if getattr(opts, "asyncOp", True) and sum(each.numel() for each in tensors) == 1:
+        tensors = listed(tensors)
+        if len(tensors) == 1 and tensors[0].is_sparse:
+            return self._allreduce_sparse(tensors[0], opts, op_of(opts, op, ()))
+        work = self._run_in_place("all_reduce_", opts, tensors, op_of(opts, op, tensors))
+        if getattr(opts, "asyncOp", True) and len(tensors) == 1 and tensors[0].numel() == 1:
             self._counts.append(work)
         return work
 
-    allreduce_coalesced = allreduce
-
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
-        tensors = _listed(tensors)
-        return self._run("broadcast_", opts, tensors, _with_a_dim(tensors), self._root(opts, root), in_place=True)
+        return self._run_in_place("broadcast_", opts, listed(tensors), self._root(opts, root))
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = "sum", *, root: int = 0) -> dist.Work:
-        tensors = _listed(tensors)
-        return self._run("reduce", opts, tensors, _with_a_dim(tensors), self._root(opts, root), op=_op(opts, op))
+        tensors = listed(tensors)
+        root, op = self._root(opts, root), op_of(opts, op, tensors)
+        return self._run("reduce", opts, tensors, with_a_dim(tensors), root, op=op, agreed=_lone_count(tensors))
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
-        return self._run("all_gather", opts, _inner(outputs), _listed(inputs)[0])
+        return self._run("all_gather", opts, inner(outputs), listed(inputs)[0], agreed=counts(inner(outputs)))
+
+    def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> dist.Work:
+        everyones = [*chain.from_iterable(outputs)]
+
+        def store(values: Any) -> None:
+            fill("all_gather", everyones, [*chain.from_iterable(values)])
+
+        return self._run("all_gather", opts, everyones, list(inputs), agreed=counts(everyones), store=store)
 
     def all_gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> dist.Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
-        return self._run("all_gather", opts, outputs, list(tensors), dim=0)
+        return self._run("all_gather", opts, outputs, with_a_dim(flat(tensors)), dim=0, agreed=counts(outputs))
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
-        return self._run("gather", opts, _inner(outputs), _listed(inputs)[0], self._root(opts, root))
+        return self._run("gather", opts, inner(outputs), listed(inputs)[0], self._root(opts, root))
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
-        return self._run("scatter", opts, _listed(outputs), _inner(inputs) or None, self._root(opts, root))
+        return self._run("scatter", opts, listed(outputs), inner(inputs) or None, self._root(opts, root))
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, *, op: Any = "sum") -> dist.Work:
-        parts, op = [each.detach().reshape(-1) for each in _inner(inputs)], _op(opts, op)
-        return self._run("reduce_scatter", opts, _listed(outputs), torch.cat(parts), op, sizes=map(len, parts))
+        parts = flat(inner(inputs))
+        op, sizes = op_of(opts, op, parts), map(len, parts)
+        return self._run("reduce_scatter", opts, listed(outputs), torch.cat(parts), op, sizes=sizes)
 
     def reduce_scatter_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> dist.Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
-        flat = [each.detach().reshape(-1) for each in tensors]
-        return self._run("reduce_scatter", opts, outputs, flat, _op(opts, "sum"))
+        return self._run("reduce_scatter", opts, outputs, with_a_dim(flat(tensors)), op_of(opts, "sum", tensors))
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
         return self._run("all_to_all", opts, outputs, inputs)
@@ -137,96 +173,132 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
     def all_to_all_single(
         self, output: torch.Tensor, tensor: torch.Tensor, received: list[int], sent: list[int], opts: Any = None
     ) -> dist.Work:
-        return self.alltoall(self._split(output, received), self._split(tensor, sent), opts)
+        parts = self._split(output, received)
+
+        def store(values: Tensors) -> None:
+            fill("all_to_all", parts, values)
+
+        return self._run("all_to_all", opts, [output], self._split(tensor, sent), store=store)
 
     def barrier(self, opts: Any = None) -> dist.Work:
         return self._run("barrier", opts, [])
 
-    def send(self, tensors: Tensors, dst: int, tag: int = 0) -> dist.Work:
-        value = [each.detach() for each in tensors]
-        pending = self._api.start_message(self._message_context, "send", self._members[dst], tag, value)
-        return Work.of(pending, [], lambda result: None)
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        """A timeout always names every missing rank, on every rank."""
+        options: Any = dist.BarrierOptions()
+        options.timeout = timeout or options.timeout
+        self.barrier(options).wait()
 
-    def recv(self, tensors: Tensors, src: int, tag: int = 0) -> dist.Work:
-        pending = self._api.start_message(self._message_context, "recv", self._members[src], tag)
-        return Work.of(pending, tensors, lambda result: _copy("recv", tensors, result))
-
-    # Their names in older versions of torch.
+    # Their other names in some versions of torch.
+    allreduce_coalesced = allreduce
     _allgather_base, _reduce_scatter_base, alltoall_base = all_gather_single, reduce_scatter_single, all_to_all_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    _set_default_timeout = set_timeout
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._coalesced = []
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        """The calls have already been started, one by one."""
+        works, self._coalesced = self._coalesced or [], None
+        outputs = [tensor for work in works for tensor in work.result()]
+        return Work.on_a_thread(outputs, lambda _: [work.wait() for work in works])
+
+    # Messages.
+
+    def send(self, tensors: Tensors, dst: int, tag: int = 0) -> dist.Work:
+        value = [each.detach() for each in tensors]
+        pending = self._api.start_message(self._message_context, "send", self._ranks[dst], tag, self._timeout, value)
+        return self._started(Work.of(pending, [], lambda result: None))
+
+    def recv(self, tensors: Tensors, src: int, tag: int = 0) -> dist.Work:
+        pending = self._api.start_message(self._message_context, "recv", self._ranks[src], tag, self._timeout)
+        work = Work.of(pending, tensors, lambda result: fill("recv", tensors, result))
+        work.source = src
+        return self._started(work)
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> dist.Work:
+        """Those with one tag look for their senders in turn, so that no two find the same send."""
+        previous, search = self._latest_search.get(tag), Future[None]()
+        self._latest_search[tag] = search
+        peers = [rank for rank in self._ranks if rank != self._own_rank]
+
+        def receive(work: Work) -> None:
+            with contextlib.ExitStack() as stack:
+                stack.callback(search.set_result, None)
+                if previous:
+                    previous.result()
+                work.source = self._ranks.index(self._api.find_sender(self._message_context, peers, tag, self._timeout))
+                receiving = self.recv(tensors, work.source, tag)
+            receiving.wait()
+
+        return self._started(Work.on_a_thread(tensors, receive))
+
+    def _allreduce_sparse(self, tensor: torch.Tensor, opts: Any, op: Any) -> dist.Work:
+        if read_op(op) != "SUM":
+            raise ValueError(f"all_reduce: sparse tensors can only be summed, got {read_op(op) or op}")
+        summed = tensor.detach().coalesce()
+        agreed = f"sparse {str(tensor.dtype)[6:]}{list(tensor.shape)} with {tensor.sparse_dim()} sparse dimensions"
+
+        def store(parts: Sequence[Tensors]) -> None:
+            fill_with_sparse_sum(tensor, parts)
+
+        return self._run("all_gather", opts, [tensor], [summed.indices(), summed.values()], agreed=agreed, store=store)
+
+    def _run_in_place(self, name: str, opts: Any, tensors: Tensors, argument: Any) -> Work:
+        return self._run(
+            name, opts, tensors, with_a_dim(tensors), argument, agreed=_lone_count(tensors), store=_nothing
+        )
 
     def _run(
-        self, name: str, opts: Any, outputs: Tensors, *arguments: Any, in_place: bool = False, **options: Any
+        self,
+        name: str,
+        opts: Any,
+        outputs: Tensors,
+        *arguments: Any,
+        agreed: str = "",
+        store: Callable[[Any], object] | None = None,
+        **options: Any,
     ) -> Work:
-        def store(result: Any) -> None:
-            if not in_place and result is not None:
-                _copy(name, outputs, _listed(result))
+        """The members compare `agreed`, if given, in place of their values. `store` puts the result into `outputs`."""
 
-        limit = getattr(opts, "timeout", None)  # negative unless the caller has set it
-        options |= {"group": self._group, "timeout": limit if limit and limit.total_seconds() > 0 else None}
-        async_op = getattr(opts, "asyncOp", True)
-        with torch.no_grad():
+        def fill_outputs(result: Any) -> None:
+            if result is not None:
+                fill(name, outputs, listed(result))
+
+        options["group"] = self._api.in_context(self._ranks, self._context, agreed)
+        options["timeout"] = _seconds(getattr(opts, "timeout", None)) or self._timeout
+        async_op, store = getattr(opts, "asyncOp", True), store or fill_outputs
+        with torch.no_grad(), as_torch_errors():
             result = getattr(self._api.collectives, name)(*arguments, **options, async_op=async_op)
         if async_op:
-            return Work.of(result, outputs, store).keep_if_for_cpp()
+            return self._started(Work.of(result, outputs, store).keep_if_for_cpp())
         store(result)
         return Work(outputs).keep_if_for_cpp()
 
+    def _started(self, work: Work) -> Work:
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
     def _root(self, opts: Any, root: int) -> int:
-        """The short forms of torch's methods pass the root or the op in the place of `opts`, or by name."""
-        return self._members[getattr(opts, "rootRank", root if opts is None else opts)]
+        """The short forms of torch's methods pass the root in the place of `opts`, or by name."""
+        return self._ranks[getattr(opts, "rootRank", root if opts is None else opts)]
 
     def _split(self, tensor: torch.Tensor, sizes: list[int]) -> Tensors:
-        return tensor.detach().split_with_sizes(sizes or [len(tensor) // len(self._members)] * len(self._members))
+        return tensor.detach().split_with_sizes(sizes or [len(tensor) // len(self._ranks)] * len(self._ranks))
 
 
-def _lacking(what: str) -> Callable[..., NoReturn]:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError(f"the ProcessGroup from rankgroup.as_process_group has no {what}")
-
-    return refuse
+def _lone_count(tensors: Tensors) -> str:
+    """Several tensors keep their own description, which also says which of them are tied."""
+    return counts(tensors) if len(tensors) == 1 else ""
 
 
-for _method, _what in _LACKING.items():
-    setattr(Adapter, _method, _lacking(_what))
+def _seconds(timeout: timedelta | None) -> float | None:
+    """torch's options hold a negative timeout unless the caller has set one."""
+    return timeout.total_seconds() if timeout and timeout.total_seconds() > 0 else None
 
 
-def register_name() -> None:
-    if NAME not in dist.Backend.backend_list:
-        dist.Backend.register_backend(NAME, _new_group, extended_api=True, devices=["cpu", "cuda"])
-
-
-def _new_group(request: Any, options: Any) -> Adapter | None:
-    """What `dist.new_group` calls on the versions of torch that do not ask the default group."""
-    if not isinstance(world := dist.group.WORLD, Adapter):
-        raise NotImplementedError(f"torch's {NAME!r} backend is made only by rankgroup.as_process_group")
-    return world.new_group(request.global_ranks_in_group, group_name=request.group_id)
-
-
-def _listed(tensors: Any) -> list[torch.Tensor]:
-    return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
-
-
-def _inner(tensors: Any) -> list[torch.Tensor]:
-    """torch wraps a list in another, a remnant of multi-device processes."""
-    return _listed(tensors[0] if tensors and not isinstance(tensors[0], torch.Tensor) else tensors)
-
-
-def _with_a_dim(tensors: Tensors) -> list[torch.Tensor]:
-    """To torch, a 0-d tensor on one rank matches a tensor of length 1 on another."""
-    return [each if each.ndim else each.detach()[None] for each in tensors]
-
-
-def _op(opts: Any, op: Any) -> Any:
-    return getattr(opts, "reduceOp", op if opts is None or isinstance(opts, int) else opts)
-
-
-def _copy(name: str, outputs: Tensors, results: Tensors) -> None:
-    """torch's calls fill tensors of the same number of elements, whatever their shape."""
-    for output, result in zip(outputs, results, strict=True):
-        if (output.dtype, output.numel()) != (result.dtype, result.numel()):
-            given, arrived = (f"{each.dtype}{list(each.shape)}" for each in (output, result))
-            raise ValueError(f"{name}: the output is {given}, but the result is {arrived}")
-        with torch.inference_mode(output.is_inference()):
-            output.detach().copy_(result.view(output.shape))
+def _nothing(result: object) -> None:
+    pass

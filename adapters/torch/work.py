@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +14,8 @@ import torch.distributed as dist
 from .._concurrency import thread_pool
 from .._concurrency.future import Future, completed, drop_tracebacks
 from .._environment.signals import reraise_if_from_handler
-from .._errors.call_site import site_of
+from .._errors.call_site import caller_of, site_of
+from .._errors.classes import DistTimeoutError, PeerTimeoutError
 from .._transport.devices import running_module
 
 # Comparing versions is slow, so it is done once.
@@ -29,12 +30,13 @@ class Work(dist.Work):
     def __init__(self, outputs: Sequence[torch.Tensor], stored: Future[Any] | None = None) -> None:
         super().__init__()
         self._outputs = list(outputs)
+        self.source = -1  # of a recv, as a rank in the group
         self._pending: Any = None  # our own call, until it ends
         self._stored = stored or completed(())
         self._on_own_streams: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     @classmethod
-    def of(cls, pending: Any, outputs: Sequence[torch.Tensor], store: Callable[[Any], None]) -> Work:
+    def of(cls, pending: Any, outputs: Sequence[torch.Tensor], store: Callable[[Any], object]) -> Work:
         """`store` copies the result of one of our `Work`s into `outputs` as the call ends, even if nothing waits."""
         stored: Future[Any] = Future(pending._pending.call.site)
         work = cls(outputs, stored)
@@ -59,12 +61,30 @@ class Work(dist.Work):
         pending._future.add_done_callback(finish)
         return work
 
+    @classmethod
+    def on_a_thread(cls, outputs: Sequence[torch.Tensor], task: Callable[[Work], object]) -> Work:
+        """For a call that is made of several. `task` gets the new `Work`, and waits for them."""
+        stored: Future[Any] = Future(site_of(sys._getframe()))
+        work = cls(outputs, stored)
+
+        def run() -> None:
+            try:
+                task(work)
+            except Exception as error:
+                drop_tracebacks(error)
+                stored.set_error(error)
+            else:
+                stored.set_result([(gpu, _current_stream(gpu).record_event()) for gpu in _gpus(outputs)])
+
+        thread_pool.submit(run)
+        return work
+
     def keep_if_for_cpp(self) -> Work:
         """torch 2.6's C++ does not keep the Python object of a Work, and without that it waits for ever.
 
         So keep it until its first use, unless it goes to one of torch.distributed's Python functions.
         """
-        if _CPP_DROPS_WORKS and site_of(sys._getframe()).file != dist.distributed_c10d.__file__:
+        if _CPP_DROPS_WORKS and caller_of(sys._getframe()).file != dist.distributed_c10d.__file__:
             _in_use_by_cpp.add(self)
         return self
 
@@ -74,12 +94,25 @@ class Work(dist.Work):
             pending.note_waiter()
         if timeout and not self._stored.wait(timeout.total_seconds()):
             raise RuntimeError(f"Work.wait timed out after {timeout.total_seconds():g} s; the call goes on")
-        for gpu, event in self._stored.result():
+        with as_torch_errors():
+            events = self._stored.result()
+        for gpu, event in events:
             _current_stream(gpu).wait_event(event)
         return True
 
     def is_completed(self) -> bool:
         return self._stored.is_done and (self._stored.error is not None or self.wait())
+
+    def is_success(self) -> bool:
+        return self._stored.is_done and self._stored.error is None
+
+    def exception(self) -> BaseException | None:
+        return self._stored.error
+
+    def source_rank(self) -> int:
+        return self.source
+
+    _source_rank = source_rank
 
     def result(self) -> list[torch.Tensor]:
         return self._outputs
@@ -105,6 +138,14 @@ class Work(dist.Work):
         else:  # not on the queue's thread, since the program's callback may make a call on this group and wait for it
             self._stored.add_done_callback(lambda: thread_pool.submit(complete))
         return future
+
+
+@contextlib.contextmanager
+def as_torch_errors() -> Iterator[None]:
+    try:
+        yield
+    except PeerTimeoutError as error:
+        raise DistTimeoutError(str(error), missing=error.missing) from error.__cause__
 
 
 def _gpus(tensors: Sequence[torch.Tensor]) -> Any:

@@ -165,3 +165,14 @@ def test_without_checks_a_refusal_still_frees_the_peers():
     refused = rg.rank() == 2
     with pytest.raises(TypeError if refused else rg.PeerFailedError, match="to_dense"):
         rg.all_reduce_(MANY.to_sparse() if refused else MANY.clone())
+
+
+def test_the_leaf_that_differs_is_named():
+    tensors = [torch.ones(4 + (index == 37 and rg.rank() == 2)) for index in range(60)]
+    for function in (rg.all_reduce, rg.all_reduce_, rg.broadcast_):
+        with pytest.raises(rg.MismatchError, match="value=<60 leaves>") as caught:
+            function(tensors)
+        assert "value[37] is float32[4] on ranks 0, 1, 3, and float32[5] on rank 2." in str(caught.value)
+    with pytest.raises(rg.MismatchError) as caught:
+        rg.all_reduce({"train": {"loss": 1.0, **({} if rg.rank() == 1 else {"top1": 0.5})}})
+    assert "value['train']['top1'] is number on ranks 0, 2, 3, and missing on rank 1." in str(caught.value)

@@ -19,6 +19,7 @@ from ..internals import communicator_of
 from ..matrix import NATURAL
 from ..oracle import assert_same, sample
 from ..resources import MAX_WORKERS, workers
+from ..torch_backend import calls, stack
 
 pytestmark = pytest.mark.ranks(4, launchers=NATURAL, restart=True)
 without_torchs_own = pytest.mark.ranks(4, launchers=["mpirun", "horovodrun-gloo", "horovodrun-mpi"], restart=True)
@@ -276,12 +277,10 @@ def test_it_lasts_until_free_or_shutdown():
 
 
 @without_torchs_own
-def test_what_it_lacks_is_named_and_what_is_wrong_is_an_error():
+def test_what_is_wrong_is_an_error():
     group, x = rg.as_process_group(), torch.ones(2)
-    with pytest.raises(NotImplementedError, match="has no recv without a src"):
-        dist.recv(x, group=group)
-    with pytest.raises(ValueError, match="got 'BAND'"):
-        dist.all_reduce(x.long(), dist.ReduceOp.BAND, group=group)
+    with pytest.raises(TypeError, match="a bitwise and takes integers and bools, not torch.float32"):
+        dist.all_reduce(x, dist.ReduceOp.BAND, group=group)
     with pytest.raises(ValueError, match=r"all_gather: the output is torch.float32\[3\], but the result is"):
         all_gather_single(torch.ones(3), x, group=group)
     with pytest.raises(rg.MismatchError):
@@ -289,3 +288,19 @@ def test_what_it_lacks_is_named_and_what_is_wrong_is_an_error():
     ddp = DistributedDataParallel(nn.Linear(2, 2))
     with pytest.raises(RuntimeError, match="the members disagree on the collective"):
         rg.barrier() if rg.rank() == 2 else ddp(x).sum().backward()
+
+
+@without_torchs_own
+def test_the_rest_of_what_gloo_has():
+    rg.as_process_group()
+    assert_same(calls.less_common_calls(), calls.expected_of_less_common_calls())
+    calls.check_any_source()
+    calls.check_the_store()
+    calls.check_a_groups_own_timeout()
+
+
+@pytest.mark.ranks(4, launchers=["mpirun"], restart=True)
+@pytest.mark.parametrize("name", ["checkpoint", "logging_thread"])
+def test_tools_that_look_closer_at_the_group(name, tmp_path):
+    rg.as_process_group()
+    getattr(stack, name)(tmp_path)

@@ -29,7 +29,7 @@ LAYERS = [
     ["_operations"],
     ["_gradients"],
     ["_api"],
-    ["_doctor", "_testing", "integrations"],
+    ["_doctor", "_run", "_testing", "integrations"],
 ]
 HEIGHT = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
 

@@ -1,0 +1,1 @@
+"""`rankgroup run`: an unchanged torch.distributed script, on the "rankgroup" backend."""

@@ -1,0 +1,90 @@
+"""The command's arguments, and its choice between starting ranks and being one. It imports torch only after that."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import math
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from .._environment.launcher import detect
+from .._errors.classes import BackendUnavailableError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "rankgroup run [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.add_argument("-n", metavar="N", help="start N ranks on this host; leave it out inside another launcher")
+    parser.add_argument("--strict", action="store_true", help="require a reduction's members to call it from one line")
+    parser.add_argument("--timeout", metavar="SECONDS", help="for every call, in place of the script's own timeouts")
+    parser.add_argument("--trace-dir", metavar="FOLDER", help="where every rank writes its trace after a failure")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    size, timeout = _read_size(arguments.n), _read_timeout(arguments.timeout)
+    is_module, words = arguments.module is not None, [*(arguments.module or ()), *arguments.script]
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        _refuse("name a script, or a module with -m")
+    words[0] = words[0] if is_module else os.path.expanduser(words[0])
+    _check_program(words[0], is_module=is_module)
+    if arguments.trace_dir:
+        os.environ["RANKGROUP_TRACE_DIR"] = str(Path(arguments.trace_dir).expanduser().absolute())
+    try:
+        launch = detect()
+    except BackendUnavailableError as error:
+        _refuse(str(error))
+
+    if size and launch.size == 1:
+        from ..torch import launcher
+
+        options = ["--strict"] * arguments.strict + [f"--timeout={timeout}"] * bool(timeout) + ["-m"] * is_module
+        return launcher.launch(size, [sys.executable, "-u", "-m", "rankgroup", "run", *options, *words])
+    if size and size != launch.size:
+        _refuse(f"-n is {size}, but {launch.launcher} has already started {launch.size} ranks; leave -n out")
+
+    package = sys.modules[__name__.partition(".")[0]]
+    if not hasattr(package, "init"):  # the command's entry point has skipped the package's own code
+        importlib.reload(package)
+    from . import rank
+
+    rank.prepare(launch, strict=arguments.strict, timeout=timeout)
+    rank.run_program(words, is_module=is_module)
+    return 0
+
+
+def _read_size(text: str | None) -> int | None:
+    if text is not None and not (text.strip().isdecimal() and int(text) > 0):
+        _refuse(f"-n must be a number of ranks from 1 up, got {text!r}")
+    return None if text is None else int(text)
+
+
+def _read_timeout(text: str | None) -> float | None:
+    try:
+        seconds = None if text is None else float(text)
+    except ValueError:
+        seconds = math.nan
+    if seconds is not None and not seconds > 0:
+        _refuse(f"--timeout must be a positive number of seconds, or inf, got {text!r}")
+    return seconds
+
+
+def _check_program(name: str, *, is_module: bool) -> None:
+    if is_module:
+        sys.path[0] = os.getcwd()
+        # Only its top package, since finding a submodule would run the packages above it.
+        if not name.partition(".")[0] or importlib.util.find_spec(name.partition(".")[0]) is None:
+            _refuse(f"there is no module named {name!r}")
+    elif not os.path.isfile(name):
+        hint = "; leave out the word python" if Path(name).name.startswith("python") else ""
+        _refuse(f"there is no script {name!r}{hint}")
+
+
+def _refuse(problem: str) -> NoReturn:
+    print(f"rankgroup run: {problem}", file=sys.stderr)
+    raise SystemExit(2)

@@ -1,0 +1,64 @@
+"""Running the script in this process, as one rank."""
+
+from __future__ import annotations
+
+import builtins
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .._environment import exit_status
+from .._environment.launcher import Launch, is_torchrun_worker
+from .._runtime import settings
+from ..torch import private
+from ..torch.process_group import NAME
+from . import variables
+
+
+def prepare(launch: Launch, *, strict: bool, timeout: float | None) -> None:
+    if strict:
+        settings.overrides["checks"] = "strict"
+    if timeout:
+        settings.overrides["timeout"] = timeout
+    if not is_torchrun_worker():
+        variables.set_as_torchrun(launch, timeout or settings.Settings.timeout)
+    os.environ.pop("RANKGROUP_BACKEND", None)  # the job now looks like torchrun's, where only torch can work
+    private.redirect_backends(NAME)
+
+
+def run_program(words: Sequence[str], *, is_module: bool) -> None:
+    """Not through `runpy`, which takes `__main__` away before the program's threads and exit handlers have run."""
+    main, code = _load_module(words[0]) if is_module else _load_script(words[0])
+    vars(main).update(__name__="__main__", __builtins__=builtins)
+    sys.argv[:] = [str(main.__file__) if is_module else words[0], *words[1:]]
+    sys.modules["__main__"] = main
+    try:
+        exec(code, vars(main))
+    except BaseException as error:
+        status = error.code if isinstance(error, SystemExit) else exit_status.status(error)
+        if status and sys.modules.get("mpi4py.MPI"):
+            from ..mpi.backend import abort_at_exit
+
+            abort_at_exit(status if isinstance(status, int) else 1)
+        raise
+
+
+def _load_script(path: str) -> tuple[ModuleType, Any]:
+    main = ModuleType("__main__")
+    main.__file__ = os.path.abspath(path)
+    sys.path[0] = os.path.dirname(os.path.realpath(path))
+    return main, compile(Path(path).read_bytes(), main.__file__, "exec", dont_inherit=True)
+
+
+def _load_module(name: str) -> tuple[ModuleType, Any]:
+    spec = importlib.util.find_spec(name)
+    if spec and spec.submodule_search_locations is not None:
+        spec = importlib.util.find_spec(f"{name}.__main__")
+    if spec is None:
+        raise SystemExit(f"rankgroup run: there is no module named {name!r}, or it is a package without __main__")
+    loader: Any = spec.loader
+    return importlib.util.module_from_spec(spec), loader.get_code(spec.name)

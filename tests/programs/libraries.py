@@ -1,0 +1,69 @@
+"""Train a tiny model with a library that knows nothing of rankgroup: `libraries.py LIBRARY FOLDER`."""
+
+import json
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
+
+FOLDER = sys.argv[2]
+
+
+def with_accelerate():
+    from accelerate import Accelerator
+
+    accelerator, model = Accelerator(cpu=True), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(torch.randn(16, 4), batch_size=2))
+    for batch in loader:
+        optimizer.zero_grad()
+        accelerator.backward(model(batch).square().mean())
+        optimizer.step()
+        assert len(accelerator.gather_for_metrics(batch)) == 4
+    return model
+
+
+def with_lightning():
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 1)
+
+        def training_step(self, batch):
+            loss = self.layer(batch).square().mean()
+            self.log("loss", loss, sync_dist=True)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    options = {"logger": False, "enable_progress_bar": False, "default_root_dir": FOLDER}
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **options)
+    trainer.fit(model := Model(), DataLoader(torch.randn(16, 4), batch_size=2))
+    return model
+
+
+def with_transformers():
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=2))
+    data = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(16, (16, 8))]
+    options = {"use_cpu": True, "ddp_backend": "gloo", "optim": "sgd", "learning_rate": 0.1, "report_to": "none"}
+    arguments = TrainingArguments(FOLDER, max_steps=4, per_device_train_batch_size=2, disable_tqdm=True, **options)
+    trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data)
+    trainer.train()
+    trainer.evaluate()
+    return model
+
+
+torch.manual_seed(0)
+weights = [each.abs().sum().item() for each in globals()[f"with_{sys.argv[1]}"]().parameters()]
+facts = {"rank": dist.get_rank(), "group": type(dist.group.WORLD).__name__, "weights": weights}
+os.write(1, f"report {json.dumps(facts)}\n".encode())
+dist.barrier()
+dist.destroy_process_group()

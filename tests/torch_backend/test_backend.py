@@ -1,0 +1,188 @@
+"""`dist.init_process_group("rankgroup")`, with Gloo as the oracle."""
+
+import contextlib
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _coalescing_manager
+
+import rankgroup as rg
+from rankgroup._testing import rank as harness
+from rankgroup._testing.rank import sync
+
+from ..oracle import assert_same, assert_usable, rankgroup_trace
+from ..resources import segments
+from . import calls, stack
+
+pytestmark = pytest.mark.ranks(4, launchers=["torchrun"], init=None)
+
+
+@contextlib.contextmanager
+def default_group(folder, backend="rankgroup", seconds=40):
+    address, hook = f"file://{folder}/store-of-{backend}", sys.excepthook
+    dist.init_process_group(backend, address, timedelta(seconds=seconds), 4, harness.number)
+    yield harness.number
+    sync()
+    dist.destroy_process_group()
+    sys.excepthook = hook
+    rg.shutdown()  # for torch 2.6, which does not tell a group that it is destroyed
+
+
+def test_it_starts_and_stops_the_library(tmp_path):
+    for turn in range(2):
+        store = dist.FileStore(str(tmp_path / f"store{turn}"), 4)
+        dist.init_process_group("rankgroup", store=store, rank=3 - harness.number, world_size=4)
+        assert (dist.get_backend(), rg.backend(), rg.rank()) == ("rankgroup", "torch", 3 - harness.number)
+        rg.init()
+        rg.init("torch", timeout=50)
+        rg.shutdown()  # it is not the program's
+        assert_usable()
+        assert_usable(dist.new_group([0, 1, 2, 3]))
+        dist.barrier()
+        dist.destroy_process_group()
+        if torch.__version__ >= "2.7":
+            assert (rg.is_initialized(), segments()) == (False, [])
+
+
+@pytest.mark.ranks(4, launchers=["mpirun"], restart=True)
+def test_after_init_it_uses_the_running_job(tmp_path):
+    dist.init_process_group("rankgroup", f"file://{tmp_path}/store", rank=rg.rank(), world_size=4)
+    dist.all_reduce(total := torch.ones(1))
+    dist.destroy_process_group()
+    assert (total.item(), rg.backend(), rg.all_reduce(1)) == (4, "mpi", 4)
+
+
+def test_one_group_can_have_it_beside_gloo(tmp_path):
+    with default_group(tmp_path, "gloo") as me:
+        group = dist.new_group([1, 3], backend="rankgroup")
+        if me % 2:
+            with pytest.raises(rg.MismatchError):
+                dist.all_reduce(torch.ones(me), group=group)
+
+
+def test_the_less_common_calls(tmp_path):
+    for backend in ("gloo", "rankgroup"):
+        with default_group(tmp_path, backend):
+            assert_same(calls.less_common_calls(), calls.expected_of_less_common_calls())
+            calls.check_any_source()
+            calls.check_the_store()
+
+
+def test_timeouts(tmp_path):
+    with default_group(tmp_path) as me:
+        calls.check_a_groups_own_timeout()
+        group = dist.new_group([1, 2], timeout=timedelta(seconds=0.2))
+        dist.group.WORLD.monitored_barrier(timedelta(seconds=30))
+        if me == 1:
+            with pytest.raises(RuntimeError, match=r"recv from any source timed out after 0\.2 s") as caught:
+                dist.recv(torch.ones(1), group=group)
+            assert caught.value.missing == (2,)
+        sync()
+        if me == 0:
+            with pytest.raises(rg.PeerTimeoutError, match="ranks 1, 2, 3 are outside rankgroup"):
+                dist.group.WORLD.monitored_barrier(timedelta(seconds=0.2), wait_all_ranks=True)
+
+
+def test_splitting_and_coalescing_on_a_device(tmp_path):
+    with default_group(tmp_path) as me:
+        half, x = dist.group.WORLD.split_group([me | 1, me & 2]), torch.tensor([me + 1.0])
+        half.allreduce([x]).wait()
+        assert (half.rank(), x.item()) == (1 - me % 2, 7 if me & 2 else 3)
+        with _coalescing_manager(device=torch.device("cpu"), async_ops=True) as manager:
+            dist.irecv(y := torch.zeros(1), me ^ 2)
+            dist.isend(x, me ^ 2)
+        manager.wait()
+        assert y == 10 - x
+
+
+TOOLS = [
+    *["ddp_with_join", "ddp_with_sparse_gradients", "hsdp"],
+    *["ddp_with_power_sgd", "logging_thread", "zero", "fsdp2", "tensor_parallelism", "pipelining", "checkpoint"],
+    "compiled_collectives",
+]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.soak] * (n > 2)) for n, each in enumerate(TOOLS)]
+)
+def test_torchs_tools_give_what_they_give_on_gloo(name, tmp_path):
+    results = []
+    for backend in ("gloo", "rankgroup"):
+        (folder := tmp_path / backend).mkdir(exist_ok=True)
+        with default_group(folder, backend):
+            results.append(getattr(stack, name)(folder))
+    torch.testing.assert_close(*results)
+
+
+def line_below():
+    return f"test_backend.py:{sys._getframe(1).f_lineno + 1}"
+
+
+def test_uneven_inputs_are_explained_at_the_users_lines(tmp_path):
+    with default_group(tmp_path) as me:
+        model = torch.nn.parallel.DistributedDataParallel(stack.network())
+        with pytest.raises(RuntimeError) as caught:  # noqa: PT012
+            if me == 0:
+                line = line_below()
+                dist.barrier()
+            else:
+                line = line_below()
+                model(stack.batch(0)).sum().backward()
+        first, other, *_ = sync(line)
+        assert f"rank 0: barrier(group=[0, 1, 2, 3]), at {first}" in str(caught.value)
+        assert f"ranks 1, 2, 3: all_reduce_(value=float32[280], op=sum, group=[0, 1, 2, 3]), at {other}" in str(
+            caught.value
+        )
+
+
+def test_full_tensor_on_one_rank_is_explained_at_the_users_lines(tmp_path):
+    with default_group(tmp_path) as me:
+        model = stack.sharded(stack.mesh(dp=4))
+        with pytest.raises(RuntimeError) as caught:  # noqa: PT012
+            if me == 0:
+                line = line_below()
+                model[0].weight.full_tensor().sum()
+            else:
+                line = line_below()
+                model(stack.batch(0))
+        first, other, *_ = sync(line)
+        assert f"rank 0: all_gather(value=float32[128], dim=0, group=[0, 1, 2, 3]), at {first}" in str(caught.value)
+        assert f", at {other}" in str(caught.value)
+
+
+def skip_one_of_two():
+    results = []
+    if rg.rank() != 1:
+        results.append(rg.all_reduce(torch.tensor(1.0), "mean", group=[0, 1]))
+    results.append(rg.all_reduce(torch.tensor(100.0), "mean", group=[0, 1], timeout=0.3))
+    return results
+
+
+@pytest.mark.ranks(4, launchers=["torchrun", "mpirun"], init={"checks": " Strict "})
+def test_strict_checks_catch_a_skipped_call():
+    if rg.rank() < 2:
+        with pytest.raises(
+            rg.MismatchError, match=r"different lines, .*\n  rank 0: .*, at test_backend.py:\d+\n  rank 1"
+        ):
+            skip_one_of_two()
+    assert_usable()
+    assert (rg.all_gather(1) if rg.rank() else rg.all_gather(2)) == [2, 1, 1, 1]
+    if rg.backend() == "mpi":
+        rg.as_process_group()
+        stack.ddp_with_join(None)  # it matches calls from different lines on purpose
+
+
+@pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
+def test_the_trace_points_to_the_skipped_call(tmp_path):
+    with pytest.raises(rg.PeerTimeoutError) if rg.rank() == 0 else contextlib.nullcontext():
+        assert rg.rank() > 1 or skip_one_of_two() == [50.5]
+    rg.dump_trace(tmp_path)
+    sync()
+    first, later = rankgroup_trace(tmp_path).split("It came to light at")
+    line = skip_one_of_two.__code__.co_firstlineno
+    assert "First divergence: call #1 on [0, 1]" in first
+    assert all(f"at test_backend.py:{line + offset}: completed" in first for offset in (3, 4))
+    assert later.startswith(": call #2 on [0, 1]")

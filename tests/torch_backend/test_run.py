@@ -1,0 +1,116 @@
+"""`rankgroup run`."""
+
+import json
+import os
+import re
+import signal
+
+import pytest
+
+from rankgroup._launching.launchers import PYTHON
+from rankgroup._launching.processes import LaunchedProcess
+
+from ..matrix import LAUNCHERS, ROOT
+from ..whole_jobs import expect, run
+
+PROGRAM = "tests/programs/stock.py"
+
+
+def alone(*arguments):
+    return ["rankgroup", "run", *map(str, arguments)]
+
+
+def reports(outcome):
+    assert outcome.status == 0, outcome.output
+    return sorted(map(json.loads, re.findall(r"report (\{.*\})", outcome.output)), key=lambda each: each["rank"])
+
+
+def expected(size, backend, *arguments):
+    same = {"backend": backend, "total": size, "checked": size > 1, "arguments": [backend, *arguments]}
+    return [{"rank": rank, "variables": [rank, size, rank, size], **same} for rank in range(size)]
+
+
+def test_it_starts_ranks_and_leaves_the_scripts_arguments_alone():
+    outcome = run(alone("-n", 2, PROGRAM, "gloo", "-n", "--strict", "a b", "--"), PYTHON.environment())
+    assert reports(outcome) == expected(2, "gloo", "-n", "--strict", "a b", "--")
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("backend", ["nccl", "mpi", "cpu:gloo"])
+def test_a_module_runs_alone_whichever_backend_it_asks_for(backend):
+    outcome = run(alone("-m", "tests.programs.stock", backend, "-m"), PYTHON.environment())
+    assert reports(outcome) == expected(1, backend, "-m")
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "mpirun",
+        *(pytest.param(each, marks=pytest.mark.soak) for each in ("torchrun", "horovodrun-gloo", "horovodrun-mpi")),
+    ],
+    indirect=True,
+)
+def test_inside_another_launcher(launcher):
+    command = launcher.command(2, "-m", "rankgroup", "run", PROGRAM, "nccl")
+    assert reports(run(command, launcher.environment())) == expected(2, "nccl")
+
+
+def test_the_options_and_a_failures_exit_status(tmp_path):
+    command = alone("-n", 2, "--strict", "--timeout", 1, f"--trace-dir={tmp_path}", PROGRAM, "gloo", "--go-wrong")
+    status, output = run(command, PYTHON.environment())
+    assert status == 7, output
+    assert output.count("caught: ") == 3
+    assert "from different lines" in output
+    assert re.search(r"timed out after 1 s: rank 1 is outside rankgroup, at stock.py:\d+", output)
+    assert len(list(tmp_path.glob("rank*.json"))) == 2
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", ["mpirun", "horovodrun-gloo"])
+def test_a_failure_before_init_ends_the_job(name):
+    launcher = LAUNCHERS[name]
+    status, output = run(
+        launcher.command(2, "-m", "rankgroup", "run", PROGRAM, "gloo", "--raise"), launcher.environment()
+    )
+    assert status != 0
+    assert "KeyError: 'no such file'" in output
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.soak)])
+def test_a_signal_leaves_no_process_behind(number):
+    with LaunchedProcess(alone("-n", 2, PROGRAM, "gloo", "--hang"), PYTHON.environment(), ROOT) as launch:
+        expect(launch, "hanging")
+        (os.killpg if number == signal.SIGINT else os.kill)(launch.process.pid, number)
+        assert launch.status(20) == 128 + number, launch.output()
+        assert not launch.survivors(grace=5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-n", "2", "missing.py"], "there is no script 'missing.py'"),
+        (["python", PROGRAM], "there is no script 'python'; leave out the word python"),
+        (["-m", "missing.module"], "there is no module named 'missing.module'"),
+        (["-n", "0", PROGRAM], "-n must be a number of ranks from 1 up, got '0'"),
+        (["-n", "two", PROGRAM], "-n must be a number of ranks from 1 up, got 'two'"),
+        (["--timeout", "nan", PROGRAM], "--timeout must be a positive number of seconds, or inf, got 'nan'"),
+        (["-n", "3", PROGRAM], "-n is 3, but torchrun has already started 2 ranks; leave -n out"),
+        (["-n", "2"], "name a script, or a module with -m"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message):
+    assert run(alone(*arguments), PYTHON.environment(RANK="0", WORLD_SIZE="2")) == (2, f"rankgroup run: {message}\n")
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("library", ["accelerate", "lightning", "transformers"])
+def test_a_training_library_learns_what_it_learns_on_gloo(library, tmp_path):
+    program, torchrun = ("tests/programs/libraries.py", library, tmp_path), LAUNCHERS["torchrun"]
+    stock, ours = (
+        reports(run(command, PYTHON.environment(), timeout=240))
+        for command in (torchrun.command(2, *program), alone("-n", 2, *program))
+    )
+    assert [each["group"] for each in stock + ours] == ["ProcessGroup"] * 2 + ["Adapter"] * 2
+    for theirs, own in zip(stock, ours, strict=True):
+        assert own["weights"] == pytest.approx(theirs["weights"], rel=1e-5)
+    assert ours[0]["weights"] == ours[1]["weights"]
