@@ -35,7 +35,8 @@ test-unit: $(VENV)/.test
 
 test-oldest: $(OLDEST)/.test
 	$(NO_SHARING) $(OLDEST)/bin/python -m pytest -q --launchers python,torchrun $(ON_OLDEST)
-	$(OLDEST)/bin/python -m pytest -q --launchers torchrun tests/shared_memory/test_transfers.py
+	$(OLDEST)/bin/python -m pytest -q --launchers torchrun tests/shared_memory/test_transfers.py \
+		tests/torch_backend/test_backend.py
 
 test-backends: horovod
 	$(NO_SHARING) pytest -q --launchers torchrun,mpirun,horovodrun tests/conformance tests/jobs/test_soak.py
@@ -43,7 +44,7 @@ test-backends: horovod
 test-fake: horovod
 	pytest -q --device fake
 
-soak: horovod
+soak: horovod $(VENV)/.soak
 	pytest -m soak --capture=no -v $(ARGS)
 	$(if $(ARGS),,$(NO_SHARING) pytest -m "soak or not soak" --capture=no -v --ignore tests/unit)
 	$(if $(ARGS),,$(NO_SHARING) pytest -m soak --device fake -v)
@@ -69,6 +70,10 @@ $(VENV)/.demo: pyproject.toml Makefile
 
 $(VENV)/.test: $(VENV)/.demo
 	$(VENV)/bin/python -m pip install --quiet --no-compile $(TORCH) --editable '.[test]'
+	touch $@
+
+$(VENV)/.soak: $(VENV)/.test
+	$(VENV)/bin/python -m pip install --quiet $(TORCH) --editable '.[soak]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.test

@@ -24,8 +24,8 @@ SUITES = {
     "messages": messages.rows,
     "idle": costs.idle,
     "redistribution": redistribution.rows,
-    "ddp": training.rows,
-    "hand_over": hand_over.rows,  # after "ddp", which starts torch.distributed itself
+    "training": training.rows,
+    "hand_over": hand_over.rows,  # after "training", which starts torch.distributed itself
     "subgroup": workloads.subgroup,
     "leaves": growth.leaves,  # last, because it leaves tracemalloc running
 }

@@ -1,7 +1,7 @@
-"""A step of stock DistributedDataParallel through `as_process_group`, beside the same on Gloo."""
+"""A whole step of stock DDP and FSDP2 on our `ProcessGroup`, beside the same on Gloo."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -11,23 +11,39 @@ import rankgroup as rg
 
 from .measuring import Action, Row, race
 
+# With a batch of 1, communication is most of the small model's step.
+MODELS = [(256, 1, "263 thousand"), (1024, 32, "4 million")]
+
 
 def rows() -> Iterator[Row]:
-    if rg.backend() == "torch":
-        return
     with tempfile.TemporaryDirectory() as folder:
-        address = f"file://{rg.broadcast(folder)}/store"
-        dist.init_process_group("gloo", address, rank=rg.rank(), world_size=rg.world_size())
-        for width, parameters in [(128, "66 thousand"), (1024, "4 million")]:
-            ours, stock = _step(width, rg.as_process_group()), _step(width, dist.group.WORLD)
-            yield from race(f"a DDP step, {parameters} parameters", ours, {"DDP on Gloo": stock})
+        if rg.backend() != "torch":
+            address = f"file://{rg.broadcast(folder)}/store"
+            dist.init_process_group("gloo", address, rank=rg.rank(), world_size=rg.world_size())
+        ours = dist.new_group(backend="rankgroup")
+        for name, wrap in [("a DDP", _replicated), ("an FSDP2", _sharded)]:
+            for width, batch, parameters in MODELS:
+                own, stock = (_step(wrap, width, batch, group) for group in (ours, dist.group.WORLD))
+                yield from race(f"{name} step, {parameters} parameters", own, {"the same on Gloo": stock})
         rg.barrier()
 
 
-def _step(width: int, group: dist.ProcessGroup) -> Action:
-    layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())]
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), process_group=group)
-    optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(32, width)
+def _replicated(model: nn.Sequential, group: dist.ProcessGroup) -> nn.Module:
+    return nn.parallel.DistributedDataParallel(model, process_group=group)
+
+
+def _sharded(model: nn.Sequential, group: dist.ProcessGroup) -> nn.Module:
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.DeviceMesh.from_group(group, "cpu")
+    for part in (*model[::2], model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def _step(wrap: Callable[..., nn.Module], width: int, batch: int, group: dist.ProcessGroup) -> Action:
+    model = wrap(nn.Sequential(*[layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())]), group)
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(batch, width)
 
     def step() -> None:
         optimizer.zero_grad()

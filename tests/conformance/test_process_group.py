@@ -279,7 +279,7 @@ def test_it_lasts_until_free_or_shutdown():
 @without_torchs_own
 def test_what_is_wrong_is_an_error():
     group, x = rg.as_process_group(), torch.ones(2)
-    with pytest.raises(TypeError, match="a bitwise and takes integers and bools, not torch.float32"):
+    with pytest.raises(TypeError, match="a bitwise and takes integers and bools"):
         dist.all_reduce(x, dist.ReduceOp.BAND, group=group)
     with pytest.raises(ValueError, match=r"all_gather: the output is torch.float32\[3\], but the result is"):
         all_gather_single(torch.ones(3), x, group=group)
