@@ -40,7 +40,7 @@ def op_of(opts: Any, default: Any, tensors: Tensors) -> Any:
     """The short forms of torch's methods pass the op in the place of `opts`, or by name."""
     op = getattr(opts, "reduceOp", default if opts is None or isinstance(opts, int) else opts)
     name = read_op(op) or ""
-    if name == "SUM" and all(each.dtype is torch.bool for each in tensors):
+    if name == "SUM" and {each.dtype for each in tensors} == {torch.bool}:
         return "max"  # torch's sum of bools is a bool
     return BitwiseOp.__members__.get(name, op)
 

@@ -186,7 +186,8 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """A timeout always names every missing rank, on every rank."""
         options: Any = dist.BarrierOptions()
-        options.timeout = timeout or options.timeout
+        if timeout is not None:
+            options.timeout = max(timeout, timedelta(milliseconds=1))  # zero would mean none
         self.barrier(options).wait()
 
     # Their other names in some versions of torch.

@@ -40,7 +40,7 @@ def test_it_starts_and_stops_the_library(tmp_path):
         rg.init("torch", timeout=50)
         rg.shutdown()  # it is not the program's
         assert_usable()
-        assert_usable(dist.new_group([0, 1, 2, 3]))
+        assert rg.all_reduce(1, group=dist.new_group()) == 4
         dist.barrier()
         dist.destroy_process_group()
         if torch.__version__ >= "2.7":

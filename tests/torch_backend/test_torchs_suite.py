@@ -1,0 +1,35 @@
+"""torch's own `distributed_test`, from the installed wheel: what passes on Gloo must pass on rankgroup."""
+
+import re
+
+import pytest
+
+from rankgroup._launching.launchers import PYTHON
+
+from ..whole_jobs import run
+
+# These assert Gloo's own name or wording. Each must get as far as that assertion.
+GLOOS_OWN = {
+    r"test_(isend|send_recv|send_recv_any_source|send_recv_with_tag)_(autograd|torch)_profiler": "Scalars are not equal",
+    r"test_barrier_timeout_\w+|test_monitored_barrier_\w+": 'does not match "barrier #\\d+ on .* timed out after',
+    r"test_ddp_logging_data_cpu": "'rankgroup' != 'gloo'",
+}
+
+
+def outcomes(backend):
+    status, output = run(PYTHON.command(1, "-m", "tests.programs.torchs_suite", backend), PYTHON.environment(), 1200)
+    assert status == 0, output
+    return dict(re.findall(r"^(test_\w+) (passed|skipped|failed.*)$", output, re.M))
+
+
+def asserts_gloos_own(name, outcome):
+    return any(re.fullmatch(test, name) and re.search(words, outcome) for test, words in GLOOS_OWN.items())
+
+
+@pytest.mark.soak
+def test_what_passes_on_gloo_passes():
+    passing, ours = [name for name, outcome in outcomes("gloo").items() if outcome == "passed"], outcomes("rankgroup")
+    others = {name: ours[name] for name in passing if ours[name] != "passed"}
+    print(f"{len(passing)} pass on Gloo, and {len(passing) - len(others)} of them on rankgroup")
+    assert len(passing) > 80
+    assert {name: outcome for name, outcome in others.items() if not asserts_gloos_own(name, outcome)} == {}
