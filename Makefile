@@ -5,8 +5,8 @@ VENV ?= .venv
 TORCH := torch==2.13.0
 OLDEST := $(abspath $(VENV))-oldest
 NO_SHARING := RANKGROUP_SHARED_MEMORY=0
-ON_OLDEST := tests/unit/test_store.py tests/backends/test_torch.py \
-	$(patsubst %,tests/conformance/test_%.py,groups messages moves process_group reductions values)
+ON_OLDEST := tests/unit/test_store.py tests/backends/test_torch.py tests/torch_backend/test_backend.py \
+	$(patsubst %,tests/conformance/test_%.py,groups messages moves process_group values)
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
@@ -34,9 +34,7 @@ test-unit: $(VENV)/.test
 	pytest -q --launchers python tests/unit
 
 test-oldest: $(OLDEST)/.test
-	$(NO_SHARING) $(OLDEST)/bin/python -m pytest -q --launchers python,torchrun $(ON_OLDEST)
-	$(OLDEST)/bin/python -m pytest -q --launchers torchrun tests/shared_memory/test_transfers.py \
-		tests/torch_backend/test_backend.py
+	$(OLDEST)/bin/python -m pytest -q --launchers python,torchrun $(ON_OLDEST)
 
 test-backends: horovod
 	$(NO_SHARING) pytest -q --launchers torchrun,mpirun,horovodrun tests/conformance tests/jobs/test_soak.py

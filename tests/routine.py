@@ -1,29 +1,35 @@
 """Which part of the matrix `make test` runs. `make soak` runs the rest.
 
-These rules leave only repetitions to the soak: a test still runs under at least one launcher.
+`make test` runs twice: with shared memory, and with `RANKGROUP_SHARED_MEMORY=0` on the backends themselves.
 """
 
 from rankgroup._runtime.settings import Settings
 
 USES_SHARED_MEMORY = Settings().shared_memory
 
-# With shared memory off, one launcher for each backend runs every conformance module. With it on, the backend only
-# connects the ranks, so torchrun alone does. The others run these, on 4 ranks.
-_STARTING = {"groups", "lifecycle", "messages"}
-_MODULES = (
-    {
-        "mpirun": _STARTING | {"leaving"},
-        **dict.fromkeys(["mpirun-torch", "mpirun-horovod", "horovodrun-gloo", "horovodrun-mpi"], _STARTING),
-    }
-    if USES_SHARED_MEMORY
-    else {"horovodrun-gloo": _STARTING | {"deadlines", "in_place", "mismatches", "moves", "reductions"}}
-)
+# The conformance modules that each launcher runs on 4 ranks. With shared memory the backend only connects the ranks, so
+# torchrun alone runs them all. Without it, one launcher for each backend runs those that depend on the transport.
+_STARTING = {"groups", "lifecycle"}
+_TOOLS = {"ignite", "manual", "process_group"}
+_BASICS = {"groups", "in_place", "messages", "mismatches", "moves", "reductions"}
+_TRANSPORT = _BASICS | {
+    *("async", "deadlines", "interrupts", "large_groups", "leaving", "lifetimes", "lost_messages"),
+    *("redistribute", "repeated_calls", "sizes", "values"),
+}
+_MODULES_WITH_SHARED_MEMORY = {
+    "mpirun": _STARTING | _TOOLS | {"leaving"},
+    "horovodrun-mpi": _STARTING | _TOOLS | {"explanations"},
+    **dict.fromkeys(["mpirun-torch", "mpirun-horovod", "horovodrun-gloo"], _STARTING),
+}
+_MODULES_WITHOUT = {**dict.fromkeys(["torchrun", "mpirun", "horovodrun-mpi"], _TRANSPORT), "horovodrun-gloo": _BASICS}
+_MODULES = _MODULES_WITH_SHARED_MEMORY if USES_SHARED_MEMORY else _MODULES_WITHOUT
 
 # Slow tests, and the launchers under which they run.
 _LAUNCHERS = {
-    "test_a_slice_of_the_soak": {"torchrun", "mpirun", "horovodrun-mpi"},
     "test_horovods_optimizer_trains_on_native_beside_our_calls": {"horovodrun-mpi"},
-    "test_just_over_a_chunk_of_the_real_size": {"mpirun"},
+    "test_the_modes_are_horovods_own": {"horovodrun-gloo", "mpirun-horovod"},
+    "test_a_slice_of_the_soak": {"torchrun"} if USES_SHARED_MEMORY else {"torchrun", "mpirun", "horovodrun-mpi"},
+    "test_just_over_a_chunk_of_the_real_size": {"torchrun"},
     "test_torchmetrics": {"mpirun"},
 }
 
@@ -40,11 +46,11 @@ def on_cpu(item, where):
         return True
     if item.originalname == "test_results_across_hosts":
         return launcher.name == "torchrun" or item.callspec.params["hosts"] == "aabc"
-    if item.originalname in _LAUNCHERS:
-        return launcher.name in _LAUNCHERS[item.originalname]
+    if launcher.name not in _LAUNCHERS.get(item.originalname, [launcher.name]):
+        return False
     if launcher.name not in _MODULES or item.path.parent.name != "conformance":
         return True
-    fits = where.size == 4 and (launcher.is_natural or not where.is_static)
+    fits = where.size == 4 and (launcher.name.startswith("horovodrun") or not where.is_static)
     return fits and _subject(item) in _MODULES[launcher.name]
 
 

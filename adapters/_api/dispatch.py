@@ -16,10 +16,12 @@ from .._gradients import node
 from .._operations.arguments import read_op, read_root
 from .._operations.barrier import Refusal
 from .._operations.operation import Operation
+from .._operations.pass_through import PassThrough
 from .._runtime import current
 from .._runtime.job import Job
 from .._runtime.settings import Settings
 from .._trace.files import REDUCTIONS
+from .._transport.interface import EngineCall
 from .._values import transforms
 from .._values.scalars import read_flag
 from .group import GroupLike, ranks_of
@@ -35,7 +37,8 @@ class InContext(NamedTuple):
 
     ranks: tuple[int, ...]
     context: str
-    value: str = ""  # what the members must agree on, in place of the value's own structure, dtypes and shapes
+    agreed: str = ""  # what the members must agree on, in place of the value's own structure, dtypes and shapes
+    for_nccl: EngineCall | None = None  # the same call, if NCCL can take it as it is
 
 
 def dispatch(
@@ -56,14 +59,14 @@ def dispatch(
     `root` is the name and the value of the argument `src` or `dst`. Non-members return `for_non_members`.
     """
     job = current.job()
-    ranks = group = seconds = operation = None
-    shared_arguments_ok, value = False, ""
+    ranks = group = seconds = operation = for_nccl = None
+    shared_arguments_ok, agreed = False, ""
     try:
         if given_group is None:
             group = job.resolve(None)
         else:
             is_scoped = type(given_group) is InContext
-            ranks, context, value = given_group if is_scoped else (ranks_of(given_group, job), "", "")
+            ranks, context, agreed, for_nccl = given_group if is_scoped else (ranks_of(given_group, job), "", "", None)
             group = job.resolve(ranks, context, needs_declaration=needs_declaration) if ranks else None
         seconds = None if timeout is None else to_seconds(timeout)
         async_op = async_op is not False and read_flag(async_op, "async_op")
@@ -85,12 +88,14 @@ def dispatch(
     if group is None or operation is None:
         return finished(for_non_members) if async_op else for_non_members
     fields = (*operation.fields, (root[0], str(group.ranks[root_position]))) if root else operation.fields
-    if value:
-        fields = (("value", value), *(field for field in fields if field[0] != "value"))
+    if agreed:
+        fields = (("value", agreed), *(field for field in fields if field[0] != "value"))
+    if for_nccl and group.order is None and job.backend.staging_reason is None:
+        operation, fields = PassThrough(for_nccl, operation), (*fields, ("contiguous", "True"))
     if job.settings.checks == "strict" and name in REDUCTIONS:
         fields += (("line", calling_line(sys._getframe())),)
     call = job.new_call(name, group, seconds, fields, operation.leaves, operation.leaf_count)
-    call.describe_leaves = None if value else operation.describe_leaves
+    call.describe_leaves = None if agreed else operation.describe_leaves
     if operation.is_differentiable:
         return node.run(job, call, operation, async_op)
     queue = job.communicators.queue_for(call)

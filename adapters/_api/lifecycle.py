@@ -67,7 +67,7 @@ def shutdown() -> None:
     or in a signal handler that interrupted a call, it only tells the peers. The rest is left to the next
     `init` or to exit, where a rank that is failing does not wait.
     """
-    if not current.serves_torch():
+    if not current.belongs_to_torch():
         current.leave(sys.exc_info()[1])
 
 

@@ -50,25 +50,27 @@ def _create_for_torch(request: Any) -> Adapter:
     job = current.start_for_torch(launch, to_seconds(request.timeout))
     identity = job.process_groups.new_identity(job.world, request.group_id)
     release = partial(_stop, job) if job.settings.serves_torch else partial(_free, job, identity)
-    return _with_timeout(Adapter(identity, _API, request.store, release), request.timeout)
+    return _with_timeout(Adapter(identity, _API, request.store, release), request.timeout, job)
 
 
 def _new_group(ranks: Sequence[int], name: str, timeout: timedelta | None) -> Adapter:
     job = current.job()
     identity = job.process_groups.new_identity(ranks, name)
     store = job.process_groups.store_for(identity)
-    return _with_timeout(Adapter(identity, _API, store, partial(_free, job, identity)), timeout)
+    return _with_timeout(Adapter(identity, _API, store, partial(_free, job, identity)), timeout, job)
 
 
-def _with_timeout(group: Adapter, timeout: timedelta | None) -> Adapter:
-    """Without one of its own, a group has the job's."""
-    if timeout != DEFAULT_TIMEOUT and "timeout" not in settings.overrides:
+def _with_timeout(group: Adapter, timeout: timedelta | None, job: Job) -> Adapter:
+    """If the program has called `init`, its timeout takes the place of torch's default."""
+    if (job.settings.serves_torch or timeout != DEFAULT_TIMEOUT) and "timeout" not in settings.overrides:
         group.set_timeout(timeout)
     return group
 
 
 def _free(job: Job, identity: Identity) -> None:
     """Like torch's `destroy_process_group`, it does not wait for the other members."""
+    if job.settings.serves_torch and sys.exc_info()[1] is not None:
+        return  # the peers must hear of the exception, and not of a `free` that does not match their call
     with contextlib.suppress(NotInitializedError):  # `shutdown` has freed it
         job.require_own_process()
         call = job.new_call("free", resolve(identity.ranks, identity.context, job.rank), math.inf)

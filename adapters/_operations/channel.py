@@ -12,7 +12,7 @@ from .._communicator.watchdog import Watchdog
 from .._concurrency.waiting import Wait
 from .._transport import buffers
 from .._transport.buffers import Parts
-from .._transport.interface import CPU, Collectives, DeviceTransport, Reducer, Slicing, Transport
+from .._transport.interface import CPU, Collectives, DeviceTransport, EngineCall, Reducer, Slicing, Transport
 from .._transport.single import SingleTransport
 from . import limits
 
@@ -69,6 +69,13 @@ class Channel:
             shared.has_warned_of_staging = True
             self.call.warning = f"{STAGING_WARNING}, which is slow, because {reason or _NO_NCCL}"
         return CPU
+
+    def launch_as_it_is(self, call: EngineCall) -> bool:
+        """Returns False, on all members alike, if they have no transport for their accelerators."""
+        self.staging_device(on_device=True)
+        if (transport := self._device_transport) is not None:
+            self._run(call.tensors[0], lambda *_: transport.launch_as_it_is(call))
+        return transport is not None
 
     def note_only_launches(self) -> None:
         """The call has sent only accelerator data, with no handshake. If none was staged, a repeat will never block.

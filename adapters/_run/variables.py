@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import secrets
@@ -18,8 +19,6 @@ from .._transport.backend import Bootstrap
 from ..horovod import launcher as horovodrun
 from ..torch import store
 
-_hosted: list[object] = []  # on rank 0: the store that torchrun's agent would hold
-
 
 def set_as_torchrun(launch: Launch, timeout: float) -> None:
     deadline = StartupDeadline(timeout)
@@ -32,13 +31,13 @@ def set_as_torchrun(launch: Launch, timeout: float) -> None:
 
     hosts, stated = zip(*all_gather([network.host_identity(), launch.local_rank]), strict=True)
     topology, nodes = Topology.gathered(rank, hosts, stated, [False] * size), list(dict.fromkeys(hosts))
-    offer = None
-    if rank == 0:
-        _hosted.append(server := store.serve(loopback=len(nodes) == 1))
-        names = network.own_addresses(os.environ.get("MASTER_ADDR")) if len(nodes) > 1 else []
-        offer = [names, server.port, secrets.token_hex(8)]
-    names, port, run_id = all_gather(offer)[0]
-    route = (store.LOOPBACK,) if hosts[rank] == hosts[0] else network.find_route(names, port)
+    # Rank 0 listens only so that the others can find a way to it. `init_process_group` then takes over the port.
+    with store.listen(loopback=len(nodes) == 1) if rank == 0 else contextlib.nullcontext() as listener:
+        names = network.own_addresses(os.environ.get("MASTER_ADDR")) if listener and len(nodes) > 1 else []
+        names, port, run_id = all_gather(listener and [names, listener.getsockname()[1], secrets.token_hex(8)])[0]
+        route = (store.LOOPBACK,) if hosts[rank] == hosts[0] else network.find_route(names, port)
+        all_gather(None)
+    all_gather(None)
     bootstrap.close(deadline.wait)
     if route is None:
         raise PeerFailedError(f"rank {rank} cannot reach rank 0 on port {port} at {', '.join(names)}.", ranks=[0])
@@ -54,7 +53,7 @@ def set_as_torchrun(launch: Launch, timeout: float) -> None:
         "MASTER_ADDR": route[0],
         "MASTER_PORT": port,
         "TORCHELASTIC_RUN_ID": run_id,
-        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
 

@@ -74,21 +74,14 @@ def job() -> Job:
 
 def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
     """`explicit` means that the backend is an argument of `init`, and not from the environment."""
-    is_bare, settings = not explicit and settings == Settings(), settings.overridden()
+    has_arguments = explicit or settings != Settings()
+    settings = settings.overridden()
     with _process.lock:
         if settings.manual:
             _forget_parents_job()
         if running := _process.joined:
-            same_backend = not explicit or backend == running.backend.name
-            if running.settings.serves_torch:  # the program's first `init`, whose timeout is its own to choose
-                settings = replace(settings, manual=running.settings.manual, serves_torch=True)
-                if same_backend and not is_bare and settings == replace(running.settings, timeout=settings.timeout):
-                    running.settings = settings
-            if not (is_bare or (same_backend and settings == running.settings)):
-                raise AlreadyInitializedError(
-                    f"init: rankgroup is already running on {running.backend.name} with {running.settings}. "
-                    "Call shutdown() before an init with other arguments."
-                )
+            if has_arguments:
+                _init_again(running, backend if explicit else None, settings)
             if _process.found_no_peers:
                 _warn_if_world_has_started()
             return
@@ -106,18 +99,36 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
         finally:
             # Handlers run last to first, and this one must come before those that Horovod has just added.
             atexit.unregister(_at_exit)
-            atexit.register(_at_exit)
+            if not settings.serves_torch:
+                atexit.register(_at_exit)
         if _process.joined.size == 1 and not (backend == "single" or has_world or settings.manual):
             _process.found_no_peers = _process.joined.backend.name != "torch"  # which would own the world itself
             running_alone.warn_after_init(launch)
 
 
+def _init_again(running: Job, backend: str | None, settings: Settings) -> None:
+    allowed, remedy = running.settings, "Call shutdown() before an init with other arguments."
+    if allowed.serves_torch:  # this is the program's own first `init`. It may set what needs no agreement
+        settings = replace(settings, manual=allowed.manual, serves_torch=True)
+        checks = settings.checks or allowed.checks
+        allowed = replace(allowed, timeout=settings.timeout, allow_pickle=settings.allow_pickle, checks=checks)
+        remedy = "init_process_group has started it, so init can set only timeout, allow_pickle and checks='strict'."
+    if settings != allowed or backend not in (None, running.backend.name):
+        raise AlreadyInitializedError(
+            f"init: rankgroup is already running on {running.backend.name} with {running.settings}. {remedy}"
+        )
+    running.settings = settings
+
+
 def start_for_torch(launch: ManualLaunch, timeout: float) -> Job:
     """The job for a default group of the "rankgroup" backend: the running one, or else a new one that it owns."""
     with _process.lock:
+        if has_default_group():
+            raise AlreadyInitializedError(
+                "a group of the rankgroup backend must consist of ranks of the default group. "
+                "Give a group that joins another job the backend gloo or nccl."
+            )
         _forget_parents_job()
-        if _process.joined and _process.joined.settings.serves_torch:
-            stop()  # torch 2.6 does not tell a group that it is destroyed
         if _process.joined is None:
             start("torch", Settings(timeout=timeout, manual=launch, serves_torch=True), explicit=True)
         running = job()
@@ -129,7 +140,7 @@ def start_for_torch(launch: ManualLaunch, timeout: float) -> Job:
         return running
 
 
-def serves_torch() -> bool:
+def belongs_to_torch() -> bool:
     """Whether the job belongs to torch's default group, and so is not the program's to shut down."""
     return bool(_process.joined and _process.joined.settings.serves_torch and has_default_group())
 
@@ -237,6 +248,13 @@ def _at_exit() -> None:
     stop(failure)
 
 
+def _at_exit_for_torch() -> None:
+    """Registered on import, so that the program's own exit handlers can still call `dist.*`."""
+    running = _process.joined or _process.departed
+    if running and running.settings.serves_torch:
+        _at_exit()
+
+
 def _before_fork() -> None:
     """A child must find its parent's job, or it would take the parent's torch world for its own."""
     with contextlib.suppress(Error):
@@ -251,3 +269,4 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+atexit.register(_at_exit_for_torch)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -98,12 +98,23 @@ class Launch(Protocol):
         """Whether the backend has reported an error. The kernel may still be waiting."""
 
 
+class EngineCall(NamedTuple):
+    """A call of torch.distributed's, in the form that its NCCL backend takes."""
+
+    method: str
+    arguments: Sequence[Any]
+    tensors: Sequence[torch.Tensor]  # all that it reads or writes
+
+
 class DeviceTransport(Collectives):
     """Moves tensors that are on `device`. A collective returns once it is launched, and orders the current stream."""
 
     device: torch.device
     latest: Launch | None = None
     is_aborted = False
+
+    @abstractmethod
+    def launch_as_it_is(self, call: EngineCall) -> None: ...
 
     @abstractmethod
     def abort(self) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from .._concurrency.waiting import FOREVER
+from .._transport.interface import EngineCall
 from .arguments import BitwiseOp, read_op
 
 Tensors = Sequence[torch.Tensor]
@@ -43,6 +46,20 @@ def op_of(opts: Any, default: Any, tensors: Tensors) -> Any:
     if name == "SUM" and {each.dtype for each in tensors} == {torch.bool}:
         return "max"  # torch's sum of bools is a bool
     return BitwiseOp.__members__.get(name, op)
+
+
+def for_nccl(method: str, opts: Any, outputs: Tensors, *arguments: Any) -> EngineCall | None:
+    """The call, if it has one output, on a GPU, and all of its tensors are contiguous."""
+    if len(outputs) != 1 or outputs[0].is_cpu or not hasattr(opts, "timeout"):
+        return None
+    tensors = [tensor for argument in arguments for tensor in listed(argument)]
+    if not all(each.is_contiguous() for each in tensors):
+        return None
+    options = type(opts)()  # asynchronous, so that NCCL returns a `Work`; and our own deadline applies
+    options.timeout = FOREVER
+    for name in filter(functools.partial(hasattr, opts), ("reduceOp", "rootRank")):
+        setattr(options, name, getattr(opts, name))
+    return EngineCall(method, [*arguments, options], tensors)
 
 
 def fill(name: str, outputs: Tensors, results: Tensors) -> None:

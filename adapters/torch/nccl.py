@@ -16,7 +16,7 @@ from .._concurrency.locks import Lock
 from .._concurrency.waiting import Wait
 from .._environment.signals import reraise_if_from_handler
 from .._transport import buffers
-from .._transport.interface import DeviceTransport
+from .._transport.interface import DeviceTransport, EngineCall
 from . import private
 from .options import all_reduce_options, all_to_all_options, broadcast_options
 
@@ -102,6 +102,9 @@ class NcclTransport(DeviceTransport):
 
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
         self._order_stream(self._open().allreduce([buffer], all_reduce_options(op)))
+
+    def launch_as_it_is(self, call: EngineCall) -> None:
+        self._order_stream(getattr(self._open(), call.method)(*call.arguments))
 
     def abort(self) -> None:
         """On a thread of its own: it waits for the GPU, where a kernel of another group may be stuck too."""

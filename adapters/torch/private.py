@@ -13,12 +13,13 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.autograd import forward_ad
-from torch.distributed import distributed_c10d
+from torch.distributed import c10d_logger, distributed_c10d
 from torch.utils import _pytree
 
 from .._environment.signals import reraise_if_from_handler
@@ -193,7 +194,8 @@ def redirect_backends(name: str) -> None:
     create, groups = _c10d._new_process_group_helper, _c10d._world.pg_map
 
     def redirected(size: int, rank: int, ranks: Any, backend: str, store: Any, *others: Any, **options: Any) -> Any:
-        if backend == "fake" or not _is_redirecting.get():
+        is_another_job = not ranks and dist.is_initialized()  # as when a trainer connects to an inference server
+        if backend == "fake" or is_another_job or not _is_redirecting.get():
             return create(size, rank, ranks, backend, store, *others, **options)
         if size == -1:  # "mpi" leaves these to MPI
             store, rank, size = next(dist.rendezvous("env://"))
@@ -203,6 +205,9 @@ def redirect_backends(name: str) -> None:
         return group, prefixed
 
     _c10d._new_process_group_helper = redirected
+    if not dist.is_nccl_available():  # to log an error of a group called "nccl", torch would ask for NCCL's version
+        logger: Any = c10d_logger
+        logger._get_msg_dict = lambda name, *_, **__: {"func_name": name}
 
 
 @contextlib.contextmanager
@@ -212,6 +217,11 @@ def without_redirection() -> Iterator[None]:
         yield
     finally:
         _is_redirecting.reset(token)
+
+
+def is_destroying(caller: FrameType) -> bool:
+    """torch 2.6 does not tell a group that it is destroyed, but asks for its backend from this function."""
+    return caller.f_code.co_name == "_shutdown_backend"
 
 
 def keep_from_compiler(function: Any) -> Any:

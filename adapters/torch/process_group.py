@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -13,8 +14,11 @@ import torch
 import torch.distributed as dist
 
 from .._concurrency.future import Future
+from .._errors.classes import GroupBrokenError
+from .._transport.interface import EngineCall
+from . import private
 from .arguments import read_op
-from .conventions import Tensors, counts, fill, fill_with_sparse_sum, flat, inner, listed, op_of, with_a_dim
+from .conventions import Tensors, counts, fill, fill_with_sparse_sum, flat, for_nccl, inner, listed, op_of, with_a_dim
 from .work import Work, as_torch_errors
 
 NAME = "rankgroup"
@@ -26,7 +30,7 @@ class Api(NamedTuple):
     """The library's calls, passed in because this folder may not import them."""
 
     collectives: Any
-    in_context: Callable[[tuple[int, ...], str, str], Any]  # makes the `group` argument for a communicator of its own
+    in_context: Callable[..., Any]  # makes the `group` argument for a communicator of its own
     start_message: Callable[..., Any]
     find_sender: Callable[..., int]
     new_group: Callable[[Sequence[int], str, timedelta | None], Adapter]
@@ -47,6 +51,8 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
 
     supports_coalescing = supports_splitting = False  # with these, torch takes paths that are meant for NCCL
     group_desc = "undefined"
+    _is_destroyed = False
+    _collectives_made = 0
 
     def __init__(self, identity: Identity, api: Api, store: dist.Store, release: Callable[[], None] | None) -> None:
         """`release` is called when the program destroys the group."""
@@ -58,7 +64,7 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         self._latest_search: dict[int, Future[None]] = {}  # for a sender, by tag
         # DDP's `join` passes the Work of a one-element all_reduce to C++, and drops its own reference.
         # Without the Python object that Work would never complete, so the recent ones are kept here.
-        self._counts: deque[Work] = deque(maxlen=64)
+        self._kept_for_join: deque[Work] = deque(maxlen=64)
 
     # What torch asks of a group.
 
@@ -83,7 +89,12 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         self.group_desc = description
 
     def _get_backend(self, device: torch.device) -> Adapter:
+        if private.is_destroying(sys._getframe(1)):
+            self.shutdown()
         return self
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._collectives_made
 
     def get_group_store(self) -> dist.Store:
         return self._store
@@ -93,9 +104,9 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         """What `dist.destroy_process_group` calls."""
-        release, self._release = self._release, None
-        if release:
-            release()
+        if self._release and not self._is_destroyed:
+            self._is_destroyed = True
+            self._release()
 
     def new_group(
         self, ranks: Sequence[int], *, group_name: str, timeout: timedelta | None = None, **_: Any
@@ -120,13 +131,16 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         tensors = listed(tensors)
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], opts, op_of(opts, op, ()))
-        work = self._run_in_place("all_reduce_", opts, tensors, op_of(opts, op, tensors))
+        direct = for_nccl("allreduce", opts, tensors, tensors)
+        work = self._run_in_place("all_reduce_", opts, tensors, op_of(opts, op, tensors), direct)
         if getattr(opts, "asyncOp", True) and len(tensors) == 1 and tensors[0].numel() == 1:
-            self._counts.append(work)
+            self._kept_for_join.append(work)
         return work
 
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
-        return self._run_in_place("broadcast_", opts, listed(tensors), self._root(opts, root))
+        tensors = listed(tensors)
+        direct = for_nccl("broadcast", opts, tensors, tensors)
+        return self._run_in_place("broadcast_", opts, tensors, self._root(opts, root), direct)
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = "sum", *, root: int = 0) -> dist.Work:
         tensors = listed(tensors)
@@ -148,7 +162,8 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
-        return self._run("all_gather", opts, outputs, with_a_dim(flat(tensors)), dim=0, agreed=counts(outputs))
+        value, direct = with_a_dim(flat(tensors)), for_nccl("_allgather_base", opts, outputs, *outputs, *tensors)
+        return self._run("all_gather", opts, outputs, value, dim=0, agreed=counts(outputs), direct=direct)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
         return self._run("gather", opts, inner(outputs), listed(inputs)[0], self._root(opts, root))
@@ -165,7 +180,8 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
-        return self._run("reduce_scatter", opts, outputs, with_a_dim(flat(tensors)), op_of(opts, "sum", tensors))
+        value, direct = with_a_dim(flat(tensors)), for_nccl("_reduce_scatter_base", opts, outputs, *outputs, *tensors)
+        return self._run("reduce_scatter", opts, outputs, value, op_of(opts, "sum", tensors), direct=direct)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
         return self._run("all_to_all", opts, outputs, inputs)
@@ -209,11 +225,13 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
     # Messages.
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> dist.Work:
+        self._require_alive()
         value = [each.detach() for each in tensors]
         pending = self._api.start_message(self._message_context, "send", self._ranks[dst], tag, self._timeout, value)
         return self._started(Work.of(pending, [], lambda result: None))
 
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> dist.Work:
+        self._require_alive()
         pending = self._api.start_message(self._message_context, "recv", self._ranks[src], tag, self._timeout)
         work = Work.of(pending, tensors, lambda result: fill("recv", tensors, result))
         work.source = src
@@ -247,10 +265,9 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
 
         return self._run("all_gather", opts, [tensor], [summed.indices(), summed.values()], agreed=agreed, store=store)
 
-    def _run_in_place(self, name: str, opts: Any, tensors: Tensors, argument: Any) -> Work:
-        return self._run(
-            name, opts, tensors, with_a_dim(tensors), argument, agreed=_lone_count(tensors), store=_nothing
-        )
+    def _run_in_place(self, name: str, opts: Any, tensors: Tensors, argument: Any, direct: EngineCall | None) -> Work:
+        value, agreed = with_a_dim(tensors), _lone_count(tensors)
+        return self._run(name, opts, tensors, value, argument, agreed=agreed, store=_nothing, direct=direct)
 
     def _run(
         self,
@@ -260,6 +277,7 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         *arguments: Any,
         agreed: str = "",
         store: Callable[[Any], object] | None = None,
+        direct: EngineCall | None = None,
         **options: Any,
     ) -> Work:
         """The members compare `agreed`, if given, in place of their values. `store` puts the result into `outputs`."""
@@ -268,7 +286,9 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
             if result is not None:
                 fill(name, outputs, listed(result))
 
-        options["group"] = self._api.in_context(self._ranks, self._context, agreed)
+        self._require_alive()
+        self._collectives_made += 1
+        options["group"] = self._api.in_context(self._ranks, self._context, agreed, direct)
         options["timeout"] = _seconds(getattr(opts, "timeout", None)) or self._timeout
         async_op, store = getattr(opts, "asyncOp", True), store or fill_outputs
         with torch.no_grad(), as_torch_errors():
@@ -277,6 +297,10 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
             return self._started(Work.of(result, outputs, store).keep_if_for_cpp())
         store(result)
         return Work(outputs).keep_if_for_cpp()
+
+    def _require_alive(self) -> None:
+        if self._is_destroyed:  # a later group may have its context
+            raise GroupBrokenError("this ProcessGroup has been destroyed; create it again, and whatever uses it")
 
     def _started(self, work: Work) -> Work:
         if self._coalesced is not None:

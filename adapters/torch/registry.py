@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -47,12 +48,13 @@ class Registry:
 
     def new_identity(self, ranks: Sequence[int], name: str) -> Identity:
         """For a group that torch creates. Its name may differ between members, so the groups are numbered instead."""
+        ranks = tuple(map(operator.index, ranks))  # they may be NumPy's
         with self._lock:
             self._created[members := tuple(sorted(ranks))] += 1
             context = f"group{self._created[members]}"
         # A pair of ranks may be in groups with different members, so its context has to name those too.
         for_messages = f"{context}-of-{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
-        return Identity(tuple(ranks), self._rank, name, context, for_messages)
+        return Identity(ranks, self._rank, name, context, for_messages)
 
     def store_for(self, identity: Identity) -> dist.Store:
         return dist.PrefixStore(f"groups/{self._name(tuple(sorted(identity.ranks)))}/{identity.context}", self._store)

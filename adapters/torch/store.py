@@ -26,15 +26,18 @@ _LONGEST_TIMEOUT = timedelta(days=20)
 _USES_LIBUV = torch.__version__ >= "2.8"
 
 
+def listen(*, loopback: bool, port: int = 0) -> socket.socket:
+    if loopback:
+        return socket.create_server((LOOPBACK, port))
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", port))
+
+
 def serve(*, loopback: bool, port: int = 0) -> dist.TCPStore:
     """Host a store for as long as the result is referenced."""
     # TCPStore listens on every interface, whatever address it is given, unless it is handed a socket.
-    if loopback:
-        listener = socket.create_server((LOOPBACK, port))
-    elif socket.has_dualstack_ipv6():
-        listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-    else:
-        listener = socket.create_server(("", port))
+    listener = listen(loopback=loopback, port=port)
     port = listener.getsockname()[1]
     return dist.TCPStore(
         LOOPBACK,

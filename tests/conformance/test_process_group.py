@@ -214,8 +214,6 @@ def test_destroying_a_group_releases_it_and_futures_start_no_thread_each():
     assert len(seen | workers()) <= MAX_WORKERS
 
     dist.destroy_process_group(group)
-    if torch.__version__ < "2.7":  # which does not tell a group that it is destroyed
-        group.shutdown()
     deadline = time.monotonic() + 30
     while communicator.connection is not None:
         assert time.monotonic() < deadline

@@ -59,11 +59,18 @@ class Engine:
 
         return self._launch(inputs, outputs, run)
 
-    def _allgather_base(self, whole, own):
+    def _allgather_base(self, whole, own, options=None):
         def run(sends, receives):
             self._gloo.allgather([list(receives[0].chunk(self._arguments[2]))], [sends[0].clone()]).wait()
 
         return self._launch([own], [whole], run)
+
+    def _reduce_scatter_base(self, part, whole, options):
+        def run(sends, receives):
+            self._gloo.allreduce([total := sends[0].clone()]).wait()
+            receives[0].copy_(total.chunk(self._arguments[2])[self._arguments[1]])
+
+        return self._launch([whole], [part], run)
 
     def abort(self):
         """Like NCCL's, it returns only once no kernel is stuck, on any communicator."""

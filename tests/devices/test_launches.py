@@ -6,11 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import rankgroup as rg
 from rankgroup._concurrency.waiting import polled
 from rankgroup._operations import limits
 from rankgroup._testing.rank import sync
+from rankgroup.torch import nccl
 
 from ..internals import communicator_of
 from ..oracle import assert_same, tiny_limits
@@ -127,3 +129,33 @@ def test_without_checks_a_repeated_async_call_launches_inline_on_its_own_stream(
     assert [each.thread is threading.current_thread() for each in launches] == [False, True, True]
     assert module().current_stream() not in [each.stream for each in launches]
     assert_same(x, torch.full((5,), 64.0))
+
+
+@pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
+@pytest.mark.parametrize("async_op", [False, True])
+def test_the_torch_backend_checks_a_call_and_passes_it_on_as_it_is(async_op):
+    def call(function, *arguments):
+        work = function(*arguments, group=group, async_op=async_op)
+        return work and work.wait()
+
+    group, me = dist.new_group(backend="rankgroup"), rg.rank()
+    call(dist.all_reduce, torch.ones(1))
+    x, whole, part = torch.full((2,), me + 1.0).bfloat16(), torch.zeros(8).bfloat16(), torch.zeros(2).bfloat16()
+    with recorded_launches() as launches, never_waiting_for_the_device():
+        call(dist.all_gather_single, whole, x)
+        call(dist.reduce_scatter_single, part, whole)
+        call(dist.all_reduce, x)
+        call(dist.broadcast, part, 3)
+        with pytest.raises(rg.MismatchError):
+            call(dist.all_reduce, whole[: 1 + me])
+    assert [each.name for each in launches] == ["_allgather_base", "_reduce_scatter_base", "allreduce", "broadcast"]
+    assert (whole.tolist(), part.tolist(), x.tolist()) == ([1, 1, 2, 2, 3, 3, 4, 4], [16, 16], [10, 10])
+
+
+@pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
+def test_the_torch_backend_stages_if_ranks_share_a_gpu(monkeypatch):
+    monkeypatch.setattr(nccl, "identity_of", lambda gpu: "the same")
+    group, x, whole = dist.new_group(backend="rankgroup"), torch.ones(2), torch.zeros(8)
+    dist.all_reduce(x, group=group)
+    dist.all_gather_single(whole, x, group=group, async_op=True).wait()
+    assert whole.tolist() == [4] * 8

@@ -31,6 +31,7 @@ def test_what_works(names):
     assert (report["versions"]["horovod"], report["versions"]["mpirun"][:8]) == ("0.28.1", "Open MPI")
 
 
+@pytest.mark.soak
 def test_it_says_why_shared_memory_is_not_in_use():
     status, output = doctor("--launchers", "mpirun", RANKGROUP_SHARED_MEMORY=" Off ")
     assert status == 0

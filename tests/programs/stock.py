@@ -1,4 +1,4 @@
-"""A torch.distributed script that knows nothing of rankgroup: `stock.py BACKEND [--go-wrong | --hang | --raise]`."""
+"""A torch.distributed script that knows nothing of rankgroup: `stock.py BACKEND [OPTION]`."""
 
 import atexit
 import json
@@ -34,8 +34,12 @@ def go_wrong(rank):
     threading.Event().wait()
 
 
-def report(**facts):
+def report(facts):
     pickle.dumps(DefinedInMain())  # `__main__` is still this module
+    if not facts:
+        return
+    dist.barrier()
+    dist.destroy_process_group()
     os.write(1, f"report {json.dumps(facts)}\n".encode())
 
 
@@ -45,6 +49,9 @@ if __name__ == "__main__":
     variables = [int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
     if "--raise" in sys.argv and variables[0] == 1:
         raise KeyError("no such file")
+    atexit.register(report, facts := {})
+    if "--own-port" in sys.argv:
+        os.environ["MASTER_PORT"] = sys.argv[-1]
     init_process_group(sys.argv[1])
     rank, total = dist.get_rank(), torch.ones(1)
     dist.all_reduce(total, group=dist.new_group())
@@ -55,6 +62,5 @@ if __name__ == "__main__":
         print("hanging", flush=True) if rank == 0 else dist.barrier()
         threading.Event().wait()
     checked = not attempt(lambda: dist.all_reduce(torch.ones(1 + rank)))
-    facts = {"backend": dist.get_backend(), "total": total.item(), "checked": checked, "arguments": sys.argv[1:]}
-    atexit.register(report, rank=rank, variables=variables, **facts)
-    dist.destroy_process_group()
+    facts |= {"backend": dist.get_backend(), "total": total.item(), "checked": checked, "arguments": sys.argv[1:]}
+    facts.update(rank=rank, variables=variables)

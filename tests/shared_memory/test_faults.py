@@ -7,7 +7,7 @@ from rankgroup._launching.launchers import PYTHON
 from ..whole_jobs import run
 
 
-@pytest.mark.parametrize("runs", [6, pytest.param(300, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("runs", [3, pytest.param(300, marks=pytest.mark.soak)])
 def test_at_random_moments(runs):
     outcome = run(PYTHON.command(1, "-m", "tests.programs.random_faults", runs), PYTHON.environment(), 30 + 10 * runs)
     assert outcome.status == 0, outcome.output

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -28,7 +29,6 @@ def default_group(folder, backend="rankgroup", seconds=40):
     sync()
     dist.destroy_process_group()
     sys.excepthook = hook
-    rg.shutdown()  # for torch 2.6, which does not tell a group that it is destroyed
 
 
 def test_it_starts_and_stops_the_library(tmp_path):
@@ -37,14 +37,19 @@ def test_it_starts_and_stops_the_library(tmp_path):
         dist.init_process_group("rankgroup", store=store, rank=3 - harness.number, world_size=4)
         assert (dist.get_backend(), rg.backend(), rg.rank()) == ("rankgroup", "torch", 3 - harness.number)
         rg.init()
-        rg.init("torch", timeout=50)
+        rg.init("torch", timeout=50, checks="strict")
+        with pytest.raises(rg.AlreadyInitializedError, match="init_process_group has started it"):
+            rg.init(checks=False)
         rg.shutdown()  # it is not the program's
         assert_usable()
         assert rg.all_reduce(1, group=dist.new_group()) == 4
+        dist.barrier(dist.new_group(list(np.arange(4))))
         dist.barrier()
+        world = dist.group.WORLD
         dist.destroy_process_group()
-        if torch.__version__ >= "2.7":
-            assert (rg.is_initialized(), segments()) == (False, [])
+        assert (rg.is_initialized(), segments()) == (False, [])
+        with pytest.raises(RuntimeError, match="has been destroyed"):
+            world.barrier()
 
 
 @pytest.mark.ranks(4, launchers=["mpirun"], restart=True)

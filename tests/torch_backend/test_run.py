@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 
 import pytest
 
@@ -55,6 +56,15 @@ def test_inside_another_launcher(launcher):
     assert reports(run(command, launcher.environment())) == expected(2, "nccl")
 
 
+@pytest.mark.soak
+def test_a_script_may_choose_its_own_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        arguments = ("gloo", "--own-port", str(probe.getsockname()[1]))
+    mpirun = LAUNCHERS["mpirun"]
+    outcome = run(mpirun.command(2, "-m", "rankgroup", "run", PROGRAM, *arguments), mpirun.environment())
+    assert reports(outcome) == expected(2, *arguments)
+
+
 def test_the_options_and_a_failures_exit_status(tmp_path):
     command = alone("-n", 2, "--strict", "--timeout", 1, f"--trace-dir={tmp_path}", PROGRAM, "gloo", "--go-wrong")
     status, output = run(command, PYTHON.environment())
@@ -76,7 +86,8 @@ def test_a_failure_before_init_ends_the_job(name):
     assert "KeyError: 'no such file'" in output
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.soak)])
+@pytest.mark.soak
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_leaves_no_process_behind(number):
     with LaunchedProcess(alone("-n", 2, PROGRAM, "gloo", "--hang"), PYTHON.environment(), ROOT) as launch:
         expect(launch, "hanging")

@@ -10,7 +10,7 @@ from ..whole_jobs import run
 
 # These assert Gloo's own name or wording. Each must get as far as that assertion.
 GLOOS_OWN = {
-    r"test_(isend|send_recv|send_recv_any_source|send_recv_with_tag)_(autograd|torch)_profiler": "Scalars are not equal",
+    r"test_(isend|send_recv(_any_source|_with_tag)?)_(autograd|torch)_profiler": "Scalars are not equal",
     r"test_barrier_timeout_\w+|test_monitored_barrier_\w+": 'does not match "barrier #\\d+ on .* timed out after',
     r"test_ddp_logging_data_cpu": "'rankgroup' != 'gloo'",
 }

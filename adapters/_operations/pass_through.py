@@ -1,0 +1,44 @@
+"""A torch.distributed call on GPU tensors: it is checked, and then goes to NCCL as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .._communicator.watchdog import Watchdog
+from .._transport.interface import EngineCall
+from . import handshake
+from .channel import Channel
+from .operation import Operation
+
+
+class PassThrough(Operation):
+    """`staged` is the same call as our own operation. It runs if the members turn out to have no NCCL.
+
+    The result is that one's, or None if NCCL has filled the outputs.
+    """
+
+    may_launch = True
+    _is_staged = False
+
+    def __init__(self, call: EngineCall, staged: Operation) -> None:
+        self._call, self._staged = call, staged
+        self.fields, self.leaves, self.leaf_count = staged.fields, staged.leaves, staged.leaf_count
+
+    def communicate(self, watchdog: Watchdog) -> None:
+        channel = Channel(watchdog)
+        handshake.check_signatures(channel)
+        if not channel.launch_as_it_is(self._call):
+            self._is_staged = True
+            self._staged.communicate(watchdog)
+
+    def result(self) -> Any:
+        return self._staged.result() if self._is_staged else None
+
+    def arguments(self) -> Iterable[torch.Tensor]:
+        return self._call.tensors
+
+    def received(self) -> Iterable[torch.Tensor]:
+        return self._staged.received() if self._is_staged else ()
