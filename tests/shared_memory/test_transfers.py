@@ -78,8 +78,8 @@ def test_more_messages_than_the_ring_of_requests_holds():
 
 def test_a_small_send_recv_needs_no_other_thread():
     peer, x = rg.rank() ^ 1, torch.ones(4)
-    fewest = min((python_calls(lambda: rg.send_recv(x, peer, peer)) for _ in range(50)), key=len)
-    assert "submit" not in fewest
+    tries = [python_calls(lambda: rg.send_recv(x, peer, peer)) for _ in range(50)]
+    assert any("submit" not in calls for calls in tries)  # one whose peer is late does need a thread
 
 
 def test_send_recv_among_async_messages_and_late_peers():

@@ -114,6 +114,8 @@ TOOLS = [
     "name", [pytest.param(each, marks=[pytest.mark.soak] * (n > 2)) for n, each in enumerate(TOOLS)]
 )
 def test_torchs_tools_give_what_they_give_on_gloo(name, tmp_path):
+    if name in ("fsdp2", "hsdp", "checkpoint") and torch.__version__ < "2.7":
+        pytest.skip("this torch cannot run FSDP2 on the CPU")
     results = []
     for backend in ("gloo", "rankgroup"):
         (folder := tmp_path / backend).mkdir(exist_ok=True)
