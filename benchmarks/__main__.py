@@ -18,7 +18,7 @@ from .measuring import Row
 # These need no launcher.
 ALONE = {"import": start_up.report, "counts": growth.counts, "groups": growth.groups, "ranks": ranks.report}
 AS_ROOT = {"hosts": hosts.report}  # only if named
-REPEATED = ["all_reduce", "workloads", "redistribution", "training"]  # on 2 ranks, in several jobs
+REPEATED = ["all_reduce", "workloads", "redistribution", "training", "horovod_api"]  # on 2 ranks, in several jobs
 SHARED_ONLY = ["limits", "sweeps", "half_precision"]
 ROUTES = {"on": "through shared memory", "off": "on the backend"}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import rankgroup as rg
 
-from . import collectives, costs, growth, hand_over, messages, redistribution, training, workloads
+from . import collectives, costs, growth, hand_over, horovod_api, messages, redistribution, training, workloads
 
 SUITES = {
     "all_reduce": collectives.all_reduce,
@@ -25,6 +25,7 @@ SUITES = {
     "idle": costs.idle,
     "redistribution": redistribution.rows,
     "training": training.rows,
+    "horovod_api": horovod_api.rows,
     "hand_over": hand_over.rows,  # after "training", which starts torch.distributed itself
     "subgroup": workloads.subgroup,
     "leaves": growth.leaves,  # last, because it leaves tracemalloc running

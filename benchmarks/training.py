@@ -11,7 +11,7 @@ import rankgroup as rg
 
 from .measuring import Action, Row, race
 
-# With a batch of 1, communication is most of the small model's step.
+# The width, the batch size, and the number of parameters. A batch of 1 makes communication count the most.
 MODELS = [(256, 1, "263 thousand"), (1024, 32, "4 million")]
 
 
@@ -42,9 +42,15 @@ def _sharded(model: nn.Sequential, group: dist.ProcessGroup) -> nn.Module:
 
 
 def _step(wrap: Callable[..., nn.Module], width: int, batch: int, group: dist.ProcessGroup) -> Action:
-    model = wrap(nn.Sequential(*[layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())]), group)
-    optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(batch, width)
+    model = wrap(layers(width), group)
+    return step_of(model, torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(batch, width))
 
+
+def layers(width: int) -> nn.Sequential:
+    return nn.Sequential(*[layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())])
+
+
+def step_of(model: nn.Module, optimizer: torch.optim.Optimizer, x: torch.Tensor) -> Action:
     def step() -> None:
         optimizer.zero_grad()
         model(x).square().mean().backward()

@@ -31,6 +31,7 @@ _LAUNCHERS = {
     "test_a_slice_of_the_soak": {"torchrun"} if USES_SHARED_MEMORY else {"torchrun", "mpirun", "horovodrun-mpi"},
     "test_just_over_a_chunk_of_the_real_size": {"torchrun"},
     "test_torchmetrics": {"mpirun"},
+    "test_with_the_import_changed": {"mpirun", "horovodrun-mpi"},
 }
 
 # A device runs everything under torchrun, and these modules under mpirun, where its tensors are staged.

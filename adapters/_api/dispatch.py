@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from .._communicator.identity import ResolvedGroup
+from .._communicator.identity import ResolvedGroup, resolve
 from .._communicator.work import finished, ignore_error
 from .._concurrency.waiting import Timeout, to_seconds
 from .._environment.signals import reraise_if_from_handler
 from .._errors.call_site import calling_line
+from .._errors.classes import NotInitializedError
 from .._errors.wording import name_the_call, show_group
 from .._gradients import node
 from .._operations.arguments import read_op, read_root
-from .._operations.barrier import Refusal
+from .._operations.barrier import Free, Refusal
 from .._operations.operation import Operation
 from .._operations.pass_through import PassThrough
 from .._runtime import current
@@ -103,6 +106,14 @@ def dispatch(
         with transforms.suspended():
             return queue.start(call, operation) if async_op else queue.run(call, operation)
     return queue.start(call, operation) if async_op else queue.run(call, operation)
+
+
+def free_later(job: Job, ranks: tuple[int, ...], context: str) -> None:
+    """Release a context's communicator after its pending calls, without waiting for the other members."""
+    with contextlib.suppress(NotInitializedError):  # `shutdown` has freed it
+        job.require_own_process()
+        call = job.new_call("free", resolve(ranks, context, job.rank), math.inf)
+        ignore_error(job.communicators.queue_for(call).start(call, Free()))
 
 
 def _tell_peers(job: Job, name: str, group: ResolvedGroup, seconds: float | None, refusal: Refusal) -> None:

@@ -113,4 +113,4 @@ def dump_trace(folder: str | os.PathLike[str]) -> Path:
     """
     job = current.job()
     job.require_own_process()  # a forked child would overwrite its parent's file
-    return job.communicators.dump_trace(Path(folder).expanduser())
+    return job.communicators.recorder.dump(Path(folder).expanduser())

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from .._communicator.identity import resolve
-from .._communicator.work import ignore_error
+import torch
+
+from .._communicator.identity import ResolvedGroup
 from .._concurrency.waiting import to_seconds
-from .._errors.classes import NotInitializedError
-from .._operations.barrier import Free
+from .._operations.into import AllGatherInto, ReduceScatterInto
 from .._runtime import current, settings
 from .._runtime.job import Job
 from .._runtime.manual_launch import ManualLaunch
 from ..torch.process_group import Adapter, Api, Identity
 from ..torch.registry import DEFAULT_TIMEOUT, register_backend
 from . import collectives, point_to_point
-from .dispatch import InContext
+from .dispatch import InContext, dispatch, free_later
 from .group import Group, GroupLike
 
 
@@ -71,10 +69,7 @@ def _free(job: Job, identity: Identity) -> None:
     """Like torch's `destroy_process_group`, it does not wait for the other members."""
     if job.settings.serves_torch and sys.exc_info()[1] is not None:
         return  # the peers must hear of the exception, and not of a `free` that does not match their call
-    with contextlib.suppress(NotInitializedError):  # `shutdown` has freed it
-        job.require_own_process()
-        call = job.new_call("free", resolve(identity.ranks, identity.context, job.rank), math.inf)
-        ignore_error(job.communicators.queue_for(call).start(call, Free()))
+    free_later(job, identity.ranks, identity.context)
 
 
 def _stop(job: Job) -> None:
@@ -82,6 +77,27 @@ def _stop(job: Job) -> None:
         current.leave(sys.exc_info()[1])
 
 
-_API = Api(collectives, InContext, point_to_point.start_message, point_to_point.find_sender, _new_group)
+def _all_gather_into(output: torch.Tensor, source: torch.Tensor, *, group: Any, timeout: Any, async_op: bool) -> Any:
+    return dispatch("all_gather", lambda *_: AllGatherInto(output, source), group, timeout, async_op)
+
+
+def _reduce_scatter_into(
+    output: torch.Tensor, source: torch.Tensor, op: Any, *, group: Any, timeout: Any, async_op: bool
+) -> Any:
+    def build(resolved: ResolvedGroup, op: str, *_: object) -> ReduceScatterInto:
+        return ReduceScatterInto(output, source, op)
+
+    return dispatch("reduce_scatter", build, group, timeout, async_op, op=op)
+
+
+_API = Api(
+    collectives,
+    _all_gather_into,
+    _reduce_scatter_into,
+    InContext,
+    point_to_point.start_message,
+    point_to_point.find_sender,
+    _new_group,
+)
 
 register_backend(_create_for_torch)

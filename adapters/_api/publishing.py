@@ -11,9 +11,10 @@ from ..torch.private import keep_from_compiler
 
 def publish(package: dict[str, Any]) -> None:
     for name in package["__all__"]:
-        # Pickles and tracebacks name the public place, so private modules are free to move.
-        package[name].__module__ = package["__name__"]
-        package[name] = _kept_from_compiler(package[name])
+        if callable(package[name]):
+            # Pickles and tracebacks name the public place, so private modules are free to move.
+            package[name].__module__ = package["__name__"]
+            package[name] = _kept_from_compiler(package[name])
     _kept_from_compiler(JointWork)
 
 

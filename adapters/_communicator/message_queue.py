@@ -21,8 +21,8 @@ from .matching import Matcher, PeerMatcher
 from .watchdog import Watchdog, next_pause
 from .work import Runnable, Work
 
-# Poll for at most this many seconds at a time, so that a newly queued call can begin promptly.
-_LONGEST_POLL = 0.002
+# A synchronous call waits for its peer for this many seconds on its own thread.
+_INLINE_POLL = 0.002
 
 
 class MessageQueue(CallQueue):
@@ -39,6 +39,8 @@ class MessageQueue(CallQueue):
 
     def start(self, call: Call, operation: Runnable, finish: Callable[[Any], Any] | None = None) -> Work[Any]:
         work = super().start(call, operation, finish)
+        if len(self._pending) > 1 and isinstance(matcher := self.communicator.matcher, PeerMatcher):
+            matcher.link.wake(sender=self._direction == "send")
         if operation.meanwhile:
             operation.meanwhile()
         return work
@@ -126,6 +128,7 @@ class MessageQueue(CallQueue):
         communicator, started = self.communicator, time.monotonic()
         matcher: Matcher = communicator.matcher  # type: ignore[assignment]
         poll = matcher.poll_sends if self._direction == "send" else matcher.poll_receives
+        longest = matcher.link.longest_poll if isinstance(matcher, PeerMatcher) and not once else _INLINE_POLL
         self._blamed_call = next(iter(self._waiting.values()))
         watchdog = Watchdog(communicator, self._blamed_call)
         while True:
@@ -134,7 +137,7 @@ class MessageQueue(CallQueue):
             if (now := time.monotonic()) >= self._check_at:
                 self._check_at = self._check(now - started)
             with watchdog.translating_errors():
-                tag = poll(self._waiting.keys(), _LONGEST_POLL)
+                tag = poll(self._waiting.keys(), min(longest, max(self._check_at - now, _INLINE_POLL)))
             if tag is not None:
                 return self._waiting[tag]
             if once or len(self._pending) > len(self._seen):

@@ -25,15 +25,31 @@ class Recorder:
         self._rank = rank
         self._job_ranks = job_ranks
         self._ring: deque[Call] = deque(maxlen=RING)
-        self.add = self._ring.append
+        self.add: Callable[[Call], None] = self._ring.append
         self.unfinished_calls: Callable[[], Sequence[Call]] = list
+        self._kept: list[Call] = []
 
     def dump(self, folder: Path) -> Path:
         """Unfinished calls are written even if the ring has moved past them."""
         unfinished, recent = self.unfinished_calls(), dict.fromkeys(self._ring.copy())
+        return files.write(self._trace([*(call for call in unfinished if call not in recent), *recent]), folder)
+
+    def start_keeping_all(self) -> None:
+        """Also keep the calls that the ring has no room for, until `stop_keeping_all` returns them."""
+
+        def add(call: Call) -> None:
+            self._ring.append(call)
+            self._kept.append(call)
+
+        self.add = add
+
+    def stop_keeping_all(self) -> files.Trace:
+        self.add, kept, self._kept = self._ring.append, self._kept, []
+        return self._trace(kept)
+
+    def _trace(self, calls: Sequence[Call]) -> files.Trace:
         to_epoch = time.time() - time.monotonic()
-        calls = [*(call for call in unfinished if call not in recent), *recent]
-        trace = files.Trace(
+        return files.Trace(
             format=files.FORMAT,
             version=files.VERSION,
             job=self._job,
@@ -45,7 +61,6 @@ class Recorder:
             line=str(main_thread_site()),
             written=time.monotonic() + to_epoch,
         )
-        return files.write(trace, folder)
 
     def dump_on_failure(self) -> None:
         if folder := failure_folder():

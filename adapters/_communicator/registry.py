@@ -7,7 +7,6 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from weakref import WeakValueDictionary
 
 from .._concurrency.locks import RLock
@@ -50,6 +49,7 @@ class Communicators:
         # Weak, so that a communicator that is not in `SharedState.retained` lives only as long as a call uses it.
         self._all: WeakValueDictionary[CommunicatorId, Communicator] = WeakValueDictionary()
         self._lock = RLock()
+        self.recorder = recorder
         recorder.unfinished_calls = self._unfinished_calls
         self._control = ControlPlane(backend, connector, status_class, self._report, recorder.dump_on_failure)
         self._shared = SharedState(self._control, recorder, local_rank, shared_memory, self._lock)
@@ -72,9 +72,6 @@ class Communicators:
     def connection_of(self, members: Members) -> Connection | None:
         communicator = self._shared.retained.get(CommunicatorId(members))
         return communicator.connection if communicator else None
-
-    def dump_trace(self, folder: Path) -> Path:
-        return self._shared.recorder.dump(folder)
 
     def is_in_a_call(self) -> bool:
         """Whether this thread is in the middle of a call, as it can be in a signal handler."""

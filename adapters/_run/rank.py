@@ -13,6 +13,7 @@ from typing import Any
 
 from .._environment import exit_status
 from .._environment.launcher import Launch, is_torchrun_worker
+from .._errors.call_site import PACKAGE
 from .._runtime import settings
 from ..torch import private
 from ..torch.process_group import NAME
@@ -28,6 +29,7 @@ def prepare(launch: Launch, *, strict: bool, timeout: float | None) -> None:
         variables.set_as_torchrun(launch, timeout or settings.Settings.timeout)
     os.environ.pop("RANKGROUP_BACKEND", None)  # the job now looks like torchrun's, where only torch can work
     private.redirect_backends(NAME)
+    sys.path.insert(1, os.path.join(PACKAGE, "_stand_in"))  # `import horovod.torch` now finds ours
 
 
 def run_program(words: Sequence[str], *, is_module: bool) -> None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
-import sys
 
 from .._concurrency.waiting import Wait
 from .._environment.launcher import Launch, descends_from_horovodrun, is_srun_without_pmi
+from .._environment.libraries import is_imported, is_installed
 from .._errors.classes import BackendUnavailableError
 from .._errors.hints import GET_HOROVOD, GET_MPI4PY, GET_OPEN_MPI
 from ..torch.backend import running_world
@@ -51,15 +50,11 @@ def choose(launch: Launch, wait: Wait) -> str:
 
 def is_running(name: str) -> bool:
     """Whether the program has initialised this library itself."""
-    if name == "horovod" and sys.modules.get("horovod.torch"):
+    if name == "horovod" and is_imported("horovod.torch"):
         from ..horovod import engine
 
         return engine.is_running()
     return name == "torch" and running_world() is not None
-
-
-def is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
 
 
 def check_fit(name: str, launch: Launch) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import math
 import reprlib
-import sys
 import weakref
 from collections.abc import Iterable, Mapping, Set
 from itertools import islice
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._environment.libraries import is_imported
 from .._errors.classes import InvalidGroupError
 from .._errors.wording import show_group
 from .._transport.backend import GroupInfo
@@ -85,7 +85,7 @@ def check_range(ranks: tuple[int, ...], size: int) -> None:
 
 def _read_native(group: object) -> GroupInfo | None:
     for library, reader in _READERS.items():
-        if library in sys.modules:
+        if is_imported(library):
             native: GroupInfo | None = importlib.import_module(reader, __package__).read_group(group)
             if native is not None:
                 return native

@@ -5,9 +5,9 @@ from __future__ import annotations
 import multiprocessing
 
 from .._environment.launcher import Launch, is_torchrun_worker
+from .._environment.libraries import is_installed
 from .._errors.call_site import warn_user
 from .._errors.hints import GET_MPI4PY
-from .backend_choice import is_installed
 from .manual_launch import EXAMPLE
 
 

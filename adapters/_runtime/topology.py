@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .._environment.launcher import Launch
 from .._errors.classes import NotInitializedError
@@ -16,6 +16,7 @@ class Topology:
     # None where it cannot be known without `init`.
     local_ranks: tuple[int, ...] | None
     cross_ranks: tuple[int, ...] | None
+    is_homogeneous: bool = field(default=True, compare=False)  # False if `init` has found hosts of different sizes
 
     @classmethod
     def of_one_host(cls, rank: int, size: int) -> Topology:
@@ -42,7 +43,8 @@ class Topology:
             places.append((local_rank, host))
         own, host = places[rank]
         cross = tuple(peer for peer, (local_rank, _) in enumerate(places) if local_rank == own)
-        return cls(own, tuple(host[local_rank] for local_rank in sorted(host)), cross)
+        is_homogeneous = all(len(other) == len(host) for _, other in places)
+        return cls(own, tuple(host[local_rank] for local_rank in sorted(host)), cross, is_homogeneous)
 
     @classmethod
     def inferred(cls, launch: Launch, rank: int, size: int) -> Topology:

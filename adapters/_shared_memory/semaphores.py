@@ -21,7 +21,7 @@ SIZE = 64
 # It yields the core between polls, since ranks may outnumber cores.
 _SPIN = 0.0004
 
-_LONGEST_SLEEP_WITHOUT_PROGRESS = 0.002
+_LONGEST_SLEEP_WITHOUT_PROGRESS = 0.005
 
 _holding_gil, _releasing_gil = ctypes.PyDLL(None), ctypes.CDLL(None)
 _yield_core = _releasing_gil.sched_yield

@@ -35,6 +35,12 @@ class Link(ABC):
     buffered_bytes: ClassVar[int] = -1
     """The longest first message, or single message of data after one, that can be sent before the peer polls."""
 
+    longest_poll: ClassVar[float] = 0.002
+    """How long a poll may last, so that a newly queued call begins promptly. A link that can be woken has no limit."""
+
+    def wake(self, *, sender: bool) -> None:  # noqa: B027
+        """End the sending or the receiving thread's poll, or else its next one."""
+
     @abstractmethod
     def send_request(self, tag: int) -> None:
         """It does not block. At most one request for each tag is open."""

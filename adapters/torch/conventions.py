@@ -35,8 +35,18 @@ def with_a_dim(tensors: Tensors) -> Any:
 
 def counts(tensors: Tensors) -> str:
     """What the members of a call must agree on. torch lets shapes differ."""
-    words = [f"{each.device.type} {str(each.dtype)[6:]}[{each.numel()}]".removeprefix("cpu ") for each in tensors]
+    words = [_count("cpu" if each.is_cpu else each.device.type, each.dtype, each.numel()) for each in tensors]
     return f"{len(words)} x {words[0]}" if len(words) > 1 and len(set(words)) == 1 else ", ".join(words)
+
+
+@functools.lru_cache(1024)
+def _count(kind: str, dtype: torch.dtype, elements: int) -> str:
+    return f"{kind} {str(dtype).removeprefix('torch.')}[{elements}]".removeprefix("cpu ")
+
+
+def is_share_of(part: torch.Tensor, whole: torch.Tensor, members: int) -> bool:
+    """On the CPU, with elements, and as torch requires."""
+    return part.is_cpu and whole.is_cpu and part.dtype is whole.dtype and 0 < part.numel() * members == whole.numel()
 
 
 def op_of(opts: Any, default: Any, tensors: Tensors) -> Any:

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd import forward_ad
 from torch.distributed import c10d_logger, distributed_c10d
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree
 
 from .._environment.signals import reraise_if_from_handler
@@ -29,6 +30,9 @@ NEWEST_TESTED = "2.16"
 
 _c10d: Any = distributed_c10d
 _C: Any = torch._C
+
+BatchNormBase = _BatchNorm
+"""What tools test for, to find a batch normalization of any number of dimensions."""
 
 Engine = Any
 """A ProcessGroupGloo or ProcessGroupNCCL, whose methods torch leaves untyped."""
@@ -222,6 +226,11 @@ def without_redirection() -> Iterator[None]:
 def is_destroying(caller: FrameType) -> bool:
     """torch 2.6 does not tell a group that it is destroyed, but asks for its backend from this function."""
     return caller.f_code.co_name == "_shutdown_backend"
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the tensor has been written in place."""
+    return tensor._version
 
 
 def keep_from_compiler(function: Any) -> Any:

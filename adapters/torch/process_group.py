@@ -14,15 +14,28 @@ import torch
 import torch.distributed as dist
 
 from .._concurrency.future import Future
-from .._errors.classes import GroupBrokenError
+from .._errors.classes import GroupBrokenError, PeerTimeoutError
 from .._transport.interface import EngineCall
 from . import private
 from .arguments import read_op
-from .conventions import Tensors, counts, fill, fill_with_sparse_sum, flat, for_nccl, inner, listed, op_of, with_a_dim
-from .work import Work, as_torch_errors
+from .conventions import (
+    Tensors,
+    counts,
+    fill,
+    fill_with_sparse_sum,
+    flat,
+    for_nccl,
+    inner,
+    is_share_of,
+    listed,
+    op_of,
+    with_a_dim,
+)
+from .work import Work, as_runtime_error
 
 NAME = "rankgroup"
 
+_UNCHANGED = contextlib.nullcontext()
 _ProcessGroup: Any = dist.ProcessGroup  # whose stubs lack the overloads that C++ calls
 
 
@@ -30,6 +43,8 @@ class Api(NamedTuple):
     """The library's calls, passed in because this folder may not import them."""
 
     collectives: Any
+    all_gather_into: Callable[..., Any]
+    reduce_scatter_into: Callable[..., Any]
     in_context: Callable[..., Any]  # makes the `group` argument for a communicator of its own
     start_message: Callable[..., Any]
     find_sender: Callable[..., int]
@@ -58,7 +73,7 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         """`release` is called when the program destroys the group."""
         self._ranks, self._own_rank, self._name, self._context, self._message_context = identity
         super().__init__(self._ranks.index(self._own_rank), len(self._ranks))
-        self._api, self._store, self._release = api, store, release
+        self._api, self._calls, self._store, self._release = api, api.collectives, store, release
         self._timeout: float | None = None
         self._coalesced: list[Work] | None = None
         self._latest_search: dict[int, Future[None]] = {}  # for a sender, by tag
@@ -132,7 +147,7 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], opts, op_of(opts, op, ()))
         direct = for_nccl("allreduce", opts, tensors, tensors)
-        work = self._run_in_place("all_reduce_", opts, tensors, op_of(opts, op, tensors), direct)
+        work = self._run_in_place(self._calls.all_reduce_, opts, tensors, op_of(opts, op, tensors), direct)
         if getattr(opts, "asyncOp", True) and len(tensors) == 1 and tensors[0].numel() == 1:
             self._kept_for_join.append(work)
         return work
@@ -140,15 +155,17 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
         tensors = listed(tensors)
         direct = for_nccl("broadcast", opts, tensors, tensors)
-        return self._run_in_place("broadcast_", opts, tensors, self._root(opts, root), direct)
+        return self._run_in_place(self._calls.broadcast_, opts, tensors, self._root(opts, root), direct)
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = "sum", *, root: int = 0) -> dist.Work:
         tensors = listed(tensors)
         root, op = self._root(opts, root), op_of(opts, op, tensors)
-        return self._run("reduce", opts, tensors, with_a_dim(tensors), root, op=op, agreed=_lone_count(tensors))
+        return self._run(
+            self._calls.reduce, opts, tensors, with_a_dim(tensors), root, op=op, agreed=_lone_count(tensors)
+        )
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
-        return self._run("all_gather", opts, inner(outputs), listed(inputs)[0], agreed=counts(inner(outputs)))
+        return self._run(self._calls.all_gather, opts, inner(outputs), listed(inputs)[0], agreed=counts(inner(outputs)))
 
     def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> dist.Work:
         everyones = [*chain.from_iterable(outputs)]
@@ -156,35 +173,41 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         def store(values: Any) -> None:
             fill("all_gather", everyones, [*chain.from_iterable(values)])
 
-        return self._run("all_gather", opts, everyones, list(inputs), agreed=counts(everyones), store=store)
+        return self._run(self._calls.all_gather, opts, everyones, list(inputs), agreed=counts(everyones), store=store)
 
     def all_gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> dist.Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
+        if len(tensors) == len(outputs) == 1 and is_share_of(tensors[0], outputs[0], len(self._ranks)):
+            return self._run(self._api.all_gather_into, opts, outputs, *outputs, *tensors, agreed=counts(outputs))
         value, direct = with_a_dim(flat(tensors)), for_nccl("_allgather_base", opts, outputs, *outputs, *tensors)
-        return self._run("all_gather", opts, outputs, value, dim=0, agreed=counts(outputs), direct=direct)
+        return self._run(self._calls.all_gather, opts, outputs, value, dim=0, agreed=counts(outputs), direct=direct)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
-        return self._run("gather", opts, inner(outputs), listed(inputs)[0], self._root(opts, root))
+        return self._run(self._calls.gather, opts, inner(outputs), listed(inputs)[0], self._root(opts, root))
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
-        return self._run("scatter", opts, listed(outputs), inner(inputs) or None, self._root(opts, root))
+        return self._run(self._calls.scatter, opts, listed(outputs), inner(inputs) or None, self._root(opts, root))
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, *, op: Any = "sum") -> dist.Work:
         parts = flat(inner(inputs))
         op, sizes = op_of(opts, op, parts), map(len, parts)
-        return self._run("reduce_scatter", opts, listed(outputs), torch.cat(parts), op, sizes=sizes)
+        return self._run(self._calls.reduce_scatter, opts, listed(outputs), torch.cat(parts), op, sizes=sizes)
 
     def reduce_scatter_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> dist.Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
+        op = op_of(opts, "sum", tensors)
+        if len(tensors) == len(outputs) == 1 and is_share_of(outputs[0], tensors[0], len(self._ranks)):
+            into = self._api.reduce_scatter_into
+            return self._run(into, opts, outputs, *outputs, *tensors, op, agreed=counts(tensors))
         value, direct = with_a_dim(flat(tensors)), for_nccl("_reduce_scatter_base", opts, outputs, *outputs, *tensors)
-        return self._run("reduce_scatter", opts, outputs, value, op_of(opts, "sum", tensors), direct=direct)
+        return self._run(self._calls.reduce_scatter, opts, outputs, value, op, direct=direct)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
-        return self._run("all_to_all", opts, outputs, inputs)
+        return self._run(self._calls.all_to_all, opts, outputs, inputs)
 
     def all_to_all_single(
         self, output: torch.Tensor, tensor: torch.Tensor, received: list[int], sent: list[int], opts: Any = None
@@ -194,10 +217,10 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         def store(values: Tensors) -> None:
             fill("all_to_all", parts, values)
 
-        return self._run("all_to_all", opts, [output], self._split(tensor, sent), store=store)
+        return self._run(self._calls.all_to_all, opts, [output], self._split(tensor, sent), store=store)
 
     def barrier(self, opts: Any = None) -> dist.Work:
-        return self._run("barrier", opts, [])
+        return self._run(self._calls.barrier, opts, [])
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """A timeout always names every missing rank, on every rank."""
@@ -263,15 +286,19 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         def store(parts: Sequence[Tensors]) -> None:
             fill_with_sparse_sum(tensor, parts)
 
-        return self._run("all_gather", opts, [tensor], [summed.indices(), summed.values()], agreed=agreed, store=store)
+        return self._run(
+            self._calls.all_gather, opts, [tensor], [summed.indices(), summed.values()], agreed=agreed, store=store
+        )
 
-    def _run_in_place(self, name: str, opts: Any, tensors: Tensors, argument: Any, direct: EngineCall | None) -> Work:
+    def _run_in_place(
+        self, call: Callable[..., Any], opts: Any, tensors: Tensors, argument: Any, direct: EngineCall | None
+    ) -> Work:
         value, agreed = with_a_dim(tensors), _lone_count(tensors)
-        return self._run(name, opts, tensors, value, argument, agreed=agreed, store=_nothing, direct=direct)
+        return self._run(call, opts, tensors, value, argument, agreed=agreed, store=_nothing, direct=direct)
 
     def _run(
         self,
-        name: str,
+        call: Callable[..., Any],
         opts: Any,
         outputs: Tensors,
         *arguments: Any,
@@ -284,15 +311,18 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
 
         def fill_outputs(result: Any) -> None:
             if result is not None:
-                fill(name, outputs, listed(result))
+                fill(call.__name__, outputs, listed(result))
 
         self._require_alive()
         self._collectives_made += 1
         options["group"] = self._api.in_context(self._ranks, self._context, agreed, direct)
         options["timeout"] = _seconds(getattr(opts, "timeout", None)) or self._timeout
         async_op, store = getattr(opts, "asyncOp", True), store or fill_outputs
-        with torch.no_grad(), as_torch_errors():
-            result = getattr(self._api.collectives, name)(*arguments, **options, async_op=async_op)
+        try:
+            with torch.no_grad() if torch.is_grad_enabled() else _UNCHANGED:
+                result = call(*arguments, **options, async_op=async_op)
+        except PeerTimeoutError as error:
+            raise as_runtime_error(error) from error.__cause__
         if async_op:
             return self._started(Work.of(result, outputs, store).keep_if_for_cpp())
         store(result)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +21,7 @@ from .._transport.devices import running_module
 # Comparing versions is slow, so it is done once.
 _CPP_DROPS_WORKS = torch.__version__ < "2.7"
 
+_DONE = completed(())
 _in_use_by_cpp: set[Work] = set()
 
 
@@ -32,7 +33,7 @@ class Work(dist.Work):
         self._outputs = list(outputs)
         self.source = -1  # of a recv, as a rank in the group
         self._pending: Any = None  # our own call, until it ends
-        self._stored = stored or completed(())
+        self._stored = stored or _DONE
         self._on_own_streams: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     @classmethod
@@ -94,8 +95,10 @@ class Work(dist.Work):
             pending.note_waiter()
         if timeout and not self._stored.wait(timeout.total_seconds()):
             raise RuntimeError(f"Work.wait timed out after {timeout.total_seconds():g} s; the call goes on")
-        with as_torch_errors():
+        try:
             events = self._stored.result()
+        except PeerTimeoutError as error:
+            raise as_runtime_error(error) from error.__cause__
         for gpu, event in events:
             _current_stream(gpu).wait_event(event)
         return True
@@ -140,12 +143,8 @@ class Work(dist.Work):
         return future
 
 
-@contextlib.contextmanager
-def as_torch_errors() -> Iterator[None]:
-    try:
-        yield
-    except PeerTimeoutError as error:
-        raise DistTimeoutError(str(error), missing=error.missing) from error.__cause__
+def as_runtime_error(error: PeerTimeoutError) -> DistTimeoutError:
+    return DistTimeoutError(str(error), missing=error.missing)
 
 
 def _gpus(tensors: Sequence[torch.Tensor]) -> Any:

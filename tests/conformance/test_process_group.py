@@ -20,15 +20,12 @@ from ..matrix import NATURAL
 from ..oracle import assert_same, sample
 from ..resources import MAX_WORKERS, workers
 from ..torch_backend import calls, stack
+from ..torch_backend.calls import all_gather_single, reduce_scatter_single
 
 pytestmark = pytest.mark.ranks(4, launchers=NATURAL, restart=True)
 without_torchs_own = pytest.mark.ranks(4, launchers=["mpirun", "horovodrun-gloo", "horovodrun-mpi"], restart=True)
 
 TRIO = [1, 2, 3]
-
-# Newer versions of torch have renamed these, and warn about the old names.
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def part(sender, receiver=0):
@@ -292,6 +289,7 @@ def test_what_is_wrong_is_an_error():
 def test_the_rest_of_what_gloo_has():
     rg.as_process_group()
     assert_same(calls.less_common_calls(), calls.expected_of_less_common_calls())
+    calls.check_flat_collectives()
     calls.check_any_source()
     calls.check_the_store()
     calls.check_a_groups_own_timeout()

@@ -4,6 +4,7 @@ import gc
 import os
 import stat
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 import rankgroup as rg
 from rankgroup._testing.rank import sync
 
+from ..internals import communicator_of
 from ..oracle import assert_usable
 from ..resources import python_calls, segment_files, segments
 
@@ -62,3 +64,18 @@ def test_a_long_wait_sleeps():
         time.sleep(1)
     calls = python_calls(rg.barrier)
     assert calls.count("sleep") + calls.count("spin") < 50
+
+
+def test_a_waiting_recv_sleeps_until_a_new_call_wakes_it():
+    peer = rg.rank() ^ 1
+    rg.send_recv(None, peer, peer)
+    link = communicator_of([rg.rank(), peer], "pair").connection.link
+    with mock.patch.object(link, "poll_first", wraps=link.poll_first) as polls:
+        waiting = rg.recv(peer, tag=1, async_op=True)
+        time.sleep(1)
+        assert polls.call_count < 20
+    with mock.patch.object(link, "wake", wraps=link.wake) as wake:
+        assert rg.send_recv(rg.rank(), peer, peer) == peer
+    assert mock.call(sender=False) in wake.call_args_list
+    rg.send("last", peer, tag=1)
+    assert waiting.wait() == "last"

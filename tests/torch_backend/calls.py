@@ -12,6 +12,12 @@ from torch.distributed.distributed_c10d import _coalescing_manager, _get_default
 
 from rankgroup._testing.rank import sync
 
+from ..oracle import assert_same, reduced, sample
+
+# Newer versions of torch have renamed these, and warn about the old names.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 BITWISE = {dist.ReduceOp.BAND: operator.and_, dist.ReduceOp.BOR: operator.or_, dist.ReduceOp.BXOR: operator.xor}
 
 
@@ -60,6 +66,23 @@ def expected_of_less_common_calls():
         "coalesced": [torch.full((2,), 40.0), torch.full((1, 3), 240.0)],
         "tags": [torch.tensor([(dist.get_rank() ^ 1) + tag / 2]) for tag in (7 + 2**20, 7)],
     }
+
+
+def check_flat_collectives():
+    """Small and large; in place, as FSDP calls them; overlapping otherwise; and into memory with gaps."""
+    me = dist.get_rank()
+    for count, dtype in [(3, torch.int16), (100_003, torch.float32), (70_000, torch.bfloat16)]:
+        wholes = [sample(rank, (4 * count,), dtype) for rank in range(4)]
+        gathered = torch.cat([each.chunk(4)[rank] for rank, each in enumerate(wholes)])
+        summed = reduced(wholes, "sum").chunk(4)[me]
+        all_gather_single(x := wholes[me].clone(), x.chunk(4)[me])
+        assert_same(x, gathered)
+        all_gather_single(x := torch.zeros(4 * count, 2, dtype=dtype)[:, 0], wholes[me].chunk(4)[me])
+        assert_same(x, gathered)
+        for place in (me, 3 - me):
+            x = wholes[me].clone()
+            reduce_scatter_single(x.chunk(4)[place], x, async_op=True).wait()
+            assert_same(x.chunk(4)[place], summed)
 
 
 def check_any_source():

@@ -76,6 +76,11 @@ def test_the_less_common_calls(tmp_path):
             calls.check_the_store()
 
 
+def test_gathering_and_scattering_into_given_memory(tmp_path):
+    with default_group(tmp_path):
+        calls.check_flat_collectives()
+
+
 def test_timeouts(tmp_path):
     with default_group(tmp_path) as me:
         calls.check_a_groups_own_timeout()
@@ -156,7 +161,9 @@ def test_full_tensor_on_one_rank_is_explained_at_the_users_lines(tmp_path):
                 line = line_below()
                 model(stack.batch(0))
         first, other, *_ = sync(line)
-        assert f"rank 0: all_gather(value=float32[128], dim=0, group=[0, 1, 2, 3]), at {first}" in str(caught.value)
+        assert f"rank 0: all_gather(value=float32[128], parts=equal, group=[0, 1, 2, 3]), at {first}" in str(
+            caught.value
+        )
         assert f", at {other}" in str(caught.value)
 
 

@@ -29,7 +29,8 @@ LAYERS = [
     ["_operations"],
     ["_gradients"],
     ["_api"],
-    ["_doctor", "_run", "_testing", "integrations"],
+    ["_horovod_api"],
+    ["_doctor", "_run", "_stand_in", "_testing", "integrations"],
 ]
 HEIGHT = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
 

@@ -1,0 +1,168 @@
+"""Reducing each gradient as soon as backward has produced it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from .._errors.call_site import warn_user
+from ..torch.private import version_of
+from . import submitting
+from .coordinator import Submission, wait_for_all
+from .process_sets import ProcessSet
+from .reduction import Reduction
+
+
+@dataclass(eq=False)
+class _Bucket:
+    """Parameters whose gradients are submitted together, once all of them are complete."""
+
+    parameters: list[torch.Tensor]
+    complete: int = 0
+    is_submitted: bool = False
+
+
+@dataclass(eq=False)
+class _Tracked:
+    name: str
+    bucket: _Bucket
+    passes: int = 0  # of backward, since the last reduction
+    is_sparse: bool = False  # as far as its earlier gradients have shown
+
+
+class _Pending(NamedTuple):
+    submission: Submission
+    parameters: Sequence[torch.Tensor]
+    contexts: Sequence[Any]  # of the compression; empty for a sparse gradient
+    versions: Sequence[int]
+
+
+@dataclass(eq=False)
+class GradientReducer:
+    process_set: ProcessSet
+    reduction: Reduction
+    compression: Any
+    sparse_as_dense: bool
+    passes_per_step: int
+    _tracked: dict[torch.Tensor, _Tracked] = field(default_factory=dict)
+    _pending: list[_Pending] = field(default_factory=list)
+    _hooks: list[RemovableHandle] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, _remove, self._hooks)  # so that the model can be given another optimizer
+
+    def is_tracking(self, parameter: torch.Tensor) -> bool:
+        return parameter in self._tracked
+
+    def track(self, names: Mapping[torch.Tensor, str]) -> None:
+        """Reduce these parameters' gradients together, from now on."""
+        bucket, on_gradient = _Bucket(sorted(names, key=names.__getitem__)), weakref.WeakMethod(self._on_gradient)
+
+        def hook(parameter: torch.Tensor) -> None:
+            if method := on_gradient():
+                method(parameter)
+
+        for parameter, name in names.items():
+            self._tracked[parameter] = _Tracked(name, bucket)
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether backward has produced gradients that have not been reduced yet."""
+        return any(tracked.passes for tracked in self._tracked.values())
+
+    def finish(self) -> None:
+        """Submit what backward has not completed, since another rank may have gradients for it, and wait for all."""
+        try:
+            for tracked in self._tracked.values():
+                if not tracked.bucket.is_submitted:
+                    self._submit(tracked.bucket)
+        finally:
+            pending = self._wait()
+        if changed := [name for each in pending for name in self._changed(each)]:
+            warn_user(
+                f"the gradient of {changed[0]} was changed while it was being reduced, so the ranks may now differ. "
+                "Call optimizer.synchronize() before clipping or unscaling gradients."
+            )
+        for each in pending:
+            self._store(each)
+
+    def reset(self) -> None:
+        """Forget the backward passes so far."""
+        self._wait()
+
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        if parameter.grad is None:  # a custom function has returned None for it
+            return
+        tracked = self._tracked[parameter]
+        if tracked.passes >= self.passes_per_step:
+            raise AssertionError(
+                f"backward has reached {tracked.name} more than {self.passes_per_step} time(s) since the last step(). "
+                "To accumulate gradients, raise backward_passes_per_step."
+            )
+        tracked.passes += 1
+        if tracked.passes == self.passes_per_step:
+            tracked.bucket.complete += 1
+            if tracked.bucket.complete == len(tracked.bucket.parameters):
+                self._submit(tracked.bucket)
+
+    def _submit(self, bucket: _Bucket) -> None:
+        bucket.is_submitted = True
+        dense: dict[torch.Tensor, torch.Tensor] = {}
+        for parameter in bucket.parameters:
+            gradient = self._gradient_of(parameter)
+            if gradient.is_sparse and not self.sparse_as_dense:
+                name, reduction = self._tracked[parameter].name, Reduction(self.reduction.op)
+                submission = submitting.sparse_allreduce(gradient, name, reduction, self.process_set)
+                self._pending.append(_Pending(submission, [parameter], (), [version_of(gradient)]))
+            else:
+                dense[parameter] = gradient
+        if dense:
+            # `data` has its own version counter, so the gradient's counts only what the program writes.
+            compressed = [self.compression.compress(each.data.to_dense()) for each in dense.values()]
+            tensors, contexts = zip(*compressed, strict=True)
+            name = self._tracked[next(iter(dense))].name + (f" and {len(dense) - 1} more" if len(dense) > 1 else "")
+            submission = submitting.allreduce(tensors, name, self.reduction, self.process_set, in_place=True)
+            self._pending.append(_Pending(submission, [*dense], contexts, [*map(version_of, dense.values())]))
+
+    def _gradient_of(self, parameter: torch.Tensor) -> torch.Tensor:
+        tracked, gradient = self._tracked[parameter], parameter.grad
+        if gradient is None:
+            zeros = torch.zeros_like(parameter)
+            gradient = parameter.grad = zeros.to_sparse(1) if tracked.is_sparse else zeros
+        tracked.is_sparse = gradient.is_sparse
+        return gradient
+
+    def _wait(self) -> list[_Pending]:
+        pending, self._pending = self._pending, []
+        for tracked in self._tracked.values():
+            tracked.passes, tracked.bucket.complete, tracked.bucket.is_submitted = 0, 0, False
+        wait_for_all([each.submission for each in pending])
+        return pending
+
+    def _changed(self, pending: _Pending) -> Iterator[str]:
+        for parameter, version in zip(pending.parameters, pending.versions, strict=True):
+            if parameter.grad is not None and version_of(parameter.grad) > version:
+                yield self._tracked[parameter].name
+
+    def _store(self, pending: _Pending) -> None:
+        results = pending.submission.wait()
+        if pending.contexts:
+            results = map(self.compression.decompress, results, pending.contexts)
+        for parameter, result in zip(pending.parameters, results, strict=True):
+            if self._tracked[parameter].is_sparse:
+                parameter.grad = result if result.is_sparse else result.to_sparse()
+            elif parameter.grad is None:
+                parameter.grad = result
+            elif result.data_ptr() != parameter.grad.data_ptr():
+                parameter.grad.data.copy_(result)
+
+
+def _remove(hooks: Sequence[RemovableHandle]) -> None:
+    for hook in hooks:
+        hook.remove()

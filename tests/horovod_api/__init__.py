@@ -1,0 +1,14 @@
+import contextlib
+
+import rankgroup.integrations.horovod as hvd
+from rankgroup._testing.rank import sync
+
+
+@contextlib.contextmanager
+def initialized(process_sets="dynamic"):
+    hvd.init(process_sets=process_sets)
+    try:
+        yield
+        sync()
+    finally:
+        hvd.shutdown()
