@@ -110,7 +110,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"rankgroup {version('rankgroup')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    summary = "run an unchanged torch.distributed or Horovod script with rankgroup's checks, deadlines and shared memory"
+    summary = (
+        "run an unchanged torch.distributed or Horovod script with rankgroup's checks, deadlines and shared memory"
+    )
     run_command.add_arguments(commands.add_parser("run", help=summary, description=summary, allow_abbrev=False))
 
     summary = "run two ranks under each launcher; show which work, and how to fix those that do not"

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+from .._concurrency.waiting import Timeout
 from .._errors.classes import InvalidGroupError
 from .._operations.barrier import Free
 from .._runtime import current
 from .._runtime.job import Job
 from .._runtime.ranks import read_group, remember
 from .._runtime.settings import Settings
+from . import recovery
 
 GroupLike: TypeAlias = Any
 """None for the world, a `Group`, integers in any iterable, or a torch, Horovod or MPI group."""
@@ -97,10 +99,27 @@ class Group:
         """
         job = current.job()
         members = job.resolve(self._ranks).id.members
-        if job.rank in members and members != job.world and members not in (job.declared or ()):
+        if job.rank in members and members != job.world and not job.is_static(members):
             call = job.new_call("free", job.resolve(members))
             job.communicators.queue_for(call).run(call, Free())
             job.process_groups.drop(members)
+
+    def recover(self, timeout: Timeout | None = None) -> Group:
+        """After an error, go on with the members that are still there. Every member that can calls it.
+
+        All that return get the same group: those that called in time, in this group's order. If all did, it equals
+        this one, which works again. Pending calls on this group raise. The failed call may have completed on some
+        members, so agree on your state again, as by `broadcast_`. Broken pairs of survivors can also send again.
+
+        Args:
+            timeout: How long to wait for a member that is not known to have gone. By default, that of `init`.
+
+        Raises:
+            ExcludedError: The others have already gone on without this rank.
+            GroupBrokenError: This rank cannot reach the job's store.
+        """
+        survivors = recovery.recover(current.job(), self._ranks, timeout)
+        return Group([rank for rank in self._ranks if rank in survivors])
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._ranks)

@@ -11,7 +11,7 @@ from .._control.control_plane import ControlPlane
 from .._control.records import Failure
 from .._errors.classes import GroupBrokenError, MismatchError, PeerTimeoutError
 from .._trace.files import State
-from .._transport.backend import Connection
+from .._transport.backend import Connection, Members
 from .._transport.row_buffer import RowBuffer
 from .call import Call, Direction
 from .identity import CommunicatorId
@@ -40,6 +40,7 @@ class SharedState:
     wants_shared_memory: bool
     lock: RLock = field(default_factory=RLock)  # held briefly, never while waiting
     retained: dict[CommunicatorId, Communicator] = field(default_factory=dict)  # connected or broken ones, kept alive
+    epochs: dict[CommunicatorId, str] = field(default_factory=dict)  # of those that `Group.recover` has replaced
     # The unfinished calls that may launch on the GPU, in the order in which they were made. Only the first may launch,
     # because NCCL deadlocks if ranks launch on different groups in different orders.
     launch_order: dict[Call, None] = field(default_factory=dict)
@@ -64,6 +65,7 @@ class Communicator:
     def __init__(self, id: CommunicatorId, name: str, shared: SharedState, *, is_pair: bool) -> None:
         self.id = id
         self.name = name
+        self.epoch = shared.epochs.get(id)
         self.members = id.members
         self.shared = shared
         self.is_pair = is_pair
@@ -84,9 +86,18 @@ class Communicator:
 
         self.failure: Failure | None = None
         self.broken_at = 0.0
+        self.survivors: Members = ()  # once some of the members have gone on without the others
         self.timed_out: Call | None = None
         # Sequences of messages whose peer has shut down. What it sent under other tags can still be received.
         self.closed_sequences: dict[str, Failure] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return all(queue.is_idle for queue in self.queues.values()) and self.shared.launch_monitor.is_idle(self)
+
+    @property
+    def _is_replaced(self) -> bool:
+        return self.epoch != self.shared.epochs.get(self.id)
 
     def failure_of(self, call: Call) -> Failure | None:
         return self.failure or self.closed_sequences.get(call.sequence)
@@ -111,8 +122,19 @@ class Communicator:
             call.describe_leaves = None
             call.state, call.fields, call.ended = state, (), time.monotonic()
 
+    def retain(self) -> None:
+        """Keep it alive between calls."""
+        with self.shared.lock:
+            if not self._is_replaced:
+                self.shared.retained[self.id] = self
+
+    def stop_retaining(self) -> None:
+        with self.shared.lock:
+            if not self._is_replaced:
+                self.shared.retained.pop(self.id, None)
+
     def mark_broken(self, failure: Failure) -> None:
-        self.shared.retained[self.id] = self
+        self.retain()
         self.broken_at = self.broken_at or time.monotonic()
         self.failure = failure
 

@@ -50,7 +50,7 @@ def connect(watchdog: Watchdog) -> Connection:
     with closing(sharing), watchdog.translating_errors():
         connection, offers = _create_on_backend(watchdog, _Introduction(shortage, sharing.offer))
         sharing.conclude(connection, offers, watchdog.wait, is_pair=communicator.is_pair)
-    shared.retained[communicator.id] = communicator
+    communicator.retain()
     communicator.connection = connection
     return connection
 
@@ -111,7 +111,7 @@ def _create_on_backend(watchdog: Watchdog, introduction: _Introduction) -> tuple
 
     def spec() -> GroupSpec:
         has_native = not (communicator.id.context or creator.backend is not control.backend)
-        return GroupSpec(members, communicator.name, rendezvous.key, has_native)
+        return GroupSpec(members, communicator.name, rendezvous.key, has_native, communicator.epoch is not None)
 
     def advance(store: Store) -> bool:
         is_complete = rendezvous.advance(store)
@@ -139,7 +139,7 @@ def _create_on_backend(watchdog: Watchdog, introduction: _Introduction) -> tuple
 def _new_matcher(watchdog: Watchdog) -> Matcher:
     communicator = watchdog.communicator
     if len(communicator.members) == 1:
-        communicator.shared.retained[communicator.id] = communicator
+        communicator.retain()
         return SelfMatcher()
     connection, peer = connect(watchdog), 1 - communicator.members.index(communicator.shared.control.rank)
     assert isinstance(connection.transport, PointToPointTransport)

@@ -24,12 +24,12 @@ class Advice(NamedTuple):
 _FOR_GROUPS = Advice(
     "Have every member make the same calls in the same order, or raise the timeout.",
     "Have these ranks make those calls in the same order.",
-    "The group is now broken; rankgroup.shutdown() and init() start afresh.",
+    "The group is now broken, until its members call Group.recover().",
 )
 _FOR_PAIRS = Advice(
     "Give each send a recv with the same tag, or raise the timeout.",
     "A send waits for its recv, so reorder these calls, or use send_recv or async_op.",
-    "This pair of ranks is now broken; rankgroup.shutdown() and init() start afresh.",
+    "This pair of ranks is now broken, until both call recover() on a Group that holds them.",
 )
 
 
@@ -60,6 +60,8 @@ class Diagnosis:
     def departure(self) -> Failure | None:
         """A failure if a rank that this call needs has left the job."""
         status = self._control.status
+        if self._communicator.connection is None:  # otherwise the transport notices, if the rank is still needed
+            status.notice_exits(self._members)
         gone = {
             rank: departure
             for rank, departure in status.departures([*self._members, *self._non_members]).items()
@@ -83,7 +85,15 @@ class Diagnosis:
         backend, me = self._communicator.creator.backend, self._control.rank
         needed = range(backend.size) if backend.creates_on_all_ranks else self._members
         raised = f"{backend.name} raised {summarize(cause)}"
-        if silent := sorted(rank for rank, report in self._control.agent.collect_reports(needed).items() if not report):
+
+        def has_one_ended() -> bool:
+            status.notice_exits(self._members)
+            return self.departure() is not None
+
+        reports = self._control.agent.collect_reports(needed, unless=has_one_ended)
+        if failure := self.departure():
+            return failure
+        if silent := sorted(rank for rank, report in reports.items() if not report):
             return self.blame(silent, f"contact with {name_ranks(silent)} is lost, and {raised}")
         return self.blame([me], f"on rank {me}, {raised}")
 

@@ -15,11 +15,13 @@ class CommunicatorId(NamedTuple):
 
     members: Members
     context: str = ""  # separates users of the same members, such as two `dist.new_group`s
-    epoch: int = 0  # separates a communicator from a broken one that it replaces
 
-    def name(self, group_name: str) -> str:
-        """The communicator's name in the store and in traces. `group_name` is the name of its sorted members."""
-        return "-".join(filter(None, (group_name, self.context, f"epoch{self.epoch}" if self.epoch else "")))
+    def name(self, group_name: str, epoch: str) -> str:
+        """The communicator's name in the store and in traces.
+
+        `group_name` is the name of its sorted members. `epoch` tells it from the broken ones that it has replaced.
+        """
+        return "-".join(filter(None, (group_name, self.context, epoch and f"epoch{epoch}")))
 
 
 @dataclass(frozen=True, eq=False, slots=True)

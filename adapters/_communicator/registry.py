@@ -7,7 +7,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from .._concurrency.locks import RLock
 from .._concurrency.waiting import polled
@@ -48,21 +48,61 @@ class Communicators:
         self._pair_name = functools.lru_cache(1024)(group_name)
         # Weak, so that a communicator that is not in `SharedState.retained` lives only as long as a call uses it.
         self._all: WeakValueDictionary[CommunicatorId, Communicator] = WeakValueDictionary()
+        self._replaced: WeakSet[Communicator] = WeakSet()  # shutdown still has to wait for their calls
         self._lock = RLock()
         self.recorder = recorder
         recorder.unfinished_calls = self._unfinished_calls
-        self._control = ControlPlane(backend, connector, status_class, self._report, recorder.dump_on_failure)
+        self._control = ControlPlane(backend, connector, status_class, self.report, recorder.dump_on_failure)
+        self.status = self._control.status
         self._shared = SharedState(self._control, recorder, local_rank, shared_memory, self._lock)
 
     def queue_for(self, call: Call) -> CallQueue:
         """The queue that runs this call. Also sets `call.sequence`, and opens the communicator if necessary."""
         id, envelope = call.group.id, call.envelope
-        communicator = self._shared.retained.get(id) or self._open(id, is_pair=envelope is not None)
+        communicator = self._shared.retained.get(id) or self.open(id, is_pair=envelope is not None)
         if envelope is None:
             call.sequence = communicator.name
             return communicator.queues[None]
         call.sequence = self._sequence_of(call.group.ranks, envelope)
         return communicator.queues[envelope.direction]
+
+    def open(self, id: CommunicatorId, *, is_pair: bool) -> Communicator:
+        """The communicator with that id, which is made if there is none. It does not connect."""
+        with self._lock:
+            if (communicator := self._all.get(id)) is None:
+                communicator = Communicator(id, self.name_of(id), self._shared, is_pair=is_pair)
+                if is_pair:
+                    communicator.queues["send"] = MessageQueue(communicator, "send")
+                    communicator.queues["recv"] = MessageQueue(communicator, "recv")
+                else:
+                    communicator.queues[None] = CallQueue(communicator)
+                self._all[id] = communicator
+            if len(id.members) == 1:  # it needs no connection, and so would never be retained
+                communicator.retain()
+        return communicator
+
+    def name_of(self, id: CommunicatorId) -> str:
+        return id.name(self._group_name(id.members), self._shared.epochs.get(id, ""))
+
+    def current(self) -> list[Communicator]:
+        with self._lock:
+            return list(self._all.values())
+
+    def replace(self, broken: Sequence[Communicator], epoch: str) -> None:
+        """Later calls get new communicators in place of these."""
+        with self._lock:
+            for each in broken:
+                self._replaced.add(each)
+                each.stop_retaining()
+                self._shared.epochs[each.id] = epoch
+                self._all.pop(each.id, None)
+
+    def report(self) -> Report:
+        with self._lock:
+            communicators = self.current()
+            calls = [activity for each in communicators for activity in activities(each)]
+            begun = {sequence: count for each in communicators for sequence, count in each.begun.copy().items()}
+        return Report(calls=calls, begun=begun, line=str(main_thread_site()))
 
     def find_sender(self, pairs: Sequence[ResolvedGroup], envelope: Envelope, timeout: float) -> int:
         """See `any_source`. Each pair lists its sender first."""
@@ -75,14 +115,14 @@ class Communicators:
 
     def is_in_a_call(self) -> bool:
         """Whether this thread is in the middle of a call, as it can be in a signal handler."""
-        entries = (CallQueue.run.__code__, CallQueue.start.__code__, Communicators._open.__code__)
+        entries = (CallQueue.run.__code__, CallQueue.start.__code__, Communicators.open.__code__)
         return any(frame.f_code in entries for frame, _ in traceback.walk_stack(sys._getframe()))
 
     def depart(self, handling: BaseException | None = None) -> None:
         """Refuse new calls, and tell the peers so. Calls that were already made go on."""
         if not self._shared.is_closed:
             self._shared.is_closed = True
-            self._control.status.post_departure(self._departure(handling))
+            self.status.post_departure(self._departure(handling))
 
     def fail(self, failure: BaseException) -> None:
         """Tell the peers that this rank has failed, and make all of its calls give up."""
@@ -92,7 +132,7 @@ class Communicators:
             self._shared.recorder.dump_on_failure()
             self._control.agent.request_traces(self._control.backend.size)
         self._shared.is_closed, self._shared.failure = True, _explain(failure)
-        self._control.status.post_departure(self._departure(None))
+        self.status.post_departure(self._departure(None))
 
     def close(self, failure: BaseException | None, timeout: float) -> None:
         try:
@@ -116,26 +156,9 @@ class Communicators:
             suffix += "-recv"  # this rank counts both ends
         return f"{self._pair_name(ranks)}-tag{envelope.tag}{suffix}"
 
-    def _open(self, id: CommunicatorId, *, is_pair: bool) -> Communicator:
-        with self._lock:
-            if (communicator := self._all.get(id)) is None:
-                communicator = Communicator(id, id.name(self._group_name(id.members)), self._shared, is_pair=is_pair)
-                if is_pair:
-                    communicator.queues["send"] = MessageQueue(communicator, "send")
-                    communicator.queues["recv"] = MessageQueue(communicator, "recv")
-                else:
-                    communicator.queues[None] = CallQueue(communicator)
-                self._all[id] = communicator
-            if len(id.members) == 1:  # it needs no connection, and so would never be retained
-                self._shared.retained[id] = communicator
-        return communicator
-
-    def _communicators(self) -> list[Communicator]:
-        with self._lock:
-            return list(self._all.values())
-
     def _queues(self) -> list[CallQueue]:
-        return [queue for communicator in self._communicators() for queue in communicator.queues.values()]
+        with self._lock:
+            return [queue for each in [*self._all.values(), *self._replaced] for queue in each.queues.values()]
 
     def _unfinished_calls(self) -> list[Call]:
         return [call for queue in self._queues() for call in queue.calls()]
@@ -150,7 +173,7 @@ class Communicators:
     def _departure(self, handling: BaseException | None) -> Departure:
         finished: dict[str, int] = {}
         with self._lock:
-            for communicator in self._communicators():
+            for communicator in self.current():
                 still_to_run = [] if self._shared.failure else communicator.calls()
                 if communicator.connection or communicator.matcher or still_to_run:
                     finished |= {communicator.name: 0, **communicator.finished}
@@ -159,13 +182,6 @@ class Communicators:
         return Departure(
             failure=self._shared.failure, handling=None if handling is None else summarize(handling), finished=finished
         )
-
-    def _report(self) -> Report:
-        with self._lock:
-            communicators = self._communicators()
-            calls = [activity for each in communicators for activity in activities(each)]
-            begun = {sequence: count for each in communicators for sequence, count in each.begun.copy().items()}
-        return Report(calls=calls, begun=begun, line=str(main_thread_site()))
 
 
 def _explain(failure: BaseException) -> str:

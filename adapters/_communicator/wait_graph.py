@@ -22,7 +22,7 @@ _SECONDS_REPORTED = 1.0
 
 
 def activity(communicator: Communicator, call: Call) -> Activity:
-    return _activity(call, _sequences_blocking_main_thread([call, *communicator.calls()]))
+    return _activity(communicator, call, _sequences_blocking_main_thread([call, *communicator.calls()]))
 
 
 def activities(communicator: Communicator) -> list[Activity]:
@@ -32,7 +32,7 @@ def activities(communicator: Communicator) -> list[Activity]:
     if (timed_out := communicator.timed_out) and time.monotonic() - timed_out.ended < _SECONDS_REPORTED:
         running[timed_out.sequence] = timed_out
     blocking = _sequences_blocking_main_thread([*calls, *running.values()])
-    return [_activity(call, blocking) for call in running.values()]
+    return [_activity(communicator, call, blocking) for call in running.values()]
 
 
 def awaited_in(report: Report) -> list[int]:
@@ -90,15 +90,17 @@ def _sequences_blocking_main_thread(calls: Iterable[Call]) -> set[str]:
     return {call.sequence for call in calls if call.waiter == threading.main_thread().ident}
 
 
-def _activity(call: Call, blocking: set[str]) -> Activity:
+def _activity(communicator: Communicator, call: Call, blocking: set[str]) -> Activity:
     return Activity(
         title=call.title,
         site=str(call.site),
+        communicator=communicator.name,
         sequence=call.sequence,
         members=list(call.group.id.members),
         number=call.number,
         age=time.monotonic() - call.began,
         blocks=call.sequence in blocking,
+        has_met=bool(call.met if call.is_numbered else call.generation),
     )
 
 

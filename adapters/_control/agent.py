@@ -10,6 +10,7 @@ from functools import partial
 from .._concurrency.future import Future
 from .._concurrency.thread_pool import JOIN_SECONDS
 from .._concurrency.waiting import Deadline
+from . import losses
 from .records import Report
 from .store import Store, StoreConnector, peek
 from .store_client import StoreClient, listen
@@ -44,9 +45,15 @@ class Agent:
             self._client.attempt(self._answer)
 
     def collect_reports(
-        self, ranks: Iterable[int], also_ask: Callable[[Report], Iterable[int]] = lambda report: ()
+        self,
+        ranks: Iterable[int],
+        also_ask: Callable[[Report], Iterable[int]] = lambda report: (),
+        unless: Callable[[], bool] = lambda: False,
     ) -> dict[int, Report | None]:
-        """The reports of `ranks`, and of the ranks that `also_ask` finds in a report. None means no answer."""
+        """The reports of `ranks`, and of the ranks that `also_ask` finds in a report. None means no answer.
+
+        It stops waiting for answers once `unless` is true.
+        """
         deadline = Deadline(_SECONDS_TO_ANSWER)
         reports: dict[int, Report | None] = {self._rank: self._report()}
         answered_at = {self._rank: time.monotonic()}
@@ -55,7 +62,7 @@ class Agent:
             unasked = wanted - reports.keys()
             reports.update(dict.fromkeys(unasked))
             silent = [rank for rank, report in reports.items() if report is None]
-            if not silent or deadline.expired or self._client.lost:
+            if not silent or deadline.expired or self._client.lost or unless():
                 break
             self.answer_if_asked()
             for rank, report in (self._client.attempt(partial(_ask_and_read, unasked, silent)) or {}).items():
@@ -66,6 +73,16 @@ class Agent:
             for call in answer["calls"] if answer else ():
                 call["age"] += time.monotonic() - answered_at[rank]
         return reports
+
+    def read_and_ask(self, asked: Iterable[int], ranks: Iterable[int]) -> list[Report]:
+        """Without waiting: the answers of those that were `asked` before. Then `ranks` are asked."""
+
+        def request(store: Store) -> list[Report]:
+            reports = _read(store, asked)
+            _ask(store, ranks)
+            return [*reports.values()]
+
+        return self._client.attempt(request) or []
 
     def request_traces(self, size: int) -> None:
         """Have every other rank write its trace. The rank that causes a failure often does not know of it."""
@@ -92,6 +109,7 @@ class Agent:
     def _answer(self, store: Store) -> None:
         if store.check([self._question]):
             store.delete_key(self._question)
+            store.delete_key(losses.key_of(self._rank))
             store.set(f"answer/{self._rank}", json.dumps(self._report()))
             if store.check([f"dump/{self._rank}"]):
                 self._dump_trace()
@@ -99,7 +117,15 @@ class Agent:
 
 
 def _ask_and_read(unasked: Iterable[int], silent: Iterable[int], store: Store) -> dict[int, Report]:
-    for rank in unasked:
+    _ask(store, unasked)
+    return _read(store, silent)
+
+
+def _ask(store: Store, ranks: Iterable[int]) -> None:
+    for rank in ranks:
         store.delete_key(f"answer/{rank}")
         store.set(f"question/{rank}", "?")
-    return {rank: json.loads(text) for rank in silent if (text := peek(store, f"answer/{rank}"))}
+
+
+def _read(store: Store, ranks: Iterable[int]) -> dict[int, Report]:
+    return {rank: json.loads(text) for rank in ranks if (text := peek(store, f"answer/{rank}"))}

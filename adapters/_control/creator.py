@@ -21,6 +21,7 @@ Action: TypeAlias = Literal["create", "close"]
 
 # Every member is present by now, so even a call that is nearly out of time gets this long to connect.
 _LEAST_SECONDS_TO_CONNECT = 10.0
+_SECONDS_FOR_ABANDONED_TRANSFER = 1.0
 
 
 class Creator:
@@ -38,6 +39,12 @@ class Creator:
 
     def close(self, spec: GroupSpec) -> Future[None]:
         return thread_pool.submit(lambda: self._close(spec))
+
+    def abandon(self, generation: str) -> None:
+        """Release a broken connection without the other members."""
+        if connection := self._connections.pop(generation, None):
+            connection.native.abort(has_lost_a_member=False)
+            connection.close(broken=True)
 
     def stop(self) -> bool:
         """Stop creating groups. Returns False if it is stuck in one, so that `close_all` is not safe."""
@@ -84,6 +91,12 @@ class OrderedCreator(Creator):
 
     def close(self, spec: GroupSpec) -> Future[None]:
         return self._outcome("close", spec)
+
+    def abandon(self, generation: str) -> None:
+        """The backend's group stays until shutdown, since closing it needs the other ranks."""
+        if connection := self._connections.get(generation):
+            connection.close_shared_memory()
+            connection.transport.await_abandoned(_SECONDS_FOR_ABANDONED_TRANSFER)
 
     def stop(self) -> bool:
         self._client.attempt(lambda store: enqueue(store, f"creations/{self.backend.rank}", "null"))

@@ -32,11 +32,13 @@ class Activity(TypedDict):
 
     title: str
     site: str
+    communicator: str  # its name
     sequence: str
     members: list[int]
     number: int
     age: float  # in seconds; not a time, since clocks differ between hosts
     blocks: bool  # whether the main thread is waiting for it
+    has_met: bool  # whether all members are known to have arrived
 
 
 class Report(TypedDict):

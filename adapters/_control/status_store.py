@@ -1,7 +1,7 @@
 """Which communicators are broken, and which ranks have left.
 
-There are two policies. After `init` the job has a store of its own, in which every key can be trusted. Without `init`
-we borrow torch.distributed's, which may hold keys from an earlier run, and which only some ranks use.
+There are two policies. After `init` the job has a store, or a prefix, of its own, in which every key can be trusted.
+Without `init` we borrow torch.distributed's, which may hold keys from an earlier run, and which only some ranks use.
 """
 
 from __future__ import annotations
@@ -9,10 +9,13 @@ from __future__ import annotations
 import contextlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import ClassVar
 
 from .._concurrency.waiting import Deadline, Ready, Wait
+from .._environment import process
+from . import losses
 from .agent import Agent
 from .records import Departure, Failure
 from .store import Store, StoreConnector, peek
@@ -20,6 +23,7 @@ from .store_client import StoreClient, StoreLostError
 
 _SECONDS_BETWEEN_QUESTIONS = 5.0
 _LEAST_PATIENCE = 60.0
+_SECONDS_FOR_PEERS_TO_START = 5.0
 _SECONDS_FOR_PEERS_TO_READ = 1.0  # before a failing rank 0 exits and takes the store with it
 
 
@@ -42,6 +46,7 @@ class StatusStore(ABC):
         self._rank = rank
         self._size = size
         self._has_posted_failure = False
+        self.visible_pids: Mapping[int, int] = {}  # by rank, of the peers whose processes this one can see
 
     def failure(self, name: str, generation: str | None) -> Failure | None:
         """Why the communicator with this name is broken, if a member has posted that."""
@@ -60,6 +65,18 @@ class StatusStore(ABC):
         key = self._failure_key(name, generation)
         text = key and self._client.attempt(post)
         return json.loads(text) if text else failure
+
+    def notice_exits(self, ranks: Iterable[int]) -> None:
+        """Post a departure for those of `ranks` whose process has ended without one, as far as this rank can see."""
+        for rank in ranks:
+            if rank in self.visible_pids and process.has_ended(self.visible_pids[rank]):
+                self._client.attempt(partial(losses.post_exit, rank=rank, cause="is lost: its process has ended"))
+
+    def await_start(self) -> None:
+        """End `init` together, or a rank that is killed just after its own could still make a peer's fail."""
+        self._client.attempt(lambda store: store.add("started", 1))
+        with contextlib.suppress(StoreLostError):
+            self._client.until(lambda store: store.add("started", 0) >= self._size)(_SECONDS_FOR_PEERS_TO_START)
 
     def leave_group(self, generation: str, size: int, own_keys: Iterable[str], wait: Wait) -> None:
         """Delete the keys that this rank wrote to create a group, and wait until all members are done with it."""
@@ -109,7 +126,7 @@ class StatusStore(ABC):
 class OwnedStatusStore(StatusStore):
     """The store that `init` opened on rank 0. Every rank uses it, and answers questions at any time."""
 
-    host = 0
+    host: ClassVar[int | None] = 0
     lost_message = "rank 0, which holds the job's store, has failed or been killed"
     silence_message = ("does", "not answer (stopped, cut off, or in code that holds the GIL)")
 
@@ -149,46 +166,72 @@ class OwnedStatusStore(StatusStore):
         self._client.attempt(post, 2.0)
 
     def await_peers(self, timeout: float, linger: float | None) -> bool:
-        self._client.attempt(lambda store: store.set(f"finished/{self._rank}", "1"))
-        all_finished = self._count_in("finished")
+        all_finished = self._reach("finished")
         with contextlib.suppress(StoreLostError):
             if linger is not None:
                 all_finished(linger)
                 return False
             # Peers may go on working for days, so the deadline runs only while the one that we ask does not answer.
             deadline = Deadline(max(timeout, _LEAST_PATIENCE))
+            self.notice_exits(self.visible_pids)
             while not all_finished(_SECONDS_BETWEEN_QUESTIONS):
-                working = self._client.attempt(self._first_still_working)
+                self.notice_exits(self.visible_pids)
+                working = self._client.attempt(partial(self._first_not, "finished"))
                 if working is not None and self._agent.collect_reports([working])[working]:
                     deadline = Deadline(deadline.seconds)
                 elif deadline.expired:
+                    self._client.attempt(self._give_up_on_the_unfinished)
                     return False
-            return self._is_unset("failed")
+            return self._is_unset("failed") and self._is_unset(losses.ANY)
         return False
 
     def may_have_abandoned_calls(self, left_together: bool) -> bool:
         return not left_together or self._has_posted_failure or not self._is_unset("broken")
 
     def disconnect(self, left_together: bool) -> None:
-        all_disconnected = self._count_in("disconnected")
-        if self._rank == self.host:
+        all_disconnected = self._reach("disconnected")
+        if self._rank == 0:  # it may hold the store, even one that the program has given
             with contextlib.suppress(StoreLostError):
                 all_disconnected(30.0 if left_together else _SECONDS_FOR_PEERS_TO_READ)
 
     def _failure_key(self, name: str, generation: str | None) -> str | None:
         return name
 
-    def _count_in(self, counter: str) -> Ready:
-        """Add this rank to a counter. The result is ready once all ranks have."""
-        self._client.attempt(lambda store: store.add(counter, 1), 2.0)
-        return self._client.until(lambda store: store.add(counter, 0) == self._size)
+    def _reach(self, stage: str) -> Ready:
+        """Post that this rank has reached a stage of shutdown. The result is ready once all have that are not lost."""
 
-    def _first_still_working(self, store: Store) -> int | None:
-        return next((rank for rank in range(self._size) if not store.check([f"finished/{rank}"])), None)
+        def post(store: Store) -> None:
+            store.set(f"{stage}/{self._rank}", "1")
+            store.add(stage, 1)
+
+        def have_all(store: Store) -> bool:
+            if store.add(stage, 0) == self._size:
+                return True
+            return store.check([losses.ANY]) and self._first_not(stage, store) is None
+
+        self._client.attempt(post, 2.0)
+        return self._client.until(have_all)
+
+    def _first_not(self, stage: str, store: Store) -> int | None:
+        """The first rank that has not reached that stage of shutdown, and is not lost."""
+        awaited = (rank for rank in range(self._size) if not store.check([f"{stage}/{rank}"]))
+        return next((rank for rank in awaited if not store.check([losses.key_of(rank)])), None)
+
+    def _give_up_on_the_unfinished(self, store: Store) -> None:
+        for rank in range(self._size):
+            if not store.check([f"finished/{rank}"]):
+                losses.post_silence(store, rank)
 
     def _is_unset(self, key: str) -> bool:
         """Every rank must get the same answer, so this waits for a slow store."""
         return bool(self._client.attempt(lambda store: not store.check([key]), 60.0))
+
+
+class OutsideStatusStore(OwnedStatusStore):
+    """The job's own part of a store that may outlive any rank: a supervisor's, or the one given to `init`."""
+
+    host = None
+    lost_message = "the process that holds the job's store has gone"
 
 
 class BorrowedStatusStore(StatusStore):

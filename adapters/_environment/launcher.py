@@ -65,6 +65,9 @@ _KNOWN = (
 
 MARKERS = frozenset(names.marker for names in _KNOWN)
 
+SUPERVISOR = "_RANKGROUP_SUPERVISOR"
+"""The variable in which `rankgroup run --min-ranks` gives its ranks the host and port of its store."""
+
 # One of these is set if the launcher lets MPI find the other processes.
 _PMI = ("PMIX_RANK", "PMI_RANK", "PALS_RANKID")
 
@@ -108,6 +111,10 @@ def detect(environment: Mapping[str, str] = os.environ) -> Launch:
 
 def is_torchrun_worker() -> bool:
     return _TORCHRUN.marker in os.environ
+
+
+def is_supervised(launch: Launch) -> bool:
+    return launch.launcher == "torchrun" and SUPERVISOR in os.environ
 
 
 def is_srun_without_pmi(launch: Launch) -> bool:

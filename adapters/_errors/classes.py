@@ -39,7 +39,7 @@ class MismatchError(Error, RuntimeError):
     """The members disagree on the call. Every one of them gets this error."""
 
 
-# A peer is late or has failed. The group is broken until `shutdown`.
+# A peer is late or has failed. The group is broken until `Group.recover` or `shutdown`.
 
 
 class PeerTimeoutError(Error, TimeoutError):
@@ -64,6 +64,10 @@ class PeerFailedError(Error, RuntimeError):
 
 class GroupBrokenError(Error, RuntimeError):
     """The group was broken by an earlier timeout or failure."""
+
+
+class ExcludedError(Error, RuntimeError):
+    """This rank called `Group.recover` too late, and the other members have gone on without it."""
 
 
 class OutOfMemoryError(Error, MemoryError):

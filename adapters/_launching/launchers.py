@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._environment.launcher import MARKERS
+from .._environment.launcher import MARKERS, SUPERVISOR
 from .._errors.hints import GET_HOROVOD, GET_MPI4PY, GET_OPEN_MPI
 
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
@@ -35,7 +35,7 @@ _FIXES = {
 }
 
 # The variables of an enclosing job, as in a shell that srun has started. The jobs that we launch must not inherit them.
-_OF_AN_OUTER_JOB = {*MARKERS, "MASTER_ADDR", "MASTER_PORT"}
+_OF_AN_OUTER_JOB = {*MARKERS, SUPERVISOR, "MASTER_ADDR", "MASTER_PORT"}
 
 
 @dataclass(frozen=True)

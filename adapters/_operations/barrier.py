@@ -24,7 +24,7 @@ class Free(Barrier):
         if communicator.connection is not None:
             super().communicate(watchdog)
             creation.release(watchdog)
-        communicator.shared.retained.pop(communicator.id, None)
+        communicator.stop_retaining()
 
 
 class Refusal(Operation):

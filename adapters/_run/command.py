@@ -18,6 +18,7 @@ from .._errors.classes import BackendUnavailableError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "rankgroup run [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
     parser.add_argument("-n", metavar="N", help="start N ranks on this host; leave it out inside another launcher")
+    parser.add_argument("--min-ranks", metavar="K", help="let the job go on, by Group.recover, while K ranks live")
     parser.add_argument("--strict", action="store_true", help="require a reduction's members to call it from one line")
     parser.add_argument("--timeout", metavar="SECONDS", help="for every call, in place of the script's own timeouts")
     parser.add_argument("--trace-dir", metavar="FOLDER", help="where every rank writes its trace after a failure")
@@ -26,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    size, timeout = _read_size(arguments.n), _read_timeout(arguments.timeout)
+    size, least = _read_count(arguments.n, "-n"), _read_count(arguments.min_ranks, "--min-ranks")
+    timeout = _read_timeout(arguments.timeout)
     is_module, words = arguments.module is not None, [*(arguments.module or ()), *arguments.script]
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
@@ -40,13 +42,24 @@ def run(arguments: argparse.Namespace) -> int:
     except BackendUnavailableError as error:
         _refuse(str(error))
 
-    if size and launch.size == 1:
+    if size and launch.size not in (1, size):
+        _refuse(f"-n is {size}, but {launch.launcher} has already started {launch.size} ranks; leave -n out")
+    size = size if launch.size == 1 else None  # now, the number that this command starts
+    if size and size > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does, but without its notice
+    options = ["--strict"] * arguments.strict + [f"--timeout={timeout}"] * bool(timeout) + ["-m"] * is_module
+    one_rank = [sys.executable, "-u", "-m", "rankgroup", "run", *options, *words]
+
+    if least:
+        _check_supervision(least, size or (launch.size if launch.tells_size else least))
+        from .._runtime.settings import Settings
+        from .supervisor import supervise
+
+        return supervise(one_rank, launch, size, least, timeout or Settings.timeout)
+    if size:
         from ..torch import launcher
 
-        options = ["--strict"] * arguments.strict + [f"--timeout={timeout}"] * bool(timeout) + ["-m"] * is_module
-        return launcher.launch(size, [sys.executable, "-u", "-m", "rankgroup", "run", *options, *words])
-    if size and size != launch.size:
-        _refuse(f"-n is {size}, but {launch.launcher} has already started {launch.size} ranks; leave -n out")
+        return launcher.launch(size, one_rank)
 
     package = sys.modules[__name__.partition(".")[0]]
     if not hasattr(package, "init"):  # the command's entry point has skipped the package's own code
@@ -58,10 +71,17 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _read_size(text: str | None) -> int | None:
+def _read_count(text: str | None, option: str) -> int | None:
     if text is not None and not (text.strip().isdecimal() and int(text) > 0):
-        _refuse(f"-n must be a number of ranks from 1 up, got {text!r}")
+        _refuse(f"{option} must be a number of ranks from 1 up, got {text!r}")
     return None if text is None else int(text)
+
+
+def _check_supervision(least: int, size: int) -> None:
+    if least > size:
+        _refuse(f"--min-ranks is {least}, but the job has only {size}; pass -n, or run it inside a launcher")
+    if (backend := os.environ.get("RANKGROUP_BACKEND", "").strip()).lower() not in ("", "torch"):
+        _refuse(f"--min-ranks needs the torch backend, but RANKGROUP_BACKEND is {backend!r}; unset it")
 
 
 def _read_timeout(text: str | None) -> float | None:

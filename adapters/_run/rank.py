@@ -26,7 +26,7 @@ def prepare(launch: Launch, *, strict: bool, timeout: float | None) -> None:
     if timeout:
         settings.overrides["timeout"] = timeout
     if not is_torchrun_worker():
-        variables.set_as_torchrun(launch, timeout or settings.Settings.timeout)
+        os.environ.update(variables.agree(launch, timeout or settings.Settings.timeout))
     os.environ.pop("RANKGROUP_BACKEND", None)  # the job now looks like torchrun's, where only torch can work
     private.redirect_backends(NAME)
     sys.path.insert(1, os.path.join(PACKAGE, "_stand_in"))  # `import horovod.torch` now finds ours

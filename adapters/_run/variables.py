@@ -19,8 +19,12 @@ from .._transport.backend import Bootstrap
 from ..horovod import launcher as horovodrun
 from ..torch import store
 
+_Place = tuple[int, int]
+"""A number from 0, and how many there are."""
 
-def set_as_torchrun(launch: Launch, timeout: float) -> None:
+
+def agree(launch: Launch, timeout: float) -> dict[str, str]:
+    """This rank's variables. Every rank calls it. Their port is free on rank 0's host."""
     deadline = StartupDeadline(timeout)
     bootstrap = deadline.bootstrap = _open_bootstrap(launch, timeout, deadline.wait)
     backend_choice.check_size("torch", launch, bootstrap.size)
@@ -41,21 +45,32 @@ def set_as_torchrun(launch: Launch, timeout: float) -> None:
     bootstrap.close(deadline.wait)
     if route is None:
         raise PeerFailedError(f"rank {rank} cannot reach rank 0 on port {port} at {', '.join(names)}.", ranks=[0])
+    local = (topology.local_rank, len(topology.local("rankgroup run")))
+    return _variables((rank, size), local, (nodes.index(hosts[rank]), len(nodes)), (route[0], port), run_id)
+
+
+def for_one_host(size: int, port: int) -> dict[int, dict[str, str]]:
+    """Each rank's variables."""
+    address, run_id = (store.LOOPBACK, port), secrets.token_hex(8)
+    return {rank: _variables((rank, size), (rank, size), (0, 1), address, run_id) for rank in range(size)}
+
+
+def _variables(world: _Place, local: _Place, host: _Place, address: tuple[str, int], run_id: str) -> dict[str, str]:
     variables = {
-        **dict.fromkeys(["RANK", "ROLE_RANK"], rank),
-        **dict.fromkeys(["WORLD_SIZE", "ROLE_WORLD_SIZE"], size),
+        **dict.fromkeys(["RANK", "ROLE_RANK"], world[0]),
+        **dict.fromkeys(["WORLD_SIZE", "ROLE_WORLD_SIZE"], world[1]),
         **dict.fromkeys(["TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"], 0),
-        "LOCAL_RANK": topology.local_rank,
-        "LOCAL_WORLD_SIZE": len(topology.local("rankgroup run")),
-        "GROUP_RANK": nodes.index(hosts[rank]),
-        "GROUP_WORLD_SIZE": len(nodes),
+        "LOCAL_RANK": local[0],
+        "LOCAL_WORLD_SIZE": local[1],
+        "GROUP_RANK": host[0],
+        "GROUP_WORLD_SIZE": host[1],
         "ROLE_NAME": "default",
-        "MASTER_ADDR": route[0],
-        "MASTER_PORT": port,
+        "MASTER_ADDR": address[0],
+        "MASTER_PORT": address[1],
         "TORCHELASTIC_RUN_ID": run_id,
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
-    os.environ.update({name: str(value) for name, value in variables.items()})
+    return {name: str(value) for name, value in variables.items()}
 
 
 def _open_bootstrap(launch: Launch, timeout: float, wait: Wait) -> Bootstrap:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from .._concurrency.waiting import Wait
-from .._environment.launcher import Launch, descends_from_horovodrun, is_srun_without_pmi
+from .._environment.launcher import Launch, descends_from_horovodrun, is_srun_without_pmi, is_supervised
 from .._environment.libraries import is_imported, is_installed
 from .._errors.classes import BackendUnavailableError
 from .._errors.hints import GET_HOROVOD, GET_MPI4PY, GET_OPEN_MPI
@@ -59,6 +59,8 @@ def is_running(name: str) -> bool:
 
 def check_fit(name: str, launch: Launch) -> None:
     """Refuse a backend that is not installed, or under which each process would run as a job of one."""
+    if is_supervised(launch) and name != "torch":
+        raise BackendUnavailableError(f"init: under --min-ranks the backend must be torch, not {name}. Leave it out.")
     if launch.size > 1 and not (name == "torch" and is_running(name)):
         command = f"-np {launch.size if launch.tells_size else 'N'} python ..."
         if name == "single" and os.environ.get("WORLD_SIZE", "").strip() != "1":  # both together are deliberate

@@ -52,6 +52,7 @@ class Job:
         self.world: Members = tuple(range(self.size))
         self._world_group = resolve(self.world, "", self.rank)
         self.declared = settings.groups if backend.fixed_groups is None else tuple(backend.fixed_groups)
+        self.recovered: set[Members] = set()  # what `Group.recover` has returned, which counts as declared
         recorder = Recorder(identity, backend.name, self.rank, settings.job_ranks or self.world)
         self.communicators = Communicators(
             backend,
@@ -85,7 +86,7 @@ class Job:
         check_range(ranks, self.size)
         group = resolve(ranks, context, self.rank)
         if 1 < len(ranks) < self.size:
-            if needs_declaration:
+            if needs_declaration and group.id.members not in self.recovered:
                 self.require_declared(group.id.members)
             if self.backend.subgroup_warning and group.position is not None:
                 warning, self.backend.subgroup_warning = self.backend.subgroup_warning, None
@@ -118,6 +119,9 @@ class Job:
                 f"the group {show_group(members)} is not declared, and this job is in static mode. "
                 f"Declared: {listing}. {remedy}"
             )
+
+    def is_static(self, members: Members) -> bool:
+        return self.declared is not None and (members in self.declared or members in self.recovered)
 
     def new_call(
         self,

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from .._concurrency.waiting import Deadline, Ready, Wait
-from .._control.status_store import BorrowedStatusStore, OwnedStatusStore
+from .._control.status_store import BorrowedStatusStore, OutsideStatusStore, OwnedStatusStore
 from .._control.store import StoreConnector
-from .._environment import descriptors, network
+from .._environment import descriptors, network, process
 from .._environment.launcher import Launch, detect
 from .._environment.signals import reraise_if_from_handler
 from .._errors.classes import BackendUnavailableError, Error, PeerFailedError, PeerTimeoutError
@@ -30,6 +30,7 @@ from ..torch import store
 from ..torch.backend import TorchBackend, steer_gloo
 from . import backend_choice
 from .job import Job
+from .outside_store import OutsideStore
 from .settings import Settings, check_agreement
 from .topology import Topology
 
@@ -53,13 +54,15 @@ def launch_of(settings: Settings) -> Launch:
 
 
 def join(name: str | None, launch: Launch, settings: Settings) -> Job:
-    deadline = StartupDeadline(settings.timeout)
+    deadline, outside = StartupDeadline(settings.timeout), OutsideStore.find(launch, settings)
     if settings.manual:
         backend_choice.check_running_world(launch)
     try:
         name = name or backend_choice.choose(launch, deadline.wait)
         backend_choice.check_fit(name, launch)
-        job = _join(name, launch, settings, deadline)
+        if outside:
+            outside.announce_starting()
+        job = _join(name, launch, settings, outside, deadline)
     except Error:
         raise
     except (ImportError, OSError, RuntimeError, ValueError) as error:
@@ -74,6 +77,10 @@ def join(name: str | None, launch: Launch, settings: Settings) -> Job:
         for members in static:
             if job.rank in members and len(members) > 1:
                 job.ensure_group(members, "init")
+        if job.size > 1:
+            job.communicators.status.await_start()
+        if outside:
+            outside.announce_started()
     except BaseException as error:
         job.close(error)
         raise
@@ -99,7 +106,9 @@ class StartupDeadline:
                 )
 
 
-def _join(name: str, launch: Launch, settings: Settings, deadline: StartupDeadline) -> Job:
+def _join(
+    name: str, launch: Launch, settings: Settings, outside: OutsideStore | None, deadline: StartupDeadline
+) -> Job:
     borrowed = backend_choice.is_running(name) or settings.serves_torch
     if name == "single":
         _select_device(0)
@@ -118,12 +127,17 @@ def _join(name: str, launch: Launch, settings: Settings, deadline: StartupDeadli
         shortage = _make_room(name, bootstrap.rank, bootstrap.size)
         is_other_job = launch.rank != bootstrap.rank or (launch.tells_size and launch.size != bootstrap.size)
         own = [_digest(network.host_identity()), stated_local_rank, is_other_job, _digest(arguments), shortage]
-        hosts, local_ranks, of_other_job, digests, shortages = zip(*all_gather(own), strict=True)
+        namespace = process.namespace()
+        own += [namespace and _digest(namespace), process.pid, outside is not None]
+        hosts, local_ranks, of_other_job, digests, shortages, namespaces, pids, have_outside = zip(
+            *all_gather(own), strict=True
+        )
         if short := next((f"rank {rank} {text}" for rank, text in enumerate(shortages) if text), None):
             bootstrap.close(deadline.wait)
             raise BackendUnavailableError(f"init: {short}.")
         differing = all_gather(arguments) if len(set(digests)) > 1 else [arguments]
-        # Open a new store. The launcher's may hold keys from before a restart.
+        # Open a new store. The launcher's may hold keys from before a restart. Beside an outside store, this one only
+        # lets the other hosts find their routes.
         one_host = len(set(hosts)) == 1
         server = store.serve(loopback=one_host) if bootstrap.rank == 0 else None
         names = network.own_addresses(_given_host(launch, settings, bootstrap.size)) if server and not one_host else []
@@ -143,6 +157,9 @@ def _join(name: str, launch: Launch, settings: Settings, deadline: StartupDeadli
             _select_device(topology.local_rank)
         store_host = route[0] if route else store.LOOPBACK
         connector = StoreConnector(partial(store.connect, store_host, port, settings.timeout))
+        status_class = OwnedStatusStore
+        if outside and all(have_outside):
+            connector, status_class, server = outside.connector(identity), OutsideStatusStore, None
         on_torch = TorchBackend(bootstrap.rank, bootstrap.size, connector, settings.timeout)
         backend: Backend = on_torch
         if name == "torch":
@@ -162,8 +179,11 @@ def _join(name: str, launch: Launch, settings: Settings, deadline: StartupDeadli
 
             engine.stop()
         raise
-    job = Job(backend, connector, OwnedStatusStore, settings, topology, identity)
+    job = Job(backend, connector, status_class, settings, topology, identity)
     job.hosted_store = server
+    if namespace and not (outside and outside.has_supervisor):  # which knows more, such as the signal
+        visible = (rank for rank in job.world if rank != job.rank and namespaces[rank] == namespaces[job.rank])
+        job.communicators.status.visible_pids = {rank: pids[rank] for rank in visible}
     return job
 
 

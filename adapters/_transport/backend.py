@@ -40,6 +40,7 @@ class GroupSpec:
     name: str
     generation: str  # random, and different each time that a group with this name is created
     has_native: bool  # whether the program can ask for `Group.native`
+    is_replacement: bool  # of a broken one, by `Group.recover`
 
 
 class NativeGroup:
@@ -54,6 +55,9 @@ class NativeGroup:
     def get(self) -> Any:
         """It must not need the peers, since one member may read `native` alone."""
         return self._group
+
+    def abort(self, *, has_lost_a_member: bool) -> None:
+        """Make the program's own calls on it fail, on all members, if the backend can do that."""
 
     def close(self) -> None:
         pass
@@ -73,11 +77,15 @@ class Connection:
     link: Link | None = None  # a pair's
     obstacle_to_sharing: str = ""  # why this rank does not let them
 
-    def close(self, *, broken: bool) -> None:
+    def close_shared_memory(self) -> None:
         if self.shared_memory:
-            self.shared_memory.close(broken=broken)
+            self.shared_memory.close(broken=True)
         if self.link:
             self.link.close()
+        self.shared_memory = self.link = None
+
+    def close(self, *, broken: bool) -> None:
+        self.close_shared_memory()
         self.native.close()
         self.transport.close(broken=broken)
 

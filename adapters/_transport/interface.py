@@ -160,6 +160,9 @@ class Transport(Collectives):
         """The transport for the members' accelerators, if there can be one. The first call is a collective."""
         return None
 
+    def await_abandoned(self, seconds: float) -> None:
+        """Give a collective that cannot be cancelled, and may still write to its buffers, that long to end."""
+
     @abstractmethod
     def close(self, *, broken: bool) -> None:
         """Release the connections. `broken` means that some member may have abandoned a transfer."""

@@ -33,5 +33,5 @@ class MpiTransfer:
         del in_flight[self]
 
 
-def run(start: Callable[[], MPI.Request], buffers: object, wait: Wait, spin: float = SPIN) -> None:
-    wait(MpiTransfer([start], buffers, spin).ready)
+def run(start: Callable[[], MPI.Request], buffers: object, wait: Wait) -> None:
+    wait(MpiTransfer([start], buffers).ready)

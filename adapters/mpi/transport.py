@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import repeat
 
@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from .._concurrency.waiting import Wait, polled
 from .._transport.interface import PointToPointTransport, Transfer
-from .requests import SPIN, MpiTransfer, in_flight, run, test_all
+from .requests import SPIN, MpiTransfer, in_flight, test_all
 
 _OPS = {"sum": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
 _TYPES = {
@@ -38,6 +38,7 @@ class MpiTransport(PointToPointTransport):
         self._comm = comm
         self._peers = [peer for peer in range(comm.size) if peer != comm.rank]
         self._inboxes = [memoryview(b"")] * comm.size
+        self._latest: MpiTransfer | None = None  # of a collective
         self.make_progress = partial(comm.Iprobe, MPI.ANY_SOURCE, _UNUSED_TAG)
 
     def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
@@ -55,13 +56,13 @@ class MpiTransport(PointToPointTransport):
     def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
         starts = [partial(self._comm.Irecv, _typed(each), peer) for peer, each in enumerate(receives) if each.nbytes]
         starts += [partial(self._comm.Isend, _typed(each), peer) for peer, each in enumerate(sends) if each.nbytes]
-        wait(MpiTransfer(starts, (sends, receives), _TRANSFER_SPIN).ready)
+        self._run(starts, (sends, receives), wait)
 
     def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
-        run(lambda: self._comm.Ibcast(_typed(buffer), root), buffer, wait, _TRANSFER_SPIN)
+        self._run([lambda: self._comm.Ibcast(_typed(buffer), root)], buffer, wait)
 
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
-        run(lambda: self._comm.Iallreduce(MPI.IN_PLACE, _typed(buffer), _OPS[op]), buffer, wait, _TRANSFER_SPIN)
+        self._run([lambda: self._comm.Iallreduce(MPI.IN_PLACE, _typed(buffer), _OPS[op])], buffer, wait)
 
     def isend(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, *, peer_is_ready: bool) -> Transfer:
         starts = [partial(self._comm.Isend, _typed(buffer), peer, tag) for buffer in buffers]
@@ -71,10 +72,18 @@ class MpiTransport(PointToPointTransport):
         starts = [partial(self._comm.Irecv, _typed(buffer), peer, tag) for buffer in buffers]
         return MpiTransfer(starts, buffers, _TRANSFER_SPIN if peer_is_ready else SPIN)
 
+    def await_abandoned(self, seconds: float) -> None:
+        if self._latest and self._latest in in_flight:
+            self._latest.ready(seconds)
+
     def close(self, *, broken: bool) -> None:
         # Leak a broken communicator: a new one could reuse its context id, and receive its unreceived messages.
         if not (broken or MPI.Is_finalized()):
             self._comm.Free()
+
+    def _run(self, starts: Sequence[Callable[[], MPI.Request]], buffers: object, wait: Wait) -> None:
+        self._latest = MpiTransfer(starts, buffers, _TRANSFER_SPIN)
+        wait(self._latest.ready)
 
 
 def _typed(tensor: torch.Tensor) -> tuple[MPI.buffer, MPI.Datatype]:

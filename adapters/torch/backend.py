@@ -77,9 +77,9 @@ class TorchBackend(Backend):
                 dist.PrefixStore(prefix, addresses), spec.members, self.rank, spec.name, timeout, beside
             )
 
-        native: NativeGroup = WorldGroup()
+        native = WorldGroup() if spec.has_native else NativeGroup()
         programs_gloo = None
-        if spec.has_native and len(spec.members) < self.size:
+        if spec.has_native and (len(spec.members) < self.size or spec.is_replacement):
             programs_gloo = connect_gloo("native")  # now, while all members are here
             native = TorchNativeGroup(addresses, spec, self.rank, programs_gloo, self._timeout)
         transport = TorchTransport(addresses, spec, self.rank, connect_gloo("gloo", programs_gloo), self._timeout)

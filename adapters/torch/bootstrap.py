@@ -79,7 +79,7 @@ def from_environment(launch: Launch, seconds: float, wait: Wait) -> Bootstrap:
         return StoreBootstrap(store.in_memory(), 0, 1)
     address = _master_address()
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return StoreBootstrap(_connect(address, seconds, wait), launch.rank, launch.size)
+        return StoreBootstrap(connect(address, seconds, wait), launch.rank, launch.size)
     return from_address(address, launch, seconds, wait)
 
 
@@ -88,7 +88,7 @@ def from_address(address: Address | dist.Store, launch: Launch, seconds: float, 
         return StoreBootstrap(address, launch.rank, launch.size)
     if network.names_loopback(address.host):
         address = address._replace(host=store.LOOPBACK)
-    client = _serve(address, launch.size) if launch.rank == 0 else _connect(address, seconds, wait)
+    client = _serve(address, launch.size) if launch.rank == 0 else connect(address, seconds, wait)
     return StoreBootstrap(client, launch.rank, launch.size)
 
 
@@ -114,7 +114,7 @@ def _serve(address: Address, size: int) -> dist.Store:
         ) from error
 
 
-def _connect(address: Address, seconds: float, wait: Wait) -> store.Client:
+def connect(address: Address, seconds: float, wait: Wait) -> store.Client:
     """Wait for the server first: TCPStore's own retries are noisy, deaf to Ctrl-C, and overrun the timeout."""
     host, port, source = address
     refusal = ""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 from collections.abc import Sequence
 from typing import Any
@@ -19,8 +18,6 @@ _torchrun: Any = run
 
 def launch(size: int, command: Sequence[str]) -> int:
     """Returns the exit status of the first rank that failed, as a shell would give it."""
-    if size > 1:
-        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does, but without its notice
     try:
         _torchrun.run(
             _torchrun.parse_args([*_ON_LOOPBACK, "--nproc-per-node", str(size), "--no-python", "--", *command])

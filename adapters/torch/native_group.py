@@ -10,11 +10,18 @@ import torch.distributed as dist
 from .._transport.backend import GroupInfo, GroupSpec, NativeGroup
 from . import private
 from .group_store import GroupStore
+from .process_group import Adapter
+from .transport import cut_connections
 
 
 class WorldGroup(NativeGroup):
     def get(self) -> Any:
         return dist.group.WORLD
+
+    def abort(self, *, has_lost_a_member: bool) -> None:
+        """The default group cannot be replaced, so it is left alone for as long as it may work."""
+        if has_lost_a_member and (world := dist.group.WORLD) is not None and not isinstance(world, Adapter):
+            cut_connections(world)
 
 
 class TorchNativeGroup(NativeGroup):
@@ -35,6 +42,9 @@ class TorchNativeGroup(NativeGroup):
                 nccl = private.nccl(self._store.dedicated(f"{prefix}/cuda"), *self._identity, self._timeout)
             self._group = private.register(self._store.shared(prefix), *self._identity, self._timeout, self._gloo, nccl)
         return self._group
+
+    def abort(self, *, has_lost_a_member: bool) -> None:
+        cut_connections(self._gloo)
 
     def close(self) -> None:
         if self._group is not None:

@@ -65,6 +65,10 @@ def connect_like(programs: Client) -> Client:
     return dist.PrefixStore(prefix, connect(base.host, base.port, programs.timeout.total_seconds()))
 
 
+def under(prefix: str, store: Client) -> Client:
+    return dist.PrefixStore(prefix, store)
+
+
 def underlying(store: dist.Store) -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store

@@ -96,7 +96,7 @@ class TorchTransport(PointToPointTransport):
         if self._nccl is not None:
             self._nccl.close(broken=broken)
         if broken:
-            self._cut_connections()
+            cut_connections(self._gloo)
         deadline = Deadline(JOIN_SECONDS)
         for transfer in self._transfers.copy():
             if transfer.waiter:
@@ -115,14 +115,15 @@ class TorchTransport(PointToPointTransport):
         self.all_reduce(digests, "sum", wait)
         return len(set(digests.tolist()) - {0}) == self._size
 
-    def _cut_connections(self) -> None:
-        """Make abandoned transfers fail. Gloo's destructor, or a helper thread, would otherwise wait for them."""
-        # A receive that times out closes every connection of its context. One from a peer that has gone
-        # fails early and closes nothing, so try every peer.
-        for peer in range(self._size):
-            if peer != self._position:
-                with contextlib.suppress(RuntimeError):
-                    self._gloo.recv([torch.empty(1, device=CPU)], peer, _UNUSED_TAG).wait(to_timedelta(0))
+
+def cut_connections(gloo: private.Engine) -> None:
+    """Make all transfers of a Gloo context fail. Its destructor, or a helper thread, would otherwise wait for them."""
+    # A receive that times out closes every connection of its context. One from a peer that has gone
+    # fails early and closes nothing, so try every peer.
+    for peer in range(gloo.size()):
+        if peer != gloo.rank():
+            with contextlib.suppress(RuntimeError):
+                gloo.recv([torch.empty(1, device=CPU)], peer, _UNUSED_TAG).wait(to_timedelta(0))
 
 
 def _gloo_ready(work: dist.Work) -> Ready:

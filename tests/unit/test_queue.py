@@ -24,8 +24,8 @@ def _job():
 
 
 def test_each_part_of_an_id_gives_another_name():
-    ids = [CommunicatorId((0, 1), context, epoch) for context in ("", "pair") for epoch in (0, 1)]
-    assert [each.name("rg") for each in ids] == ["rg", "rg-epoch1", "rg-pair", "rg-pair-epoch1"]
+    names = [CommunicatorId((0, 1), context).name("rg", epoch) for context in ("", "pair") for epoch in ("", "1")]
+    assert names == ["rg", "rg-epoch1", "rg-pair", "rg-pair-epoch1"]
 
 
 def test_a_call_gets_a_worker_when_the_previous_caller_is_slow_to_record_its_own():

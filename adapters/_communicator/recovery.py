@@ -1,0 +1,133 @@
+"""Agreeing on the members of a group that go on, and replacing the broken communicators among them."""
+
+from __future__ import annotations
+
+import time
+
+from .._concurrency.waiting import Deadline, polled
+from .._control.records import Failure
+from .._control.roll_call import Decision, RollCall
+from .._control.store import Store
+from .._control.store_client import StoreLostError
+from .._errors.classes import ExcludedError, GroupBrokenError, NotInitializedError
+from .._errors.wording import name_ranks, show_group
+from .._transport.backend import Members
+from .communicator import Communicator
+from .identity import CommunicatorId
+from .registry import Communicators
+from .watchdog import next_pause
+
+_SECONDS_FOR_A_SLOW_STORE = 2.0  # beyond the deadline
+_SECONDS_FOR_CALLS_TO_END = 3.0
+_SECONDS_FOR_NATIVE_CALLS = 1.0  # a member's report does not show whether its call on `native` waits for this rank
+
+
+class Recovery:
+    def __init__(self, communicators: Communicators, members: Members, timeout: float) -> None:
+        broken = communicators.open(CommunicatorId(members), is_pair=False)
+        while broken.survivors:  # it has shrunk before, so this is about those that went on
+            broken = communicators.open(CommunicatorId(broken.survivors), is_pair=False)
+        self._communicators, self._broken, self._control = communicators, broken, broken.shared.control
+        self._title = f"recover on {show_group(broken.members)}"
+        self._started, self._deadline = time.monotonic(), Deadline(timeout)
+        pairs = [each.id for each in communicators.current() if each.is_pair and each.failure]
+        self._roll_call = RollCall(
+            broken.name, broken.members, self._control.rank, pairs, self._is_broken, self._deadline
+        )
+
+    def run(self) -> Members:
+        """Returns the survivors, whose communicator is not connected if it has been replaced."""
+        try:
+            decision = self._decide()
+        finally:
+            self._roll_call.is_abandoned = True
+        broken, survivors = self._broken, decision.survivors
+        if self._control.rank not in survivors:
+            self._break(broken, f"{name_ranks(survivors)} went on without it")
+            raise ExcludedError(
+                f"{self._title}: rank {self._control.rank} came too late, and {name_ranks(survivors)} went on without "
+                "it. End this process, or give recover a longer timeout."
+            )
+        open = self._communicators.open
+        replaced = [open(CommunicatorId(*pair), is_pair=True) for pair in decision.pairs]
+        replaced += [open(CommunicatorId(survivors), is_pair=False)] if decision.replaces_group else []
+        retired = {broken, *replaced}
+        for each in retired:
+            self._break(each, f"{self._title} has replaced it")
+        self._communicators.replace(replaced, decision.epoch)
+        if survivors != broken.members:
+            broken.survivors = survivors
+        for each in retired:
+            _disconnect(each)
+        return survivors
+
+    def _decide(self) -> Decision:
+        roll_call = self._roll_call
+        is_decided = self._control.client.until(roll_call.advance)
+        asked: list[int] = []
+        self._find_gone()
+        try:
+            while not is_decided(min(next_pause(time.monotonic() - self._started), self._deadline.remaining + 0.01)):
+                if self._broken.shared.is_closed:
+                    raise NotInitializedError("rankgroup is shutting down.")
+                if time.monotonic() > self._deadline.at + _SECONDS_FOR_A_SLOW_STORE:
+                    raise self._unreachable("the job's store does not answer")
+                self._find_gone()
+                asked = self._release_waiting_members(asked)
+        except StoreLostError as error:
+            raise self._unreachable(self._control.status.lost_message) from error
+        assert roll_call.decision is not None
+        return roll_call.decision
+
+    def _find_gone(self) -> None:
+        status, members = self._control.status, self._broken.members
+        status.notice_exits(members)
+        departures = status.departures(members)
+        failed = {rank for rank in departures.keys() - self._roll_call.gone if departures[rank]["failure"]}
+        self._roll_call.gone = frozenset(departures)
+        # In the program's own calls on Gloo, only a dead rank's neighbours notice. The other members wait for those.
+        for each in self._communicators.current():
+            if each.connection and failed.intersection(each.members):
+                each.connection.native.abort(has_lost_a_member=True)
+
+    def _release_waiting_members(self, asked: list[int]) -> list[int]:
+        """Break the calls in which absent members wait for this rank, or neither would get on. Returns whom it asks."""
+        me, absent = self._control.rank, [*self._roll_call.absent]
+        begun = self._communicators.report()["begun"]
+        for report in self._control.agent.read_and_ask(asked, absent):
+            for call in report["calls"]:
+                is_unanswered = not call["has_met"] and begun.get(call["sequence"], 0) < call["number"]
+                if (
+                    me in call["members"]
+                    and is_unanswered
+                    and (call["blocks"] or call["sequence"] == self._broken.name)
+                ):
+                    failure = self._failure(f"rank {me} has called {self._title}")
+                    self._control.status.post_failure(call["communicator"], None, failure)
+        if self._broken.connection and time.monotonic() - self._started > _SECONDS_FOR_NATIVE_CALLS:
+            self._broken.connection.native.abort(has_lost_a_member=False)
+        return absent
+
+    def _is_broken(self, store: Store, members: Members) -> bool:
+        return store.check([f"{self._communicators.name_of(CommunicatorId(members))}/failure"])
+
+    def _break(self, communicator: Communicator, reason: str) -> None:
+        failure = communicator.failure or self._failure(reason)
+        status = self._control.status
+        communicator.mark_broken(status.post_failure(communicator.name, communicator.generation, failure))
+
+    def _failure(self, reason: str) -> Failure:
+        return Failure(kind="error", number=0, ranks=[self._control.rank], message=f"{reason}.", waiting=[])
+
+    def _unreachable(self, reason: str) -> GroupBrokenError:
+        return GroupBrokenError(
+            f"{self._title} failed: {reason}, and only the store can decide who goes on. "
+            "To outlive rank 0, start the job with `rankgroup run --min-ranks`."
+        )
+
+
+def _disconnect(broken: Communicator) -> None:
+    """If a call does not end, its connection stays until shutdown."""
+    if polled(lambda: broken.is_idle)(_SECONDS_FOR_CALLS_TO_END) and broken.generation:
+        broken.connection = broken.matcher = None
+        broken.creator.abandon(broken.generation)
