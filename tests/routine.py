@@ -14,7 +14,7 @@ _TOOLS = {"ignite", "manual", "process_group"}
 _BASICS = {"groups", "in_place", "messages", "mismatches", "moves", "reductions"}
 _TRANSPORT = _BASICS | {
     *("async", "deadlines", "interrupts", "large_groups", "leaving", "lifetimes", "lost_messages"),
-    *("redistribute", "repeated_calls", "sizes", "values"),
+    *("recovery", "redistribute", "repeated_calls", "sizes", "values"),
 }
 _MODULES_WITH_SHARED_MEMORY = {
     "mpirun": _STARTING | _TOOLS | {"leaving"},

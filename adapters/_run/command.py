@@ -79,7 +79,7 @@ def _read_count(text: str | None, option: str) -> int | None:
 
 def _check_supervision(least: int, size: int) -> None:
     if least > size:
-        _refuse(f"--min-ranks is {least}, but the job has only {size}; pass -n, or run it inside a launcher")
+        _refuse(f"--min-ranks is {least}, but the job has only {size}" + "; pass -n" * (size == 1))
     if (backend := os.environ.get("RANKGROUP_BACKEND", "").strip()).lower() not in ("", "torch"):
         _refuse(f"--min-ranks needs the torch backend, but RANKGROUP_BACKEND is {backend!r}; unset it")
 

@@ -47,6 +47,10 @@ def spread(launcher, sizes=(2, 2)):
     return dataclasses.replace(launcher, prefix=_PREFIXES.get(launcher.name, _PREFIXES["mpirun"]).format(*sizes))
 
 
+def namespace_of(host):
+    return f"rankgroup-{os.getpid()}-{host}"
+
+
 def ip(*arguments):
     subprocess.run(["ip", *arguments], check=True, timeout=30)
 
@@ -54,7 +58,7 @@ def ip(*arguments):
 @contextlib.contextmanager
 def two_hosts():
     """While it lasts, every launcher puts two of its four ranks on each."""
-    prefix = f"rankgroup-{os.getpid()}-"
+    prefix = namespace_of("")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for name, script in _SCRIPTS.items():

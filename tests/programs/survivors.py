@@ -1,0 +1,36 @@
+"""For `rankgroup run --min-ranks`: `survivors.py FAULT RANK...`. Each of those ranks meets the fault in turn."""
+
+import os
+import signal
+import sys
+import time
+
+import torch
+
+import rankgroup as rg
+
+fault, victims = sys.argv[1], [*map(int, sys.argv[2:])]
+if fault == "early" and int(os.environ["RANK"]) in victims:
+    sys.exit(5)
+rg.init()
+group, me = rg.Group.world(), rg.rank()
+for victim in victims:
+    if me == victim:
+        if fault == "raise":
+            raise KeyError("no such file")
+        if fault == "hang":
+            print("hanging", flush=True)
+            time.sleep(600)
+        os.kill(os.getpid(), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
+    try:
+        rg.barrier(group=group, timeout=2 if fault == "stop" else None)
+    except (rg.PeerFailedError, rg.PeerTimeoutError, rg.GroupBrokenError):
+        group = group.recover(timeout=2 if fault == "stop" else None)
+    rg.barrier(group=group)
+
+# New groups and pairs need the store.
+if me in group.ranks[:2]:
+    assert rg.all_reduce(torch.ones(1), group=group.ranks[:2]) == len(group.ranks[:2])
+after, before = (group.ranks[(group.rank + step) % group.size] for step in (1, -1))
+assert rg.send_recv(me, after, before) == before
+sys.stdout.write(f"rank {me} finished on {rg.backend()} in {list(group)}\n")
