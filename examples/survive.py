@@ -53,9 +53,9 @@ while True:
             raise
         group = survivors
 
+reference, optimizer = new_model()
+for step in range(STEPS):
+    train_step(reference, optimizer, step)
+torch.testing.assert_close(model.state_dict(), reference.state_dict())
 if group.rank == 0:
-    reference, optimizer = new_model()
-    for step in range(STEPS):
-        train_step(reference, optimizer, step)
-    torch.testing.assert_close(model.state_dict(), reference.state_dict())
     print(f"ranks {list(group)} finished with the weights of one process")

@@ -6,7 +6,7 @@ import contextlib
 
 from .._communicator.recovery import Recovery
 from .._concurrency.waiting import Timeout, to_seconds
-from .._errors.classes import GroupBrokenError, NotInitializedError, PeerFailedError, PeerTimeoutError
+from .._errors.classes import ExcludedError, GroupBrokenError, NotInitializedError, PeerFailedError, PeerTimeoutError
 from .._operations.barrier import Barrier
 from .._runtime import current
 from .._runtime.job import Job
@@ -23,11 +23,21 @@ def recover(job: Job, ranks: tuple[int, ...], timeout: Timeout | None) -> Member
         raise NotInitializedError("Group.recover needs the job's own store. Call rankgroup.init() on every rank first.")
     if job.communicators.is_in_a_call():
         raise RuntimeError("Group.recover was called in the middle of another call, as by a signal handler")
-    survivors = Recovery(job.communicators, members, seconds).run()
-    job.recovered.add(survivors)
+    if job.recovering and job.recovering != members:  # it was interrupted, and its decision may concern this group too
+        with contextlib.suppress(ExcludedError):
+            _agree(job, job.recovering, seconds)
+    survivors = _agree(job, members, seconds)
     call = job.new_call("recover", job.resolve(survivors), max(seconds, _LEAST_SECONDS_TO_CONNECT))
     # If another rank is lost just now, this may still succeed on some members. So that all return the same group,
     # the error is left to its next call.
     with contextlib.suppress(GroupBrokenError, PeerFailedError, PeerTimeoutError):
         job.communicators.queue_for(call).run(call, Barrier())
+    return survivors
+
+
+def _agree(job: Job, members: Members, seconds: float) -> Members:
+    job.recovering = members
+    survivors = Recovery(job.communicators, members, seconds).run()
+    job.recovered.add(survivors)
+    job.recovering = None
     return survivors

@@ -26,6 +26,7 @@ _FOR_GROUPS = Advice(
     "Have these ranks make those calls in the same order.",
     "The group is now broken, until its members call Group.recover().",
 )
+_FOR_OTHER_APIS = _FOR_GROUPS._replace(aftermath="The group is now broken, and has to be created again.")
 _FOR_PAIRS = Advice(
     "Give each send a recv with the same tag, or raise the timeout.",
     "A send waits for its recv, so reorder these calls, or use send_recv or async_op.",
@@ -34,7 +35,7 @@ _FOR_PAIRS = Advice(
 
 
 def advice_for(communicator: Communicator) -> Advice:
-    return _FOR_PAIRS if communicator.is_pair else _FOR_GROUPS
+    return _FOR_PAIRS if communicator.is_pair else _FOR_OTHER_APIS if communicator.id.context else _FOR_GROUPS
 
 
 def never_comes(departure: Departure, communicator: Communicator, call: Call) -> bool:
@@ -93,6 +94,8 @@ class Diagnosis:
         reports = self._control.agent.collect_reports(needed, unless=has_one_ended)
         if failure := self.departure():
             return failure
+        if self._control.client.lost:
+            return self._store_lost()
         if silent := sorted(rank for rank, report in reports.items() if not report):
             return self.blame(silent, f"contact with {name_ranks(silent)} is lost, and {raised}")
         return self.blame([me], f"on rank {me}, {raised}")
@@ -114,6 +117,8 @@ class Diagnosis:
         elif control.client.is_stalled and host is not None:
             missing = [host] if host in awaited else missing
             reason = f"rank {host} does not answer, and it hosts the store, so no other rank can be asked"
+        elif control.client.is_stalled:
+            reason = "the store does not answer, so no other rank can be asked"
         elif missing:
             reason = wait_graph.explain_absence(missing, reports, control.status.silence_message)
             if deadlock := wait_graph.explain_deadlock(control.rank, reports):
@@ -128,7 +133,7 @@ class Diagnosis:
 
     def _store_lost(self) -> Failure:
         status = self._control.status
-        return self.blame([] if status.host is None else [status.host], status.lost_message)
+        return self.blame(status.ended(self._members) if status.host is None else [status.host], status.lost_message)
 
 
 def _explain_departures(departures: Mapping[int, Departure]) -> str:

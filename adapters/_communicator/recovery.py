@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 
 from .._concurrency.waiting import Deadline, polled
+from .._control.losses import write_off
 from .._control.records import Failure
-from .._control.roll_call import Decision, RollCall
+from .._control.roll_call import CheckIn, Decision, RollCall
 from .._control.store import Store
 from .._control.store_client import StoreLostError
 from .._errors.classes import ExcludedError, GroupBrokenError, NotInitializedError
@@ -24,15 +26,18 @@ _SECONDS_FOR_NATIVE_CALLS = 1.0  # a member's report does not show whether its c
 
 class Recovery:
     def __init__(self, communicators: Communicators, members: Members, timeout: float) -> None:
-        broken = communicators.open(CommunicatorId(members), is_pair=False)
-        while broken.survivors:  # it has shrunk before, so this is about those that went on
-            broken = communicators.open(CommunicatorId(broken.survivors), is_pair=False)
-        self._communicators, self._broken, self._control = communicators, broken, broken.shared.control
+        self._communicators = communicators
+        self._broken = broken = self._what_remains_of(members)
+        self._control = broken.shared.control
         self._title = f"recover on {show_group(broken.members)}"
         self._started, self._deadline = time.monotonic(), Deadline(timeout)
-        pairs = [each.id for each in communicators.current() if each.is_pair and each.failure]
+        known = communicators.current()
+        check_in = CheckIn(
+            broken_pairs=[each.id for each in known if each.is_pair and each.failure],
+            busy_groups=[each.members for each in known if not each.id.context and each.calls()],
+        )
         self._roll_call = RollCall(
-            broken.name, broken.members, self._control.rank, pairs, self._is_broken, self._deadline
+            broken.name, broken.members, self._control.rank, check_in, self._is_broken, self._deadline
         )
 
     def run(self) -> Members:
@@ -48,6 +53,9 @@ class Recovery:
                 f"{self._title}: rank {self._control.rank} came too late, and {name_ranks(survivors)} went on without "
                 "it. End this process, or give recover a longer timeout."
             )
+        if dropped := {*broken.members} - {*survivors}:
+            is_job = broken is self._what_remains_of(tuple(range(self._control.backend.size)))
+            self._control.client.attempt(partial(write_off, dropped=dropped, late=decision.late, from_whole_job=is_job))
         open = self._communicators.open
         replaced = [open(CommunicatorId(*pair), is_pair=True) for pair in decision.pairs]
         replaced += [open(CommunicatorId(survivors), is_pair=False)] if decision.replaces_group else []
@@ -55,29 +63,34 @@ class Recovery:
         for each in retired:
             self._break(each, f"{self._title} has replaced it")
         self._communicators.replace(replaced, decision.epoch)
-        if survivors != broken.members:
+        if dropped:
             broken.survivors = survivors
         for each in retired:
             _disconnect(each)
         return survivors
 
+    def _what_remains_of(self, members: Members) -> Communicator:
+        """If the group has shrunk before, that is the communicator of those that went on."""
+        found = self._communicators.open(CommunicatorId(members), is_pair=False)
+        return self._what_remains_of(found.survivors) if found.survivors else found
+
     def _decide(self) -> Decision:
-        roll_call = self._roll_call
-        is_decided = self._control.client.until(roll_call.advance)
+        is_decided = self._control.client.until(self._roll_call.advance)
         asked: list[int] = []
+        overdue = 0.0  # not read from the clock, since this rank may itself have been stopped
         self._find_gone()
         try:
-            while not is_decided(min(next_pause(time.monotonic() - self._started), self._deadline.remaining + 0.01)):
+            while not is_decided(pause := next_pause(time.monotonic() - self._started)):
                 if self._broken.shared.is_closed:
                     raise NotInitializedError("rankgroup is shutting down.")
-                if time.monotonic() > self._deadline.at + _SECONDS_FOR_A_SLOW_STORE:
+                if (overdue := overdue + pause * self._deadline.expired) > _SECONDS_FOR_A_SLOW_STORE:
                     raise self._unreachable("the job's store does not answer")
                 self._find_gone()
                 asked = self._release_waiting_members(asked)
         except StoreLostError as error:
             raise self._unreachable(self._control.status.lost_message) from error
-        assert roll_call.decision is not None
-        return roll_call.decision
+        assert self._roll_call.decision is not None
+        return self._roll_call.decision
 
     def _find_gone(self) -> None:
         status, members = self._control.status, self._broken.members
@@ -94,7 +107,10 @@ class Recovery:
         """Break the calls in which absent members wait for this rank, or neither would get on. Returns whom it asks."""
         me, absent = self._control.rank, [*self._roll_call.absent]
         begun = self._communicators.report()["begun"]
-        for report in self._control.agent.read_and_ask(asked, absent):
+        reports = self._control.agent.read_and_ask(asked, absent)
+        # After the decision, a report could be about a call on the survivors' new communicator.
+        is_open = self._control.client.attempt(self._roll_call.is_open)
+        for report in reports if is_open else ():
             for call in report["calls"]:
                 is_unanswered = not call["has_met"] and begun.get(call["sequence"], 0) < call["number"]
                 if (
@@ -120,10 +136,10 @@ class Recovery:
         return Failure(kind="error", number=0, ranks=[self._control.rank], message=f"{reason}.", waiting=[])
 
     def _unreachable(self, reason: str) -> GroupBrokenError:
-        return GroupBrokenError(
-            f"{self._title} failed: {reason}, and only the store can decide who goes on. "
-            "To outlive rank 0, start the job with `rankgroup run --min-ranks`."
+        advice = " To outlive rank 0, start the job with `rankgroup run --min-ranks`." * (
+            self._control.status.host == 0
         )
+        return GroupBrokenError(f"{self._title} failed: {reason}, and only the store can decide who goes on.{advice}")
 
 
 def _disconnect(broken: Communicator) -> None:

@@ -1,12 +1,14 @@
 """Recording in the store that a rank is lost. It cannot do that itself, so a supervisor or a peer does.
 
-A lost rank has either ended without shutting down, or is silent. Shutdown waits for neither. A silent rank may only be
-stopped or busy, so it removes its own mark when it answers a question again.
+Shutdown does not wait for a rank that has *ended* or is *silent*. A silent rank may only be stopped or busy, so it
+removes its own mark when it answers a question again. An *excluded* rank is one that the whole job has gone on without.
+Shutdown waits for it only until the timeout, even if it answers.
 """
 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 
 from .records import Departure
 from .store import Store, peek
@@ -42,3 +44,18 @@ def post_silence(store: Store, rank: int) -> None:
 
 def is_silent(store: Store, rank: int) -> bool:
     return peek(store, key_of(rank)) == _SILENT
+
+
+def write_off(store: Store, dropped: Iterable[int], late: Iterable[int], *, from_whole_job: bool) -> None:
+    """A group has gone on without the `dropped` ranks, of which the `late` ones were not known to have gone."""
+    store.set(ANY, "1")
+    for rank in late:
+        if from_whole_job:
+            store.set(f"excluded/{rank}", "1")
+        post_silence(store, rank)
+    if peek(store, "failed") in [*map(str, dropped)]:  # or later errors would be blamed on it
+        store.delete_key("failed")
+
+
+def is_excluded(store: Store, rank: int) -> bool:
+    return store.check([f"excluded/{rank}"])

@@ -9,18 +9,23 @@ import msgspec
 
 from .._concurrency.waiting import Deadline
 from .._transport.backend import Members
-from . import losses
 from .store import Store, peek
 
 Pair = tuple[Members, str]
 """A pair's members and context."""
 
 
+class CheckIn(msgspec.Struct):
+    broken_pairs: Sequence[Pair]
+    busy_groups: Sequence[Members]  # with pending calls, which the other members may never make
+
+
 class Decision(msgspec.Struct):
     survivors: Members
+    late: Sequence[int]  # left out, though not known to have gone
     epoch: str  # random; it goes into the name of each communicator that is replaced
-    replaces_group: bool  # False if the survivors are a smaller group, whose communicator is not broken
-    pairs: list[Pair]  # the broken ones among the survivors
+    replaces_group: bool  # False if the survivors are a smaller group, whose communicator is idle and not broken
+    pairs: Sequence[Pair]  # the broken ones among the survivors
 
 
 class RollCall:
@@ -34,14 +39,14 @@ class RollCall:
         name: str,
         members: Members,
         rank: int,
-        broken_pairs: Sequence[Pair],
+        check_in: CheckIn,
         is_broken: Callable[[Store, Members], bool],
         deadline: Deadline,
     ) -> None:
         """`name` is that of the communicator, so each epoch has one roll call."""
         self._prefix, self._members, self._rank = f"recovery/{name}", members, rank
-        self._broken_pairs, self._is_broken, self._deadline = broken_pairs, is_broken, deadline
-        self._present: dict[int, list[Pair]] = {}
+        self._check_in, self._is_broken, self._deadline = check_in, is_broken, deadline
+        self._present: dict[int, CheckIn] = {}
         self.gone: frozenset[int] = frozenset()  # the caller keeps this up to date
         self.absent: Sequence[int] = ()  # neither present nor gone
         self.is_abandoned = False  # a request that the store has held up must not decide after this rank has given up
@@ -60,26 +65,21 @@ class RollCall:
                 return False
             text = store.compare_set(key, "", msgspec.json.encode(proposal).decode()).decode()
         self.decision = msgspec.json.decode(text, type=Decision)
-        if self._rank in self.decision.survivors:
-            self._write_off(store, {*self._members} - {*self.decision.survivors})
         return True
+
+    def is_open(self, store: Store) -> bool:
+        return not store.check([f"{self._prefix}/decision"])
 
     def _take_attendance(self, store: Store) -> None:
         if self._rank not in self._present:
-            store.set(f"{self._prefix}/present/{self._rank}", msgspec.json.encode(self._broken_pairs).decode())
+            store.set(f"{self._prefix}/present/{self._rank}", msgspec.json.encode(self._check_in).decode())
         for rank in self._members:
             if rank not in self._present and (text := peek(store, f"{self._prefix}/present/{rank}")):
-                self._present[rank] = msgspec.json.decode(text, type=list[Pair])
+                self._present[rank] = msgspec.json.decode(text, type=CheckIn)
 
     def _propose(self, store: Store, survivors: Members) -> Decision:
-        pairs = {pair for rank in survivors for pair in self._present[rank] if {*pair[0]} <= {*survivors}}
-        replaces_group = survivors == self._members or self._is_broken(store, survivors)
-        return Decision(survivors, secrets.token_hex(4), replaces_group, sorted(pairs))
-
-    def _write_off(self, store: Store, dropped: set[int]) -> None:
-        """Shutdown must not wait for them, and later errors must not blame them."""
-        for rank in dropped - self.gone:
-            losses.post_silence(store, rank)
-        if peek(store, "failed") in [*map(str, dropped)]:
-            store.set(losses.ANY, "1")
-            store.delete_key("failed")
+        check_ins = [self._present[rank] for rank in survivors]
+        pairs = {pair for each in check_ins for pair in each.broken_pairs if {*pair[0]} <= {*survivors}}
+        is_busy = any(survivors in each.busy_groups for each in check_ins)
+        replaces_group = survivors == self._members or is_busy or self._is_broken(store, survivors)
+        return Decision(survivors, self.absent, secrets.token_hex(4), replaces_group, sorted(pairs))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import ClassVar
 
@@ -66,11 +66,14 @@ class StatusStore(ABC):
         text = key and self._client.attempt(post)
         return json.loads(text) if text else failure
 
+    def ended(self, ranks: Iterable[int]) -> list[int]:
+        """Those of `ranks` whose process has ended, as far as this rank can see. It does not need the store."""
+        return [rank for rank in ranks if rank in self.visible_pids and process.has_ended(self.visible_pids[rank])]
+
     def notice_exits(self, ranks: Iterable[int]) -> None:
-        """Post a departure for those of `ranks` whose process has ended without one, as far as this rank can see."""
-        for rank in ranks:
-            if rank in self.visible_pids and process.has_ended(self.visible_pids[rank]):
-                self._client.attempt(partial(losses.post_exit, rank=rank, cause="is lost: its process has ended"))
+        """Post a departure for those that have ended without one."""
+        for rank in self.ended(ranks):
+            self._client.attempt(partial(losses.post_exit, rank=rank, cause="is lost: its process has ended"))
 
     def await_start(self) -> None:
         """End `init` together, or a rank that is killed just after its own could still make a peer's fail."""
@@ -176,7 +179,7 @@ class OwnedStatusStore(StatusStore):
             self.notice_exits(self.visible_pids)
             while not all_finished(_SECONDS_BETWEEN_QUESTIONS):
                 self.notice_exits(self.visible_pids)
-                working = self._client.attempt(partial(self._first_not, "finished"))
+                working = self._client.attempt(self._first_still_working)
                 if working is not None and self._agent.collect_reports([working])[working]:
                     deadline = Deadline(deadline.seconds)
                 elif deadline.expired:
@@ -207,20 +210,22 @@ class OwnedStatusStore(StatusStore):
         def have_all(store: Store) -> bool:
             if store.add(stage, 0) == self._size:
                 return True
-            return store.check([losses.ANY]) and self._first_not(stage, store) is None
+            return store.check([losses.ANY]) and next(self._awaited(stage, store), None) is None
 
         self._client.attempt(post, 2.0)
         return self._client.until(have_all)
 
-    def _first_not(self, stage: str, store: Store) -> int | None:
-        """The first rank that has not reached that stage of shutdown, and is not lost."""
-        awaited = (rank for rank in range(self._size) if not store.check([f"{stage}/{rank}"]))
-        return next((rank for rank in awaited if not store.check([losses.key_of(rank)])), None)
+    def _awaited(self, stage: str, store: Store) -> Iterator[int]:
+        """The ranks that have not reached that stage of shutdown, and have neither ended nor fallen silent."""
+        behind = (rank for rank in range(self._size) if not store.check([f"{stage}/{rank}"]))
+        return (rank for rank in behind if not store.check([losses.key_of(rank)]))
+
+    def _first_still_working(self, store: Store) -> int | None:
+        return next((rank for rank in self._awaited("finished", store) if not losses.is_excluded(store, rank)), None)
 
     def _give_up_on_the_unfinished(self, store: Store) -> None:
-        for rank in range(self._size):
-            if not store.check([f"finished/{rank}"]):
-                losses.post_silence(store, rank)
+        for rank in self._awaited("finished", store):
+            losses.post_silence(store, rank)
 
     def _is_unset(self, key: str) -> bool:
         """Every rank must get the same answer, so this waits for a slow store."""

@@ -26,7 +26,7 @@ class Judge:
         self._size, self._least = size, least
         self._statuses: dict[int, int] = {}  # by rank, in the order in which they ended
         self._silent_since: dict[int, float] = {}
-        self._reported_silent: set[int] = set()
+        self._reported: set[int] = set()
 
     def judge(self, store: Store) -> int | None:
         """Tell the job of the ranks that have ended. Returns the job's exit status, once that is known."""
@@ -37,33 +37,33 @@ class Judge:
             self._statuses[rank] = status
             if job:
                 losses.post_exit(job, rank, _explain(status) if status else None)
-            if status:
-                say(f"rank {rank} is lost: it {_explain(status)}")
-        failures = [status if status > 0 else 128 - status for status in self._statuses.values() if status]
-        silent = self._find_silent(job) if job else []
-        left = self._size - len(failures) - len(silent)
-        if failures and job is None:
-            say("the job has failed, since that rank was lost before all had started")
-            return failures[0]
-        if left < self._least:
-            say(f"the job has failed, with {left} of {self._size} ranks left and --min-ranks {self._least}")
-            return failures[0] if failures else 1
-        if len(self._statuses) + len(silent) < self._size:
-            return None
-        if left < self._size:
-            say(f"the job has finished on {left} of {self._size} ranks")
-        return 0
+        failed = {rank: status for rank, status in self._statuses.items() if status}
+        lost = (self._left_behind(job) if job else {}) | {rank: _explain(status) for rank, status in failed.items()}
+        for rank in sorted(lost.keys() - self._reported):
+            say(f"rank {rank} is lost: it {lost[rank]}")
+        self._reported.update(lost)
 
-    def _find_silent(self, job: Store) -> list[int]:
-        """The ranks that the others have gone on without, and that still give no sign of life."""
-        now, running = time.monotonic(), (rank for rank in range(self._size) if rank not in self._statuses)
-        marked = [rank for rank in running if losses.is_silent(job, rank)] if job.check([losses.ANY]) else []
+        left, first_failure = self._size - len(lost), next(iter(failed.values()), 1)
+        if lost and job is None:
+            say("the job has failed, since that rank was lost before all had started")
+        elif left < self._least:
+            say(f"the job has failed, with {left} of {self._size} ranks left and --min-ranks {self._least}")
+        elif len(self._statuses.keys() | lost) < self._size:
+            return None
+        else:
+            if lost:
+                say(f"the job has finished on {left} of {self._size} ranks")
+            return 0
+        return first_failure if first_failure > 0 else 128 - first_failure
+
+    def _left_behind(self, job: Store) -> dict[int, str]:
+        """The ranks that the others have gone on without, and why."""
+        now, ranks = time.monotonic(), range(self._size if job.check([losses.ANY]) else 0)
+        marked = [rank for rank in ranks if rank not in self._statuses and losses.is_silent(job, rank)]
         self._silent_since = {rank: self._silent_since.get(rank, now) for rank in marked}
         silent = [rank for rank, since in self._silent_since.items() if now - since > _SECONDS_OF_SILENCE]
-        for rank in {*silent} - self._reported_silent:
-            say(f"rank {rank} is lost: it does not answer")
-        self._reported_silent.update(silent)
-        return silent
+        excluded = [rank for rank in ranks if losses.is_excluded(job, rank)]
+        return dict.fromkeys(silent, "does not answer") | dict.fromkeys(excluded, "did not call recover in time")
 
 
 def say(message: str) -> None:

@@ -53,6 +53,7 @@ class Job:
         self._world_group = resolve(self.world, "", self.rank)
         self.declared = settings.groups if backend.fixed_groups is None else tuple(backend.fixed_groups)
         self.recovered: set[Members] = set()  # what `Group.recover` has returned, which counts as declared
+        self.recovering: Members | None = None  # the group whose `recover` has begun, and has not returned
         recorder = Recorder(identity, backend.name, self.rank, settings.job_ranks or self.world)
         self.communicators = Communicators(
             backend,

@@ -96,7 +96,7 @@ class TorchBackend(Backend):
 
     def start_world(self, name: str) -> None:
         programs = dist.PrefixStore("world", self._connector.dedicated())
-        programs.set_timeout(self._timeout)
+        store.set_timeout(programs, self._timeout)
         hook = sys.excepthook
         with private.without_redirection():
             dist.init_process_group(

@@ -17,6 +17,7 @@ from .._errors.classes import BackendUnavailableError
 from .._transport.backend import Members
 from . import private
 from .process_group import NAME, Adapter, Api, Identity
+from .store import set_timeout
 
 DEFAULT_TIMEOUT: timedelta = dist.constants.default_pg_timeout
 """What torch passes for a group if the program has given none."""
@@ -73,7 +74,7 @@ class Registry:
     def _store(self) -> Any:
         """On a connection of its own, which the program's blocking reads may hold up."""
         store = self._connect()
-        store.set_timeout(DEFAULT_TIMEOUT)
+        set_timeout(store, DEFAULT_TIMEOUT)
         return store
 
     def _adapter(self, members: Members, api: Api) -> Adapter:

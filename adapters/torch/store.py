@@ -69,6 +69,12 @@ def under(prefix: str, store: Client) -> Client:
     return dist.PrefixStore(prefix, store)
 
 
+def set_timeout(client: Client, timeout: timedelta) -> None:
+    """Only on a connection of our own. Any other store is the program's own object, whose timeout must not change."""
+    if isinstance(underlying(client), dist.TCPStore):
+        client.set_timeout(timeout)
+
+
 def underlying(store: dist.Store) -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store

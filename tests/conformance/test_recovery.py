@@ -121,6 +121,20 @@ def test_it_leaves_healthy_groups_and_messages_alone():
     sync()
 
 
+def test_a_call_that_only_one_survivor_has_made_on_the_smaller_group_raises():
+    if TRIO.is_member:
+        rg.barrier(group=TRIO)
+        pending = rg.all_reduce(1, group=TRIO, async_op=True) if rg.rank() == 1 else None
+        sync()
+        assert_usable(rg.Group.world().recover(timeout=1))
+        if pending:
+            with pytest.raises(rg.GroupBrokenError):
+                pending.wait()
+    else:
+        sync()
+    sync()
+
+
 @pytest.mark.ranks(1, 4)
 def test_mistakes_and_a_group_of_one():
     alone = rg.Group([rg.rank()])

@@ -47,12 +47,23 @@ def test_inside_a_launcher(launcher):
 @pytest.mark.parametrize("sharing", ["on", "off"])
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("kill", "was ended by signal 9"), ("raise", "exited with status 1"), ("stop", "does not answer")],
+    [("kill", "was ended by signal 9"), ("raise", "exited with status 1"), ("stop", "did not call recover")],
 )
 def test_each_lost_rank_is_reported_with_its_cause(fault, cause, sharing):
     outcome = run(supervised(4, 2, PROGRAM, fault, 0, 2), PYTHON.environment(RANKGROUP_SHARED_MEMORY=sharing))
     assert_finished(outcome, [1, 3])
     assert all(f"rankgroup run: rank {rank} is lost: it {cause}" in outcome.output for rank in (0, 2))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("least", [2, 3])
+def test_a_rank_that_hangs_but_answers_is_lost_too(least):
+    outcome = run(supervised(3, least, "--timeout", 30, PROGRAM, "sleep", 1), PYTHON.environment(), timeout=120)
+    assert "rankgroup run: rank 1 is lost: it did not call recover in time" in outcome.output
+    if least == 2:
+        assert_finished(outcome, [0, 2])
+    else:
+        assert outcome.status == 1
 
 
 def test_it_fails_below_the_minimum():
@@ -80,8 +91,8 @@ def test_a_rank_that_is_lost_before_init_ends_the_job():
 @pytest.mark.soak
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_a_signal_leaves_no_process_behind(number):
-    with LaunchedProcess(supervised(2, 1, PROGRAM, "hang", 1), PYTHON.environment(), ROOT) as launch:
-        expect(launch, "hanging")
+    with LaunchedProcess(supervised(2, 1, PROGRAM, "sleep", 1), PYTHON.environment(), ROOT) as launch:
+        expect(launch, "sleeping")
         os.kill(launch.process.pid, number)
         assert launch.status(20) == (-number if number == signal.SIGKILL else 128 + number), launch.output()
         assert not launch.survivors(grace=5)

@@ -33,7 +33,16 @@ SIZE = 4
 TIMEOUT = 1.5
 # A healthy member may come this late: after a call's timeout and diagnosis, or after recovering the subgroup.
 RECOVERY_TIMEOUT = 6.0
-FAULTS = ["kill", "kill two", "kill, and kill in recover", "stop", "stop and kill", "pause", "interrupt"]
+FAULTS = [
+    "kill",
+    "kill two",
+    "kill, and kill in recover",
+    "stop",
+    "stop and kill",
+    "pause",
+    "interrupt",
+    "lose the store",
+]
 
 NAMESPACES = sys.argv[3:]
 context = multiprocessing.get_context("fork")
@@ -119,7 +128,7 @@ def inject(fault, first, second, rng):
     elif fault == "interrupt":
         os.kill(first.pid, signal.SIGUSR1)
     else:
-        os.kill(first.pid, signal.SIGKILL if fault.startswith("kill") else signal.SIGSTOP)
+        os.kill(first.pid, signal.SIGSTOP if fault.startswith(("stop", "pause")) else signal.SIGKILL)
     if fault in ("kill two", "stop and kill"):
         time.sleep(rng.choice([0, rng.uniform(0, 0.2)]))
         second.kill()
@@ -156,6 +165,8 @@ def run(seed, folder):
             ranks[-1].start()
         started.wait(60)
         time.sleep(rng.uniform(0, 0.5))
+        if fault == "lose the store":  # and then a rank
+            server.kill()
         inject(fault, ranks[first], ranks[second], rng)
         time.sleep(rng.uniform(0.05, 0.3))
         is_over.value = 1
@@ -182,13 +193,15 @@ def run(seed, folder):
 
 def check(fault, victim, reports):
     left_out = {2: "GroupBrokenError", 3: "GroupBrokenError"} if fault == "cut" else {}
+    if fault == "lose the store":
+        left_out = dict.fromkeys(reports, "GroupBrokenError")
     if fault == "pause" and reports[victim][0] != "finished":
         left_out = {victim: "ExcludedError"}
     assert {number: ending for number, (ending, _) in reports.items() if ending != "finished"} == left_out, reports
     survivors = tuple(number for number in reports if number not in left_out)
-    groups = reports[survivors[0]][1]
-    assert all(reports[number][1] == groups for number in survivors), reports
-    assert [tuple(range(SIZE)), *groups][-1] == survivors, reports
+    for number in survivors:
+        assert reports[number][1] == reports[survivors[0]][1], reports
+        assert [tuple(range(SIZE)), *reports[number][1]][-1] == survivors, reports
 
 
 if __name__ == "__main__":

@@ -14,18 +14,19 @@ if fault == "early" and int(os.environ["RANK"]) in victims:
     sys.exit(5)
 rg.init()
 group, me = rg.Group.world(), rg.rank()
+timeout = 2 if fault in ("stop", "sleep") else None  # an exit must be noticed without one
 for victim in victims:
     if me == victim:
         if fault == "raise":
             raise KeyError("no such file")
-        if fault == "hang":
-            print("hanging", flush=True)
+        if fault == "sleep":
+            print("sleeping", flush=True)
             time.sleep(600)
         os.kill(os.getpid(), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
     try:
-        rg.barrier(group=group, timeout=2 if fault == "stop" else None)
+        rg.barrier(group=group, timeout=timeout)
     except (rg.PeerFailedError, rg.PeerTimeoutError, rg.GroupBrokenError):
-        group = group.recover(timeout=2 if fault == "stop" else None)
+        group = group.recover(timeout=timeout)
     rg.barrier(group=group)
 
 # New groups and pairs need the store.

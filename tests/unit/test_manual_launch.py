@@ -72,3 +72,11 @@ def test_init_again_with_the_same_arguments_does_nothing():
             rg.init(rank=0, world_size=2, address=store)
     finally:
         rg.shutdown()
+
+
+def test_the_timeout_of_a_given_store_is_left_alone():
+    store = dist.HashStore()
+    before = store.timeout
+    rg.init(rank=0, world_size=1, address=store, timeout=3)
+    rg.shutdown()
+    assert store.timeout == before
