@@ -173,6 +173,8 @@ def run(seed, folder):
         live = [number for number in range(SIZE) if number not in dead]
         reports = {number: pipes[number][0].recv() if pipes[number][0].poll(45) else ("hang", []) for number in live}
         check(fault, first, reports)
+        if fault == "cut":  # or the far side's shutdown would wait a minute for the store
+            set_link("up")
         for number in live:
             ranks[number].join(30)
             assert ranks[number].exitcode == 0, f"rank {number} shut down with the status {ranks[number].exitcode}"
@@ -186,8 +188,6 @@ def run(seed, folder):
         for each in [*ranks, server]:
             each.kill()
             each.join()
-        if fault == "cut":
-            set_link("up")
     print(f"run {seed}: {fault} gave {reports[min(live)]} as expected", flush=True)
 
 
