@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Callable
 from types import FrameType
 
+from .._errors.call_site import main_thread_frame
+
 
 class ChildProcess:
     def __init__(self, entry: FrameType, at_exit: Callable[[], None]) -> None:
@@ -22,7 +24,7 @@ class ChildProcess:
     @classmethod
     def watch(cls, at_exit: Callable[[], None]) -> ChildProcess | None:
         """Make sure that `at_exit` is called. Returns None unless this process is such a child."""
-        for frame, _ in traceback.walk_stack(sys._current_frames().get(threading.main_thread().ident or 0)):
+        for frame, _ in traceback.walk_stack(main_thread_frame()):
             if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("multiprocessing.process", "_bootstrap"):
                 return cls(frame, at_exit)
         return None

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import sysconfig
 import threading
 import warnings
+from operator import methodcaller
 from types import FrameType
+from typing import Any
 
 import msgspec
 
@@ -45,8 +48,21 @@ class Site(msgspec.Struct, frozen=True):
         return f"{os.path.basename(self.file)}:{self.line}" if self.file else "the end of its program"
 
 
+def main_thread_frame() -> FrameType | None:
+    """The collector is off meanwhile: inside `_current_frames` it can deadlock the process (CPython's gh-106883)."""
+    results: list[Any] = []
+    try:
+        # All in one step, so that no other thread can turn the collector on in between.
+        results.extend(map(methodcaller("__call__"), (gc.isenabled, gc.disable, sys._current_frames)))
+    finally:
+        if results and results[0]:
+            gc.enable()
+    frame: FrameType | None = results.pop().get(threading.main_thread().ident)
+    return frame
+
+
 def main_thread_site() -> Site:
-    return site_of(sys._current_frames().get(threading.main_thread().ident or 0))
+    return site_of(main_thread_frame())
 
 
 def warn_user(message: str) -> None:

@@ -1,0 +1,32 @@
+"""Finding where the main thread is."""
+
+import subprocess
+import sys
+
+# The collector runs at each allocation in turn, and finds an object whose finalizer needs the lock on all threads.
+PROGRAM = """
+import gc, threading
+from rankgroup._errors.call_site import main_thread_site
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+    def __del__(self):
+        threading.Thread(target=int).start()
+
+gc.freeze()
+for allocations in range(1, 30):
+    gc.collect()
+    gc.set_threshold(allocations)
+    Garbage()
+    main_thread_site()
+    assert gc.isenabled()
+gc.collect()
+gc.disable()
+main_thread_site()
+assert not gc.isenabled()
+"""
+
+
+def test_a_garbage_collection_at_that_moment_does_not_deadlock():
+    assert subprocess.run([sys.executable, "-c", PROGRAM], timeout=60).returncode == 0
