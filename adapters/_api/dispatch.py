@@ -12,7 +12,7 @@ from .._communicator.identity import ResolvedGroup, resolve
 from .._communicator.work import finished, ignore_error
 from .._concurrency.waiting import Timeout, to_seconds
 from .._environment.signals import reraise_if_from_handler
-from .._errors.call_site import calling_line
+from .._errors.call_site import Site, calling_line
 from .._errors.classes import NotInitializedError
 from .._errors.wording import name_the_call, show_group
 from .._gradients import node
@@ -56,10 +56,12 @@ def dispatch(
     for_non_members: Any = None,
     is_in_place: bool = False,
     needs_declaration: bool = True,
+    site: Site | None = None,
 ) -> Any:
     """Check a collective's arguments, call `build` on members, and run the operation that it returns.
 
     `root` is the name and the value of the argument `src` or `dst`. Non-members return `for_non_members`.
+    `site` is the program's line, for a call that a worker makes on its behalf.
     """
     job = current.job()
     ranks = group = seconds = operation = for_nccl = None
@@ -97,7 +99,7 @@ def dispatch(
         operation, fields = PassThrough(for_nccl, operation), (*fields, ("contiguous", "True"))
     if job.settings.checks == "strict" and name in REDUCTIONS:
         fields += (("line", calling_line(sys._getframe())),)
-    call = job.new_call(name, group, seconds, fields, operation.leaves, operation.leaf_count)
+    call = job.new_call(name, group, seconds, fields, operation.leaves, operation.leaf_count, site)
     call.describe_leaves = None if agreed else operation.describe_leaves
     if operation.is_differentiable:
         return node.run(job, call, operation, async_op)

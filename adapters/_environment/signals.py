@@ -15,9 +15,13 @@ from types import FrameType
 
 def reraise_if_from_handler(error: BaseException) -> None:
     """Call it first in an `except` clause that would otherwise swallow or replace `error`."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if any(_is_handler(frame, interrupted) for interrupted, frame in pairwise(frames)):
+    if is_from_handler(error):
         raise error
+
+
+def is_from_handler(error: BaseException) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(_is_handler(frame, interrupted) for interrupted, frame in pairwise(frames))
 
 
 def _is_handler(frame: FrameType, interrupted: FrameType) -> bool:

@@ -25,9 +25,8 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """The average over the ranks, unless `op` says otherwise."""
-    return grouped_allreduce([tensor], average, name, compression, op, prescale_factor, postscale_factor, process_set)[
-        0
-    ]
+    options = (average, name, compression, op, prescale_factor, postscale_factor, process_set)
+    return grouped_allreduce([tensor], *options)[0]
 
 
 def allreduce_(

@@ -1,9 +1,8 @@
 """Running a process set's operations, which each rank may submit in an order of its own.
 
-A submission starts a worker, which takes part in rounds of negotiation, and runs what they find complete, until nothing
-is pending on this rank. A round waits for every rank, so an idle process set has no thread and sends nothing.
-
-As in `CallQueue`, an interrupt between any two steps of `submit` leaves a consistent state.
+While operations are pending on this rank, one thread takes part in rounds of negotiation, and runs what they find
+complete. That is the caller of a blocking operation, or else a worker. A round waits for every rank, so an idle process
+set has no thread and sends nothing.
 """
 
 from __future__ import annotations
@@ -15,16 +14,18 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import Empty, SimpleQueue
+from threading import get_ident
 from typing import Any, NamedTuple
 
 from .._api.dispatch import InContext, dispatch, free_later
 from .._communicator.streams import CallStreams, QueueStreams, current_device, on_accelerator
 from .._concurrency import thread_pool
 from .._concurrency.future import Future, drop_tracebacks
-from .._concurrency.locks import Lock, RLock
-from .._errors.call_site import site_of
+from .._concurrency.locks import RLock
+from .._environment.signals import is_from_handler, reraise_if_from_handler
+from .._errors.call_site import Site, site_of
 from .._errors.classes import NotInitializedError, PeerTimeoutError
-from .._errors.wording import show_group
+from .._errors.wording import show_group, summarize
 from .._operations.operation import Operation
 from .._runtime.job import Job
 from .._transport import devices
@@ -43,9 +44,10 @@ _NAMES_RECORDED = 4
 
 
 class Submission:
-    """A request, from when it is submitted until the program has its result."""
+    """A request, from when it is submitted until the program has its result. Call `start` or `wait` next."""
 
-    def __init__(self, key: str, request: Request, timeout: float) -> None:
+    def __init__(self, coordinator: Coordinator, key: str, request: Request, timeout: float) -> None:
+        self._coordinator, self._is_started = coordinator, False
         self.key, self.request = key, request
         self.site = site_of(sys._getframe(), or_main_thread=True)
         self.deadline = time.monotonic() + timeout
@@ -53,7 +55,15 @@ class Submission:
         self.streams: CallStreams | None = None
         self.is_announced = False
 
+    def start(self) -> Submission:
+        """Let it run in the background, with all others that are pending."""
+        self._is_started = True
+        self._coordinator.ensure_running()
+        return self
+
     def wait(self) -> Any:
+        if not (self._is_started or self.future.is_done):
+            self._coordinator.run_rounds(until=self)
         result = self.future.result()
         if self.streams:
             self.streams.join()
@@ -95,9 +105,8 @@ class Coordinator:
         self._lock = RLock()
         self._pending: dict[str, Submission] = {}  # by key
         self._doorbell: SimpleQueue[None] = SimpleQueue()
-        self._working = Lock()  # held by the worker
-        self._first_pending: Submission | None = None  # the one that last found nothing pending
-        self._worker_started_for: Submission | None = None
+        self._runner: int | None = None  # the thread that runs the rounds
+        self._is_worker_due = False  # one has been started, and has not yet looked at `_runner`
 
     def next_unnamed_key(self) -> str:
         return f"unnamed operation {next(self._unnamed)}"
@@ -108,19 +117,54 @@ class Coordinator:
 
     def submit(self, key: str, request: Request) -> Submission:
         self._job.require_own_process()
-        submission = Submission(key, request, self._job.settings.timeout)
+        if self._runner == get_ident():
+            raise RuntimeError("it was called in the middle of another operation, as by a signal handler")
+        submission = Submission(self, key, request, self._job.settings.timeout)
         if devices.running_module():
             submission.streams = CallStreams(self._streams, on_accelerator(request.tensors), self._accelerator())
+        with self._lock:
+            if key in self._pending:
+                raise ValueError(f"{key} is still pending. Wait for it first, or give this one another name")
+            self._pending[key] = submission
+        return submission
+
+    def ensure_running(self) -> None:
+        if self._runner is not None:
+            self._doorbell.put(None)
+        elif self._pending and not self._is_worker_due:
+            try:
+                self._is_worker_due = True
+                thread_pool.submit(self.run_rounds)
+            except BaseException:
+                self._is_worker_due = False
+                raise
+
+    def run_rounds(self, until: Submission | None = None) -> None:
+        """Unless another thread does. Without `until`, it goes on for as long as anything is pending."""
+        me = get_ident()
         try:
             with self._lock:
-                if key in self._pending:
-                    raise ValueError(f"{key} is still pending. Wait for it first, or give this one another name")
-                if not self._pending:
-                    self._first_pending = submission
-                self._pending[key] = submission
+                self._runner = self._runner or me
+                self._is_worker_due = self._is_worker_due and until is not None
+            last_news = time.monotonic()
+            while self._runner == me and self._pending and not (until and until.future.is_done):
+                if self._run_round():
+                    last_news = time.monotonic()
+                else:
+                    with contextlib.suppress(Empty):
+                        self._doorbell.get(timeout=min((time.monotonic() - last_news) / 16, _LONGEST_PAUSE))
+        except BaseException as error:
+            if self._runner != me:  # interrupted before it began
+                raise
+            is_interrupt = not isinstance(error, Exception) or is_from_handler(error)
+            self._fail_all(RuntimeError(f"{summarize(error)} interrupted it") if is_interrupt else error)
+            if is_interrupt and until:
+                until.future.ignore_error()
+                raise
         finally:
-            self._wake_worker()
-        return submission
+            if self._runner == me:
+                self._runner = None
+            self.ensure_running()
 
     def close(self, *, frees: bool) -> None:
         """Pending operations fail. It does not wait for the other ranks."""
@@ -128,29 +172,6 @@ class Coordinator:
         self._doorbell.put(None)
         if frees:
             free_later(self._job, self._scope.ranks, self._scope.context)
-
-    def _wake_worker(self) -> None:
-        first = self._first_pending
-        if self._pending and self._worker_started_for is not first:
-            thread_pool.submit(self._work)
-            self._worker_started_for = first
-        else:
-            self._doorbell.put(None)
-
-    def _work(self) -> None:
-        with self._working:
-            last_news = time.monotonic()
-            while self._pending:
-                try:
-                    has_news = self._run_round()
-                except BaseException as error:
-                    self._fail_all(error)
-                    continue
-                if has_news:
-                    last_news = time.monotonic()
-                else:
-                    with contextlib.suppress(Empty):
-                        self._doorbell.get(timeout=min((time.monotonic() - last_news) / 16, _LONGEST_PAUSE))
 
     def _run_round(self) -> bool:
         """Returns whether any rank had submitted something new."""
@@ -182,7 +203,9 @@ class Coordinator:
         for each in new:
             each.is_announced = True
         try:
-            announcements: list[Announcement] = self._dispatch("negotiate", lambda: round, remaining + _GRACE)
+            announcements: list[Announcement] = self._dispatch(
+                "negotiate", lambda: round, urgent.site, remaining + _GRACE
+            )
         except PeerTimeoutError as error:
             if error.missing:
                 raise not_submitted(urgent.key, error.missing, f"\n{error}") from None
@@ -207,13 +230,17 @@ class Coordinator:
     def _run_batch(self, parts: Sequence[_Part]) -> list[_Outcome]:
         keys, requests, submissions = zip(*parts, strict=True)
         own = [each for each in submissions if each]
-        run = Runner(self.group, self._job.settings.allow_pickle, partial(self._run_named, requests[0].kind, keys))
+        site = (own[0] if own else self._pending[JOIN]).site
+        run = Runner(
+            self.group, self._job.settings.allow_pickle, partial(self._run_named, requests[0].kind, keys, site)
+        )
         try:
             with contextlib.ExitStack() as stack:
                 for streams in filter(None, (each.streams for each in own)):
                     stack.enter_context(streams.selected())
                 results = type(requests[0]).run_batch(requests, run)
         except Exception as error:
+            reraise_if_from_handler(error)
             return [(each, None, error) for each in own]
         outcomes: list[_Outcome] = [(each, r, None) for each, r in zip(submissions, results, strict=True) if each]
         for each, result, _ in outcomes:
@@ -221,7 +248,7 @@ class Coordinator:
                 each.streams.end([tensor for tensor in on_accelerator(leaves_of(result)) if not tensor.is_sparse])
         return outcomes
 
-    def _run_named(self, kind: str, keys: Sequence[str], build: Callable[[], Operation]) -> Any:
+    def _run_named(self, kind: str, keys: Sequence[str], site: Site, build: Callable[[], Operation]) -> Any:
         """Run an operation whose entry in the flight recorder shows the program's names."""
         names = [key.removeprefix(f"{kind} ") for key in keys if key.startswith(kind)]
         more = f" and {len(names) - _NAMES_RECORDED} more" if len(names) > _NAMES_RECORDED else ""
@@ -231,10 +258,12 @@ class Coordinator:
             operation.fields += (("names", ", ".join(names[:_NAMES_RECORDED]) + more),)
             return operation
 
-        return self._dispatch(kind, build_named if names else build)
+        return self._dispatch(kind, build_named if names else build, site)
 
-    def _dispatch(self, kind: str, build: Callable[[], Operation], timeout: float | None = None) -> Any:
-        return dispatch(f"hvd.{kind}", lambda *_: build(), self._scope, timeout, False, needs_declaration=False)
+    def _dispatch(self, kind: str, build: Callable[[], Operation], site: Site, timeout: float | None = None) -> Any:
+        return dispatch(
+            f"hvd.{kind}", lambda *_: build(), self._scope, timeout, False, needs_declaration=False, site=site
+        )
 
     def _resolve(self, outcomes: Sequence[_Outcome]) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Reducing each gradient as soon as backward has produced it."""
+"""Reducing gradients while backward goes on."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from . import submitting
 from .coordinator import Submission, wait_for_all
 from .process_sets import ProcessSet
 from .reduction import Reduction
+
+_LEAST_BYTES_TO_SUBMIT = 2 << 20
 
 
 @dataclass(eq=False)
@@ -51,6 +53,9 @@ class GradientReducer:
     passes_per_step: int
     _tracked: dict[torch.Tensor, _Tracked] = field(default_factory=dict)
     _pending: list[_Pending] = field(default_factory=list)
+    _held: list[_Bucket] = field(default_factory=list)  # complete, but not yet submitted
+    _held_bytes: int = 0
+    _complete: int = 0  # how many parameters are in complete buckets
     _hooks: list[RemovableHandle] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -109,7 +114,18 @@ class GradientReducer:
         if tracked.passes == self.passes_per_step:
             tracked.bucket.complete += 1
             if tracked.bucket.complete == len(tracked.bucket.parameters):
-                self._submit(tracked.bucket)
+                self._hold(tracked.bucket)
+
+    def _hold(self, bucket: _Bucket) -> None:
+        """Submit complete buckets a few at a time, so that they share a round and a reduction."""
+        self._held.append(bucket)
+        self._held_bytes += sum(parameter.nbytes for parameter in bucket.parameters)
+        self._complete += len(bucket.parameters)
+        if self._held_bytes >= _LEAST_BYTES_TO_SUBMIT or self._complete == len(self._tracked):
+            held, self._held, self._held_bytes = self._held, [], 0
+            for each in held:
+                self._submit(each)
+            self._pending[-1].submission.start()
 
     def _submit(self, bucket: _Bucket) -> None:
         bucket.is_submitted = True
@@ -140,6 +156,7 @@ class GradientReducer:
 
     def _wait(self) -> list[_Pending]:
         pending, self._pending = self._pending, []
+        self._held, self._held_bytes, self._complete = [], 0, 0
         for tracked in self._tracked.values():
             tracked.passes, tracked.bucket.complete, tracked.bucket.is_submitted = 0, 0, False
         wait_for_all([each.submission for each in pending])

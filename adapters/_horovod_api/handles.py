@@ -90,7 +90,7 @@ def sparse_allreduce_async(
     tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], torch.Tensor]:
     """In place of a handle, it returns a function that waits for the result."""
-    submission = submitting.sparse_allreduce(tensor, name, Reduction.read(op), process_set)
+    submission = submitting.sparse_allreduce(tensor, name, Reduction.read(op), process_set).start()
     return lambda: submission.wait()[0]
 
 

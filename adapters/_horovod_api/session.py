@@ -78,7 +78,7 @@ class Session:
 
     def new_handle(self, submission: Submission, unpack: Callable[[Any], Any]) -> int:
         number = next(self._handle_numbers)
-        self.handles[number] = Handle(submission, unpack)
+        self.handles[number] = Handle(submission.start(), unpack)
         return number
 
     def join(self) -> int:

@@ -22,7 +22,7 @@ from .._concurrency import thread_pool
 from .._control.status_store import StatusStore
 from .._control.store import Store, StoreConnector
 from .._environment import process
-from .._errors.call_site import site_of, warn_user
+from .._errors.call_site import Site, site_of, warn_user
 from .._errors.classes import InvalidGroupError, NotInitializedError, UndeclaredGroupError
 from .._errors.wording import show_group
 from .._transport import devices
@@ -132,10 +132,11 @@ class Job:
         fields: Fields = (),
         leaves: Sequence[LeafSpec] = (),
         leaf_count: int = 0,
+        site: Site | None = None,
     ) -> Call:
         """Describe a call that the program is making. Its timeout counts from now."""
         signature = signatures.get((name, group, fields)) or new_signature(name, group, fields)
-        site = site_of(sys._getframe(2), or_main_thread=True)
+        site = site or site_of(sys._getframe(2), or_main_thread=True)
         return Call(signature, fields, group, site, monotonic(), timeout or self.settings.timeout, leaves, leaf_count)
 
     def ensure_group(self, members: Members, name: str, *, for_native: bool = False) -> Any:

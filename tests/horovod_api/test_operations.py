@@ -1,6 +1,8 @@
 """Where Horovod hangs, aborts or refuses, and what it has no CPU version of."""
 
+import contextlib
 import json
+import signal
 import threading
 import time
 
@@ -39,6 +41,33 @@ def test_a_name_that_one_rank_never_submits(is_absent):
         assert rg.all_reduce(1) == 4
     with initialized():
         assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == 4
+
+
+@impatient
+def test_an_interrupt_breaks_a_blocking_operation_but_not_the_wait_for_a_handle():
+    def interrupt(*_):
+        with contextlib.suppress(ValueError), pytest.raises(RuntimeError, match="signal handler"):
+            hvd.allreduce(torch.ones(1), name="x")  # the name is pending if a worker runs it
+        raise LookupError
+
+    def assert_interrupted(action):
+        previous = signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(LookupError):
+            action()
+        signal.signal(signal.SIGALRM, previous)
+
+    with initialized():
+        if hvd.rank() == 0:
+            handle = hvd.allreduce_async(torch.ones(1), name="x")
+            assert_interrupted(lambda: hvd.synchronize(handle))
+        sync()
+        assert (hvd.synchronize(handle) if hvd.rank() == 0 else hvd.allreduce(torch.ones(1), name="x")) == 1
+        if hvd.rank() == 0:
+            assert_interrupted(lambda: hvd.allreduce(torch.ones(1), name="y"))
+        sync()
+        with pytest.raises(hvd.HorovodInternalError, match="LookupError"):
+            hvd.allreduce(torch.ones(1), name="y")
 
 
 @everywhere
