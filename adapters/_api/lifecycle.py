@@ -46,7 +46,8 @@ def init(
         rank: With `world_size` and `address`, starts a job that has no launcher, on the torch backend. The three
             go together, and override the environment.
         world_size: The number of processes that call `init`.
-        address: "host:port", where rank 0 listens while the job starts, or a torch `Store` that all ranks share.
+        address: "host:port", where rank 0 listens while the job starts, or a torch `Store` that all ranks share,
+            and that lasts until `shutdown`.
         shared_memory: False keeps every group and pair that this rank is in on the backend, even on one host.
             So does `RANKGROUP_SHARED_MEMORY=0`.
 
