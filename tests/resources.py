@@ -84,7 +84,7 @@ def held():
     thread_pool.stop()  # how many idle threads it has by now is a matter of chance
     sync()
     _cache.clear_all()  # they fill slowly, up to a bound that has its own test
-    for communicator in current.job().communicators._communicators():
+    for communicator in current.job().communicators.current():
         communicator.row_buffer.clear()  # so does this one
     gc.collect()
     process, store = psutil.Process(), current.job().hosted_store

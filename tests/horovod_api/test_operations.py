@@ -130,7 +130,8 @@ def test_results_never_share_memory_with_the_input():
 
 
 @alone_too
-def test_bad_arguments_and_what_is_missing_are_named():
+def test_bad_arguments_and_what_is_missing_are_named(monkeypatch):
+    monkeypatch.delenv("HOROVOD_DYNAMIC_PROCESS_SETS", raising=False)  # importing Ignite sets it
     with pytest.raises(ValueError, match=r"hvd\.init\(\)"):
         hvd.rank()
     with initialized(None):
