@@ -14,20 +14,24 @@ _TOOLS = {"ignite", "manual", "process_group"}
 _BASICS = {"groups", "in_place", "messages", "mismatches", "moves", "reductions"}
 _TRANSPORT = _BASICS | {
     *("async", "deadlines", "interrupts", "large_groups", "leaving", "lifetimes", "lost_messages"),
-    *("recovery", "redistribute", "repeated_calls", "sizes", "values"),
+    *("redistribute", "repeated_calls", "sizes", "values"),
 }
 _MODULES_WITH_SHARED_MEMORY = {
     "mpirun": _STARTING | _TOOLS | {"leaving"},
     "horovodrun-mpi": _STARTING | _TOOLS | {"explanations"},
     **dict.fromkeys(["mpirun-torch", "mpirun-horovod", "horovodrun-gloo"], _STARTING),
 }
-_MODULES_WITHOUT = {**dict.fromkeys(["torchrun", "mpirun", "horovodrun-mpi"], _TRANSPORT), "horovodrun-gloo": _BASICS}
+_MODULES_WITHOUT = {
+    "torchrun": _TRANSPORT,
+    **dict.fromkeys(["mpirun", "horovodrun-mpi"], _TRANSPORT | {"recovery"}),
+    "horovodrun-gloo": _BASICS,
+}
 _MODULES = _MODULES_WITH_SHARED_MEMORY if USES_SHARED_MEMORY else _MODULES_WITHOUT
 
 # Slow tests, and the launchers under which they run.
 _LAUNCHERS = {
     "test_horovods_optimizer_trains_on_native_beside_our_calls": {"horovodrun-mpi"},
-    "test_the_modes_are_horovods_own": {"horovodrun-gloo", "mpirun-horovod"},
+    "test_the_modes_are_horovods_own": {"mpirun-horovod"},
     "test_a_slice_of_the_soak": {"torchrun"} if USES_SHARED_MEMORY else {"torchrun", "mpirun", "horovodrun-mpi"},
     "test_just_over_a_chunk_of_the_real_size": {"torchrun"},
     "test_torchmetrics": {"mpirun"},

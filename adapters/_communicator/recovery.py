@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from functools import partial
 
 from .._concurrency.waiting import Deadline, polled
 from .._control.losses import write_off
-from .._control.records import Failure
+from .._control.records import Activity, Failure
 from .._control.roll_call import CheckIn, Decision, RollCall
 from .._control.store import Store
 from .._control.store_client import StoreLostError
@@ -105,24 +106,21 @@ class Recovery:
 
     def _release_waiting_members(self, asked: list[int]) -> list[int]:
         """Break the calls in which absent members wait for this rank, or neither would get on. Returns whom it asks."""
-        me, absent = self._control.rank, [*self._roll_call.absent]
-        begun = self._communicators.report()["begun"]
+        absent, begun = [*self._roll_call.absent], self._communicators.report()["begun"]
         reports = self._control.agent.read_and_ask(asked, absent)
         # After the decision, a report could be about a call on the survivors' new communicator.
-        is_open = self._control.client.attempt(self._roll_call.is_open)
-        for report in reports if is_open else ():
-            for call in report["calls"]:
-                is_unanswered = not call["has_met"] and begun.get(call["sequence"], 0) < call["number"]
-                if (
-                    me in call["members"]
-                    and is_unanswered
-                    and (call["blocks"] or call["sequence"] == self._broken.name)
-                ):
-                    failure = self._failure(f"rank {me} has called {self._title}")
-                    self._control.status.post_failure(call["communicator"], None, failure)
+        if self._control.client.attempt(self._roll_call.is_open):
+            failure = self._failure(f"rank {self._control.rank} has called {self._title}")
+            for call in (call for report in reports for call in report["calls"] if self._waits_for_me(call, begun)):
+                self._control.status.post_failure(call["communicator"], None, failure)
         if self._broken.connection and time.monotonic() - self._started > _SECONDS_FOR_NATIVE_CALLS:
             self._broken.connection.native.abort(has_lost_a_member=False)
         return absent
+
+    def _waits_for_me(self, call: Activity, begun: Mapping[str, int]) -> bool:
+        is_unanswered = not call["has_met"] and begun.get(call["sequence"], 0) < call["number"]
+        is_in_the_way = call["blocks"] or call["sequence"] == self._broken.name
+        return self._control.rank in call["members"] and is_unanswered and is_in_the_way
 
     def _is_broken(self, store: Store, members: Members) -> bool:
         return store.check([f"{self._communicators.name_of(CommunicatorId(members))}/failure"])
@@ -136,10 +134,10 @@ class Recovery:
         return Failure(kind="error", number=0, ranks=[self._control.rank], message=f"{reason}.", waiting=[])
 
     def _unreachable(self, reason: str) -> GroupBrokenError:
-        advice = " To outlive rank 0, start the job with `rankgroup run --min-ranks`." * (
-            self._control.status.host == 0
-        )
-        return GroupBrokenError(f"{self._title} failed: {reason}, and only the store can decide who goes on.{advice}")
+        message = f"{self._title} failed: {reason}, and only the store can decide who goes on."
+        if self._control.status.host == 0:
+            message += " To outlive rank 0, start the job with `rankgroup run --min-ranks`."
+        return GroupBrokenError(message)
 
 
 def _disconnect(broken: Communicator) -> None:

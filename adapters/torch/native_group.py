@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from .._transport.backend import GroupInfo, GroupSpec, NativeGroup
-from . import private
+from . import closing, private
 from .group_store import GroupStore
 from .process_group import Adapter
-from .transport import cut_connections
 
 
 class WorldGroup(NativeGroup):
@@ -21,7 +21,8 @@ class WorldGroup(NativeGroup):
     def abort(self, *, has_lost_a_member: bool) -> None:
         """The default group cannot be replaced, so it is left alone for as long as it may work."""
         if has_lost_a_member and (world := dist.group.WORLD) is not None and not isinstance(world, Adapter):
-            cut_connections(world)
+            closing.cut_connections(world)
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(world))  # so that its destructor cannot hold up the exit
 
 
 class TorchNativeGroup(NativeGroup):
@@ -32,6 +33,7 @@ class TorchNativeGroup(NativeGroup):
         self._store, self._gloo, self._timeout = store, gloo, timeout
         self._identity = (spec.members, rank, spec.name)
         self._registrations = 0
+        self._is_aborted = False
 
     def get(self) -> Any:
         # Register it only when asked: each registered group changes the names that torch gives the program's own.
@@ -44,12 +46,16 @@ class TorchNativeGroup(NativeGroup):
         return self._group
 
     def abort(self, *, has_lost_a_member: bool) -> None:
-        cut_connections(self._gloo)
+        self._is_aborted = True
+        closing.cut_connections(self._gloo)
 
     def close(self) -> None:
         if self._group is not None:
             private.unregister(self._group)
+        engines = [self._group, self._gloo]
         del self._group, self._gloo, self._store
+        if self._is_aborted:
+            closing.destroy(engines)
 
 
 def read_group(candidate: object) -> GroupInfo | None:

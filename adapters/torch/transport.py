@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
@@ -17,12 +16,10 @@ from .._environment.signals import reraise_if_from_handler
 from .._transport import buffers
 from .._transport.backend import GroupSpec
 from .._transport.interface import CPU, DeviceTransport, PointToPointTransport, Transfer
-from . import nccl, private
+from . import closing, nccl, private
 from .group_store import GroupStore
 from .options import all_reduce_options, all_to_all_options, broadcast_options
 from .transfer import GlooTransfer
-
-_UNUSED_TAG = 1 << 15
 
 
 class TorchTransport(PointToPointTransport):
@@ -96,13 +93,16 @@ class TorchTransport(PointToPointTransport):
         if self._nccl is not None:
             self._nccl.close(broken=broken)
         if broken:
-            cut_connections(self._gloo)
+            closing.cut_connections(self._gloo)
         deadline = Deadline(JOIN_SECONDS)
         for transfer in self._transfers.copy():
             if transfer.waiter:
                 transfer.waiter.wait(deadline.remaining)
         self._transfers.clear()
+        engines = [self._gloo]
         del self._gloo, self._nccl, self._store
+        if broken:
+            closing.destroy(engines)
 
     def _start(self, works: Iterable[dist.Work]) -> Transfer:
         return GlooTransfer(works, self._transfers, self._timeout)
@@ -114,16 +114,6 @@ class TorchTransport(PointToPointTransport):
             digests[self._position] = int(hashlib.blake2b(identity.encode(), digest_size=7).hexdigest(), 16)
         self.all_reduce(digests, "sum", wait)
         return len(set(digests.tolist()) - {0}) == self._size
-
-
-def cut_connections(gloo: private.Engine) -> None:
-    """Make all transfers of a Gloo context fail. Its destructor, or a helper thread, would otherwise wait for them."""
-    # A receive that times out closes every connection of its context. One from a peer that has gone
-    # fails early and closes nothing, so try every peer.
-    for peer in range(gloo.size()):
-        if peer != gloo.rank():
-            with contextlib.suppress(RuntimeError):
-                gloo.recv([torch.empty(1, device=CPU)], peer, _UNUSED_TAG).wait(to_timedelta(0))
 
 
 def _gloo_ready(work: dist.Work) -> Ready:

@@ -187,6 +187,7 @@ def test_init_names_a_rank_that_does_not_come():
     assert_usable()
 
 
+@pytest.mark.soak
 @pytest.mark.ranks(4, launchers=["mpirun-torch"], init=None)
 def test_under_mpirun_torch_can_meet_at_master_addr():
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))

@@ -32,6 +32,7 @@ def test_with_the_import_changed(name, horovods):
         assert_same(CASES[name](hvd), load(horovods, name, hvd.rank()))
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("launcher", ["torchrun"], indirect=True)
 def test_unchanged_under_rankgroup_run(launcher, horovods, tmp_path):
     outcome = run(["rankgroup", "run", "-n", "4", *PROGRAM, str(tmp_path)], LAUNCHERS["python"].environment())

@@ -38,6 +38,7 @@ def test_it_says_why_shared_memory_is_not_in_use():
     assert "talk through the backend and not shared memory, because on rank 0 it is turned off, by init(" in output
 
 
+@pytest.mark.soak
 def test_what_is_missing_or_broken_gets_its_fix(tmp_path):
     broken = tmp_path / "mpirun"
     broken.write_text('#!/bin/sh\nshift 2\n"$@"\n')  # starts one process, with no MPI about it

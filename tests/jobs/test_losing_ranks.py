@@ -56,6 +56,12 @@ def test_each_lost_rank_is_reported_with_its_cause(fault, cause, sharing):
 
 
 @pytest.mark.soak
+def test_a_transfer_that_gloo_never_ends_holds_up_neither_recover_nor_exit():
+    command = supervised(4, 1, PROGRAM, "stop-in-transfer", 0, 1, 2)
+    assert_finished(run(command, PYTHON.environment(RANKGROUP_SHARED_MEMORY="0")), [3])
+
+
+@pytest.mark.soak
 @pytest.mark.parametrize("least", [2, 3])
 def test_a_rank_that_hangs_but_answers_is_lost_too(least):
     outcome = run(supervised(3, least, "--timeout", 30, PROGRAM, "sleep", 1), PYTHON.environment(), timeout=120)
@@ -66,6 +72,7 @@ def test_a_rank_that_hangs_but_answers_is_lost_too(least):
         assert outcome.status == 1
 
 
+@pytest.mark.soak
 def test_it_fails_below_the_minimum():
     status, output = run(supervised(2, 2, PROGRAM, "kill", 1), PYTHON.environment())
     assert status == 128 + signal.SIGKILL, output

@@ -118,6 +118,7 @@ def test_each_outcome_is_its_own_item_and_no_process_is_left(launcher, tmp_path)
         assert words in output, output
 
 
+@pytest.mark.soak
 def test_a_rank_that_hangs_ends_when_pytest_is_killed(tmp_path):
     source = """
 import os, signal, time, pytest
@@ -148,6 +149,7 @@ def test_nothing_is_loaded():
     assert outcome.status == 0, outcome.output
 
 
+@pytest.mark.soak
 def test_by_default_it_takes_what_is_installed_and_a_named_launcher_must_be(tmp_path):
     def collect(*arguments):
         command = [sys.executable, "-m", "pytest", "-q", "--collect-only", *arguments]

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 
 import torch
@@ -13,8 +14,8 @@ fault, victims = sys.argv[1], [*map(int, sys.argv[2:])]
 if fault == "early" and int(os.environ["RANK"]) in victims:
     sys.exit(5)
 rg.init()
-group, me = rg.Group.world(), rg.rank()
-timeout = 2 if fault in ("stop", "sleep") else None  # an exit must be noticed without one
+group, me, large = rg.Group.world(), rg.rank(), torch.empty(1 << 26)
+timeout = 2 if fault.startswith(("stop", "sleep")) else None  # an exit must be noticed without one
 for victim in victims:
     if me == victim:
         if fault == "raise":
@@ -22,8 +23,13 @@ for victim in victims:
         if fault == "sleep":
             print("sleeping", flush=True)
             time.sleep(600)
-        os.kill(os.getpid(), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
+        if fault == "stop-in-transfer":
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGSTOP)).start()
+        else:
+            os.kill(os.getpid(), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
     try:
+        while fault == "stop-in-transfer":
+            rg.broadcast_(large, victim, group=group, timeout=timeout)
         rg.barrier(group=group, timeout=timeout)
     except (rg.PeerFailedError, rg.PeerTimeoutError, rg.GroupBrokenError):
         group = group.recover(timeout=timeout)
