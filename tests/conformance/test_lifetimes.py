@@ -38,6 +38,8 @@ def test_creating_using_and_freeing_leaves_nothing(cycles):
     cycle(12 if cycles < 100 else 300)  # until the allocator has settled on its arenas
     for _ in range(2 * cycles):  # to fill PyTorch's own recorder, a ring of 2,000
         rg.barrier(async_op=True).wait()
+        if rg.backend() == "torch":  # it does not see calls that go through shared memory
+            torch.distributed.all_reduce(torch.ones(1))
     before = held()
     cycle(cycles // 2)
     halfway = held()
