@@ -49,6 +49,11 @@ def status(cause: BaseException | None) -> int:
     return 0 if cause is None else 1
 
 
+def as_in_a_shell(child_status: int) -> int:
+    """Python gives a child that a signal has ended a negative status."""
+    return child_status if child_status >= 0 else 128 - child_status
+
+
 def at_once(code: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):

@@ -33,7 +33,7 @@ _SECONDS_FOR_A_SLOW_STORE = 10.0
 def supervise(command: Sequence[str], launch: Launch, size: int | None, least: int, timeout: float) -> int:
     """`size` is the number of ranks to start, if no launcher has. Returns the exit status."""
     if size:
-        server = store.serve(loopback=True)
+        server = store.serve(loopback=True)  # it runs for as long as this variable lives
         by_rank = variables.for_one_host(size, server.port)
     else:
         own = variables.agree(launch, timeout)
@@ -41,7 +41,7 @@ def supervise(command: Sequence[str], launch: Launch, size: int | None, least: i
         size, by_rank = int(own["WORLD_SIZE"]), {int(own["RANK"]): address if is_torchrun_worker() else own}
         if 0 in by_rank:
             server = store.serve(loopback=own["GROUP_WORLD_SIZE"] == "1", port=int(own["MASTER_PORT"]))
-    if least > size:
+    if least > size:  # the command has checked that, unless its launcher does not tell the size
         say(f"--min-ranks is {least}, but the job has only {size} ranks")
         return 2
     if 0 in by_rank and (shortage := descriptors.make_room(32 + 8 * size, f"a job of {size} ranks")):

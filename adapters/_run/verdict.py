@@ -8,6 +8,7 @@ import time
 
 from .._control import losses
 from .._control.store import Store, peek
+from .._environment import exit_status
 from .._runtime.outside_store import PREFIX_KEY
 from ..torch.store import under
 
@@ -43,7 +44,7 @@ class Judge:
             say(f"rank {rank} is lost: it {lost[rank]}")
         self._reported.update(lost)
 
-        left, first_failure = self._size - len(lost), next(iter(failed.values()), 1)
+        left = self._size - len(lost)
         if lost and job is None:
             say("the job has failed, since that rank was lost before all had started")
         elif left < self._least:
@@ -54,7 +55,7 @@ class Judge:
             if lost:
                 say(f"the job has finished on {left} of {self._size} ranks")
             return 0
-        return first_failure if first_failure > 0 else 128 - first_failure
+        return exit_status.as_in_a_shell(next(iter(failed.values()), 1))
 
     def _left_behind(self, job: Store) -> dict[int, str]:
         """The ranks that the others have gone on without, and why."""

@@ -9,7 +9,7 @@ from .._environment.launcher import Launch, descends_from_horovodrun, is_srun_wi
 from .._environment.libraries import is_imported, is_installed
 from .._errors.classes import BackendUnavailableError
 from .._errors.hints import GET_HOROVOD, GET_MPI4PY, GET_OPEN_MPI
-from ..torch.backend import running_world
+from ..torch.native_group import running_world
 from .manual_launch import ManualLaunch
 
 _NAMES = ("torch", "horovod", "mpi", "single")

@@ -17,7 +17,8 @@ from .._control.store import StoreConnector
 from .._environment import exit_status
 from .._environment.launcher import detect
 from .._errors.classes import AlreadyInitializedError, Error, NotInitializedError
-from ..torch.backend import TorchBackend, connect_to_running_world, has_default_group, running_world, world_identity
+from ..torch.backend import TorchBackend, connect_to_running_world, world_identity
+from ..torch.native_group import has_default_group, running_world
 from . import running_alone, startup
 from .job import Job
 from .manual_launch import ManualLaunch

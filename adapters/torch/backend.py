@@ -18,19 +18,8 @@ from .._environment import network
 from .._transport.backend import Backend, Connection, GroupSpec, NativeGroup
 from . import private, store
 from .group_store import GroupStore
-from .native_group import TorchNativeGroup, WorldGroup
-from .process_group import Adapter
+from .native_group import TorchNativeGroup, WorldGroup, running_world
 from .transport import TorchTransport
-
-
-def has_default_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def running_world() -> dist.ProcessGroup | None:
-    """torch's default group, unless there is none or its operations are rankgroup's."""
-    world = dist.group.WORLD if has_default_group() else None
-    return None if isinstance(world, Adapter) else world
 
 
 def connect_to_running_world() -> store.Client:

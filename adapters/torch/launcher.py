@@ -10,6 +10,8 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from .._environment import exit_status
+
 _ON_LOOPBACK = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 
 
@@ -23,8 +25,7 @@ def launch(size: int, command: Sequence[str]) -> int:
             _torchrun.parse_args([*_ON_LOOPBACK, "--nproc-per-node", str(size), "--no-python", "--", *command])
         )
     except ChildFailedError as error:
-        status = error.get_first_failure()[1].exitcode
-        return status if status > 0 else 128 - status
+        return exit_status.as_in_a_shell(error.get_first_failure()[1].exitcode)
     except SignalException as error:
         return 128 + error.sigval
     except KeyboardInterrupt:

@@ -14,13 +14,23 @@ from .group_store import GroupStore
 from .process_group import Adapter
 
 
+def has_default_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def running_world() -> dist.ProcessGroup | None:
+    """torch's default group, unless there is none or its operations are rankgroup's."""
+    world = dist.group.WORLD if has_default_group() else None
+    return None if isinstance(world, Adapter) else world
+
+
 class WorldGroup(NativeGroup):
     def get(self) -> Any:
         return dist.group.WORLD
 
     def abort(self, *, has_lost_a_member: bool) -> None:
         """The default group cannot be replaced, so it is left alone for as long as it may work."""
-        if has_lost_a_member and (world := dist.group.WORLD) is not None and not isinstance(world, Adapter):
+        if has_lost_a_member and (world := running_world()) is not None:
             closing.cut_connections(world)
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(world))  # so that its destructor cannot hold up the exit
 
