@@ -20,7 +20,6 @@ from rankgroup._runtime import current, startup
 from rankgroup._runtime.settings import Settings
 from rankgroup._transport.backend import Backend, Bootstrap, Connection, NativeGroup
 from rankgroup._transport.interface import Transport
-from rankgroup.torch import store
 
 _here = threading.local()
 _REDUCTIONS = {"sum": torch.sum, "prod": torch.prod, "min": torch.amin, "max": torch.amax}
@@ -104,7 +103,7 @@ class CountingTransport(Transport):
 class CountingBackend(Backend):
     name = "torch"
 
-    def __init__(self, post, rank, size, *_):
+    def __init__(self, post, rank, size, *_, **__):
         self._post, self._tally, self.rank, self.size = post, _here.tally, rank, size
 
     def start_world(self, name):
@@ -220,7 +219,7 @@ def run(size, program):
 
     replacements = {
         "_open_bootstrap": functools.partial(CountingBootstrap, [b""] * size, threading.Barrier(size, timeout=600)),
-        "store": SimpleNamespace(serve=lambda **_: SimpleNamespace(port=0), connect=None, LOOPBACK=store.LOOPBACK),
+        "store": SimpleNamespace(serve=lambda listener: listener.close(), connect=None),
         "partial": connector,
         "TorchBackend": functools.partial(CountingBackend, post),
     }

@@ -23,11 +23,11 @@ def run(command, environment, timeout=90, cwd=ROOT):
         return Outcome(status, launch.output())
 
 
-def expect(launch, pattern, timeout=90):
-    """Wait for the output to match."""
+def expect(launch, pattern, timeout=90, *, has_ended=False):
+    """Wait for the output to match. With `has_ended`, it may come from a process that has outlived the launcher."""
     deadline = time.monotonic() + timeout
     while True:
-        ended = launch.process.poll() is not None or time.monotonic() > deadline
+        ended = (launch.status() is not None and not has_ended) or time.monotonic() > deadline
         if match := re.search(pattern, launch.output()):
             return match
         assert not ended, f"{pattern!r} never appeared in:\n{launch.output()}"

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from .._communicator.identity import ResolvedGroup, resolve
+from .._communicator.watchdog import Watchdog
 from .._communicator.work import finished, ignore_error
 from .._concurrency.waiting import Timeout, to_seconds
 from .._environment.signals import reraise_if_from_handler
@@ -101,6 +102,7 @@ def dispatch(
         fields += (("line", calling_line(sys._getframe())),)
     call = job.new_call(name, group, seconds, fields, operation.leaves, operation.leaf_count, site)
     call.describe_leaves = None if agreed else operation.describe_leaves
+    call.inspect_wait = operation.inspect_wait
     if operation.is_differentiable:
         return node.run(job, call, operation, async_op)
     queue = job.communicators.queue_for(call)
@@ -112,9 +114,15 @@ def dispatch(
 
 def free_later(job: Job, ranks: tuple[int, ...], context: str) -> None:
     """Release a context's communicator after its pending calls, without waiting for the other members."""
+
+    def give_up_if_leaving(watchdog: Watchdog) -> None:
+        if job.communicators.is_leaving_alone:
+            raise watchdog.withdraw("this rank has left the job")
+
     with contextlib.suppress(NotInitializedError):  # `shutdown` has freed it
         job.require_own_process()
         call = job.new_call("free", resolve(ranks, context, job.rank), math.inf)
+        call.inspect_wait = give_up_if_leaving
         ignore_error(job.communicators.queue_for(call).start(call, Free()))
 
 

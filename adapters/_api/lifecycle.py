@@ -22,7 +22,7 @@ def init(
     backend: str | None = None,
     *,
     groups: Iterable[GroupLike] | None = None,
-    timeout: Timeout | None = 600.0,
+    timeout: Timeout | None = None,
     checks: bool | Literal["strict"] = True,
     allow_pickle: bool = True,
     job_ranks: Iterable[int] | None = None,
@@ -68,8 +68,7 @@ def shutdown() -> None:
     or in a signal handler that interrupted a call, it only tells the peers. The rest is left to the next
     `init` or to exit, where a rank that is failing does not wait.
     """
-    if not current.belongs_to_torch():
-        current.leave(sys.exc_info()[1])
+    current.shutdown(sys.exc_info()[1])
 
 
 def is_initialized() -> bool:

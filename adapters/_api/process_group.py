@@ -16,6 +16,7 @@ from .._operations.into import AllGatherInto, ReduceScatterInto
 from .._runtime import current, settings
 from .._runtime.job import Job
 from .._runtime.manual_launch import ManualLaunch
+from ..torch.native_group import running_world
 from ..torch.process_group import Adapter, Api, Identity
 from ..torch.registry import DEFAULT_TIMEOUT, register_backend
 from . import collectives, point_to_point
@@ -26,14 +27,16 @@ from .group import Group, GroupLike
 def as_process_group(group: GroupLike = None) -> Any:
     """A `torch.distributed.ProcessGroup` of these ranks in ascending order, on any backend. Only members call it.
 
-    On torch it is `Group.native`. Elsewhere its operations are rankgroup's, and torch.distributed gets such a
-    group of the world as its default, unless it has one. It lasts until `free` or `shutdown`.
+    Beside a default group on Gloo or NCCL it is `Group.native`. Otherwise, and for the result of `recover`, its
+    operations are rankgroup's, and torch.distributed gets such a group of the world as its default, unless it has one.
+    It lasts until `free` or `shutdown`.
 
         DistributedDataParallel(model, process_group=as_process_group([0, 2]))
     """
     job, checked = current.job(), Group(group)
     members = job.resolve_as_member(checked.ranks, "as_process_group")
-    if job.backend.name == "torch":
+    # Gloo's own groups are neither checked nor released when a rank is lost, and DDP on them would wait.
+    if job.backend.name == "torch" and running_world() is not None and members not in job.recovered:
         return checked.native
     if len(members) > 1:
         job.ensure_group(members, "native")
@@ -47,8 +50,7 @@ def _create_for_torch(request: Any) -> Adapter:
     launch = ManualLaunch(request.group_rank, request.group_size, request.store)
     job = current.start_for_torch(launch, to_seconds(request.timeout))
     identity = job.process_groups.new_identity(job.world, request.group_id)
-    release = partial(_stop, job) if job.settings.serves_torch else partial(_free, job, identity)
-    return _with_timeout(Adapter(identity, _API, request.store, release), request.timeout, job)
+    return _with_timeout(Adapter(identity, _API, request.store, partial(_release, job, identity)), request.timeout, job)
 
 
 def _new_group(ranks: Sequence[int], name: str, timeout: timedelta | None) -> Adapter:
@@ -60,21 +62,23 @@ def _new_group(ranks: Sequence[int], name: str, timeout: timedelta | None) -> Ad
 
 def _with_timeout(group: Adapter, timeout: timedelta | None, job: Job) -> Adapter:
     """If the program has called `init`, its timeout takes the place of torch's default."""
-    if (job.settings.serves_torch or timeout != DEFAULT_TIMEOUT) and "timeout" not in settings.overrides:
+    if (job.settings.started_by != "init" or timeout != DEFAULT_TIMEOUT) and "timeout" not in settings.overrides:
         group.set_timeout(timeout)
     return group
 
 
 def _free(job: Job, identity: Identity) -> None:
     """Like torch's `destroy_process_group`, it does not wait for the other members."""
-    if job.settings.serves_torch and sys.exc_info()[1] is not None:
+    if current.is_last_user("torch") and sys.exc_info()[1] is not None:
         return  # the peers must hear of the exception, and not of a `free` that does not match their call
     free_later(job, identity.ranks, identity.context)
 
 
-def _stop(job: Job) -> None:
+def _release(job: Job, world: Identity) -> None:
     if current.joined() is job:
-        current.leave(sys.exc_info()[1])
+        if not current.is_last_user("torch"):
+            _free(job, world)
+        current.release("torch", sys.exc_info()[1])
 
 
 def _all_gather_into(output: torch.Tensor, source: torch.Tensor, *, group: Any, timeout: Any, async_op: bool) -> Any:

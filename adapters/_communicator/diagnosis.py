@@ -121,8 +121,8 @@ class Diagnosis:
             reason = "the store does not answer, so no other rank can be asked"
         elif missing:
             reason = wait_graph.explain_absence(missing, reports, control.status.silence_message)
-            if deadlock := wait_graph.explain_deadlock(control.rank, reports):
-                advice = f"{deadlock}\n{advice_for(communicator).deadlock}"
+            if cycle := wait_graph.find_deadlock(control.rank, reports):
+                advice = f"{wait_graph.explain_deadlock(cycle)}\n{advice_for(communicator).deadlock}"
         elif earlier := communicator.shared.launching_before(call):
             reason = f"rank {control.rank} may use the GPU only after {earlier.title}, at {earlier.site}, has run"
             advice = "With GPU tensors, have all ranks make their calls in the same order, on different groups too."

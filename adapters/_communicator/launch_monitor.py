@@ -1,7 +1,8 @@
 """Deadlines for transfers on the GPU, which go on after their calls have returned.
 
 A kernel that waits for an absent peer blocks its stream for ever. So a helper thread watches every launch until it has
-ended, and aborts its transport if it cannot end.
+ended. If one cannot end and its call has returned, the process ends, as in torch: an abort would let the stream, and so
+the program, go on with undefined data.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from .._concurrency import thread_pool
 from .._concurrency.locks import Lock
+from .._environment import exit_status
 from .._environment.signals import reraise_if_from_handler
 from .._transport.interface import DeviceTransport, Launch
 
@@ -91,9 +93,17 @@ class LaunchMonitor:
                     self._check(watched)
             except Exception as error:
                 reraise_if_from_handler(error)
-                with contextlib.suppress(OSError, ValueError):  # a closed stderr must not prevent the abort
-                    _report(watched, error)
-                watched.transport.abort()
+                self._give_up(watched, error)
+
+    def _give_up(self, failed: Watched, error: Exception) -> None:
+        """An abort ends every launch on the transport, so it is safe only if each of their calls raises."""
+        unended = [each for each in self._watched.copy() if each.transport is failed.transport]
+        unended = [each for each in unended if each is failed or not each.has_ended()]
+        if returned := [each.watchdog for each in unended if each.watchdog.call.state == "completed"]:
+            _end_process(returned[0], error)
+        # A call that has made its launch may yet return. If it does, the next look ends the process.
+        elif all(each.watchdog.call.ended for each in unended) or any(each.launch is None for each in unended):
+            failed.transport.abort()
 
     def _check(self, watched: Watched) -> None:
         launch, transport, now = watched.launch, watched.transport, time.monotonic()
@@ -112,13 +122,13 @@ class LaunchMonitor:
                 watched.watchdog.check_launch()
 
 
-def _report(watched: Watched, error: Exception) -> None:
-    """If the program already has the call's result, it may never make another call that could raise."""
-    call, communicator = watched.watchdog.call, watched.watchdog.communicator
-    if call.state == "completed":
+def _end_process(watchdog: Watchdog, error: Exception) -> None:
+    call, communicator = watchdog.call, watchdog.communicator
+    with contextlib.suppress(OSError, ValueError):  # a closed stderr must not prevent the exit
         communicator.end(call, error)
         communicator.shared.recorder.dump_on_failure()
         sys.stderr.write(
-            f"rankgroup: rank {communicator.shared.control.rank} has aborted the GPU transfer of {call.name}, "
-            f"at {call.site}, so its result is undefined: {error}\n"
+            f"rankgroup: rank {communicator.shared.control.rank} exits, because the GPU transfer of {call.name}, "
+            f"at {call.site}, has failed after the call returned: {error}\n"
         )
+    exit_status.at_once(1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from weakref import WeakSet, WeakValueDictionary
@@ -30,6 +31,7 @@ from .wait_graph import activities
 
 _SECONDS_TO_ABANDON = 3.0
 _SECONDS_TO_EXIT = 2.0
+_SECONDS_TO_RELEASE = 1.0
 
 
 class Communicators:
@@ -43,7 +45,11 @@ class Communicators:
         local_rank: int,
         *,
         shared_memory: bool,
+        leaves_together: bool,
     ) -> None:
+        """Without `leaves_together`, closing waits for the peers only if they need this rank's store."""
+        self.leaves_together = leaves_together
+        self.extend_report: Callable[[Report], None] | None = None  # with operations that match by name
         self._group_name = group_name
         self._pair_name = functools.lru_cache(1024)(group_name)
         # Weak, so that a communicator that is not in `SharedState.retained` lives only as long as a call uses it.
@@ -102,7 +108,11 @@ class Communicators:
             communicators = self.current()
             calls = [activity for each in communicators for activity in activities(each)]
             begun = {sequence: count for each in communicators for sequence, count in each.begun.copy().items()}
-        return Report(calls=calls, begun=begun, line=str(main_thread_site()))
+        has_threads = sum(not thread.daemon for thread in threading.enumerate()) > 1
+        report = Report(calls=calls, begun=begun, joined=[], line=str(main_thread_site()), has_threads=has_threads)
+        if self.extend_report:
+            self.extend_report(report)
+        return report
 
     def find_sender(self, pairs: Sequence[ResolvedGroup], envelope: Envelope, timeout: float) -> int:
         """See `any_source`. Each pair lists its sender first."""
@@ -112,6 +122,10 @@ class Communicators:
     def connection_of(self, members: Members) -> Connection | None:
         communicator = self._shared.retained.get(CommunicatorId(members))
         return communicator.connection if communicator else None
+
+    @property
+    def is_leaving_alone(self) -> bool:
+        return self._shared.is_closed and not self.leaves_together
 
     def is_in_a_call(self) -> bool:
         """Whether this thread is in the middle of a call, as it can be in a signal handler."""
@@ -134,6 +148,16 @@ class Communicators:
         self._shared.is_closed, self._shared.failure = True, _explain(failure)
         self.status.post_departure(self._departure(None))
 
+    def release(self, seconds: float = _SECONDS_TO_RELEASE) -> None:
+        """After `depart`: close the connections without the peers, if that is possible and no call still needs them."""
+        if not self.leaves_together and self._drain(seconds):
+            self._control.release(broken=bool(self._replaced) or any(each.failure for each in self.current()))
+
+    def is_finished(self) -> bool:
+        """Whether `close` would return without waiting for a peer."""
+        self.release(0)
+        return self._control.is_released and not self.status.is_needed()
+
     def close(self, failure: BaseException | None, timeout: float) -> None:
         try:
             if failure is None:
@@ -147,7 +171,9 @@ class Communicators:
                 self.fail(failure)
             # If all ranks call sys.exit(2), each gets time to print why before the launcher kills it.
             linger = None if not self._shared.failure else _SECONDS_TO_EXIT if isinstance(failure, SystemExit) else 0.0
-            self._control.close(timeout, is_idle=self._drain(_SECONDS_TO_ABANDON), linger=linger)
+            is_idle = self._drain(_SECONDS_TO_ABANDON)
+            self.release(0)
+            self._control.close(timeout, is_idle=is_idle, linger=linger)
 
     def _sequence_of(self, ranks: tuple[int, ...], envelope: Envelope) -> str:
         """Both ends list the sender first, so they get the same name, and the other direction gets another."""

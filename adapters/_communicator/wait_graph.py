@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from .._control.records import Activity, Report
 from .._errors.wording import name_ranks
@@ -19,6 +19,14 @@ _PLURAL = {"is": "are", "does": "do"}
 # The ranks of a deadlock time out at about the same time. So that the later ones still see the whole cycle,
 # a call that has timed out is reported for this much longer.
 _SECONDS_REPORTED = 1.0
+
+
+class Step(NamedTuple):
+    """One wait of a cycle."""
+
+    rank: int
+    peer: int
+    call: Activity
 
 
 def activity(communicator: Communicator, call: Call) -> Activity:
@@ -44,6 +52,8 @@ def missing_from(call: Activity, reports: Reports, seconds_ago: float = 0.0) -> 
     """The members that had not reached the call that long ago, or that do not report."""
 
     def had_arrived(report: Report | None) -> bool:
+        if report and call["communicator"] in report["joined"]:
+            return True
         if report is None or report["begun"].get(call["sequence"], 0) < call["number"]:
             return False
         ages = {(each["sequence"], each["number"]): each["age"] for each in report["calls"]}
@@ -64,7 +74,12 @@ def explain_absence(missing: Iterable[int], reports: Reports, if_silent: tuple[s
     )
 
 
-def explain_deadlock(start: int, reports: Reports) -> str | None:
+def explain_deadlock(cycle: Sequence[Step]) -> str:
+    lines = [f"  rank {rank} waits for rank {peer} in {call['title']}, at {call['site']}" for rank, peer, call in cycle]
+    return "\n".join(["This is a deadlock:", *lines])
+
+
+def find_deadlock(start: int, reports: Reports) -> list[Step]:
     """The nearest cycle of waits that rank `start` is in, or is stuck behind."""
     waits = {
         rank: {peer: call for call in report["calls"] if call["blocks"] for peer in missing_from(call, reports)}
@@ -77,13 +92,9 @@ def explain_deadlock(start: int, reports: Reports) -> str | None:
     for rank in reachable:
         reachable += [peer for peer in waits.get(rank, ()) if peer not in reachable]
         if cycle := _cycle_through(rank, waits):
-            steps = [
-                f"\n  rank {waiter} waits for rank {peer} in {waits[waiter][peer]['title']}, "
-                f"at {waits[waiter][peer]['site']}"
-                for waiter, peer in zip(cycle, [*cycle[1:], rank], strict=True)
-            ]
-            return f"This is a deadlock:{''.join(steps)}"
-    return None
+            peers = [*cycle[1:], rank]
+            return [Step(waiter, peer, waits[waiter][peer]) for waiter, peer in zip(cycle, peers, strict=True)]
+    return []
 
 
 def _sequences_blocking_main_thread(calls: Iterable[Call]) -> set[str]:

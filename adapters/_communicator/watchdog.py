@@ -72,17 +72,19 @@ class Watchdog:
         communicator = self.communicator
         self._check_own_rank()
         if failure := self._posted_failure():
-            raise self._break(failure)
+            raise self.fail_with(failure)
         if failure := self._diagnosis(self.call).departure():
             if ready and ready(0):  # the peer finished its part before it left
                 return None
-            raise self._close_sequence(failure) if communicator.matcher else self._break(failure)
+            raise self._close_sequence(failure) if communicator.matcher else self.fail_with(failure)
+        if self.call.inspect_wait:
+            self.call.inspect_wait(self)
         calls = communicator.queues[self.call.envelope and self.call.envelope.direction].calls() or [self.call]
         urgent = min(calls, key=attrgetter("deadline"))
         if urgent.deadline <= time.monotonic():
             # The call to explain is the one that holds `urgent` up, which may be `urgent` itself.
             stuck = next((call for call in calls if call.sequence == urgent.sequence and call.number), self.call)
-            raise self._break(self._diagnosis(stuck).timeout(urgent))
+            raise self.fail_with(self._diagnosis(stuck).timeout(urgent))
         return urgent.deadline
 
     def check_launch(self) -> None:
@@ -90,9 +92,9 @@ class Watchdog:
         self._check_own_rank()
         diagnosis, posted = self._diagnosis(self.call), self._posted_failure()
         if failure := posted if posted and posted["number"] <= self.call.number else diagnosis.departure():
-            raise self._break(failure)
+            raise self.fail_with(failure)
         if self.call.deadline <= time.monotonic():
-            raise self._break(diagnosis.timeout(self.call))
+            raise self.fail_with(diagnosis.timeout(self.call))
 
     def wait_to_launch(self) -> None:
         """Return once every earlier call that may launch on the GPU has ended, on whichever group."""
@@ -107,7 +109,7 @@ class Watchdog:
         """Raise our error in place of one from the backend or the store, which means that a rank has gone."""
         if not isinstance(cause, Error):
             reraise_if_from_handler(cause)
-            raise self._break(self._posted_failure() or self._diagnosis(self.call).backend_error(cause)) from cause
+            raise self.fail_with(self._posted_failure() or self._diagnosis(self.call).backend_error(cause)) from cause
 
     def give_up(self, reason: BaseException) -> None:
         """This rank cannot go on with the call, so the peers must not wait for it."""
@@ -117,7 +119,22 @@ class Watchdog:
 
     def fail_because(self, ranks: Sequence[int], reason: str) -> Error:
         """Break the communicator, and return the error to raise."""
-        return self._break(self._diagnosis(self.call).blame(ranks, reason))
+        return self.fail_with(self._diagnosis(self.call).blame(ranks, reason))
+
+    def fail_with(self, failure: Failure) -> Error:
+        """Break the communicator for all members, and return the error to raise."""
+        communicator, control = self.communicator, self.communicator.shared.control
+        if failure_folder() and self._posted_failure() is None:
+            control.agent.request_traces(control.backend.size)
+        failure = control.status.post_failure(communicator.name, communicator.generation, failure)
+        communicator.mark_broken(failure)
+        return self.error_for(failure)
+
+    def withdraw(self, reason: str) -> Error:
+        """Break the communicator on this rank only, since a peer may still be finishing its previous call."""
+        failure = self._diagnosis(self.call).blame([self.communicator.shared.control.rank], reason)
+        self.communicator.mark_broken(failure)
+        return self.error_for(failure)
 
     def error_for(self, failure: Failure) -> Error:
         """The error that this call raises on a communicator with that failure."""
@@ -146,14 +163,6 @@ class Watchdog:
         communicator = self.communicator
         status = communicator.shared.control.status
         return communicator.failure or status.failure(communicator.name, communicator.generation)
-
-    def _break(self, failure: Failure) -> Error:
-        communicator, control = self.communicator, self.communicator.shared.control
-        if failure_folder() and self._posted_failure() is None:
-            control.agent.request_traces(control.backend.size)
-        failure = control.status.post_failure(communicator.name, communicator.generation, failure)
-        communicator.mark_broken(failure)
-        return self.error_for(failure)
 
     def _close_sequence(self, failure: Failure) -> Error:
         """The pair is not broken, so that what the peer sent under other tags is still delivered."""

@@ -23,6 +23,8 @@ Ready: TypeAlias = Callable[[float], bool]
 Wait: TypeAlias = Callable[[Ready], None]
 """Polls a `Ready` until it returns True. Raises if the deadline passes or a peer fails."""
 
+DEFAULT_TIMEOUT = 600.0
+
 # Longer than any job, yet safe in torch's nanosecond clocks.
 FOREVER = timedelta(days=3650)
 

@@ -12,6 +12,9 @@ from .status_store import StatusStore
 from .store import Store, StoreConnector
 from .store_client import StoreClient
 
+_SECONDS_TO_DISCONNECT = 30.0
+_SECONDS_TO_READ = 1.0  # for the peers, before a failing rank 0 exits and takes the store with it
+
 
 class ControlPlane:
     def __init__(
@@ -32,6 +35,7 @@ class ControlPlane:
             OrderedCreator(backend, self.client, connector) if backend.creates_in_order else Creator(backend)
         )
         self._fallback = Creator(backend.fallback) if backend.fallback else None
+        self.is_released = False
 
     def creator_for(self, members: Members, *, is_pair: bool) -> Creator:
         fixed = self.backend.fixed_groups
@@ -39,20 +43,27 @@ class ControlPlane:
             return self._fallback
         return self._creator
 
+    def release(self, *, broken: bool) -> None:
+        """Close the connections while the peers go on, as torch's groups do. No call may be running."""
+        if not self.is_released:
+            self.is_released = True
+            self._creator.close_all(broken=broken)
+            self.status.post_finished()
+
     def close(self, timeout: float, *, is_idle: bool, linger: float | None) -> None:
         """Wait for the peers, and release everything.
 
         `is_idle` means that no call is running. A rank that is failing waits only for `linger` seconds.
         """
-        together = False
+        together, waits = False, not self.is_released or self.status.is_needed()
         try:
-            together = self.status.await_peers(timeout, linger)
+            together = waits and self.status.await_peers(timeout, linger)
         finally:
             self.agent.stop()
             for creator in filter(None, (self._creator, self._fallback)):
                 if creator.stop() and is_idle and (together or not creator.backend.creates_on_all_ranks):
                     creator.close_all(broken=self.status.may_have_abandoned_calls(together))
-            self.status.disconnect(together)
+            self.status.disconnect(_SECONDS_TO_DISCONNECT if together else _SECONDS_TO_READ if waits else 0.0)
             self.client.stop()
             self.backend.close()
             self._connector.close()

@@ -1,20 +1,24 @@
 """Recording in the store that a rank is lost. It cannot do that itself, so a supervisor or a peer does.
 
 Shutdown does not wait for a rank that has *ended* or is *silent*. A silent rank may only be stopped or busy, so it
-removes its own mark when it answers a question again. An *excluded* rank is one that the whole job has gone on without.
-Shutdown waits for it only until the timeout, even if it answers.
+removes its own mark when it answers a question again. A *dropped* rank is one that some group has gone on without.
+If that group was the whole job, a rank that had not gone is *excluded*: shutdown waits for it only until the timeout,
+even if it answers.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from .records import Departure
 from .store import Store, peek
 
 ANY = "lost"
 """This key is set once any rank has been lost."""
+
+JOBS, STARTED = "rankgroup-jobs", "rankgroup-started"
+"""In a supervisor's store: the prefixes of its jobs' keys, and a key that is unset while the ranks are in `init`."""
 
 _ENDED, _SILENT = "ended", "silent"
 
@@ -46,15 +50,26 @@ def is_silent(store: Store, rank: int) -> bool:
     return peek(store, key_of(rank)) == _SILENT
 
 
-def write_off(store: Store, dropped: Iterable[int], late: Iterable[int], *, from_whole_job: bool) -> None:
+def write_off(store: Store, dropped: Collection[int], late: Iterable[int], *, from_whole_job: bool) -> None:
     """A group has gone on without the `dropped` ranks, of which the `late` ones were not known to have gone."""
     store.set(ANY, "1")
+    for rank in dropped:
+        store.set(f"dropped/{rank}", "1")
     for rank in late:
         if from_whole_job:
             store.set(f"excluded/{rank}", "1")
         post_silence(store, rank)
     if peek(store, "failed") in [*map(str, dropped)]:  # or later errors would be blamed on it
         store.delete_key("failed")
+
+
+def first_to_fail(store: Store) -> int | None:
+    text = peek(store, "failed")
+    return None if text is None else int(text)
+
+
+def is_dropped(store: Store, rank: int) -> bool:
+    return store.check([f"dropped/{rank}"])
 
 
 def is_excluded(store: Store, rank: int) -> bool:

@@ -24,7 +24,6 @@ from .store_client import StoreClient, StoreLostError
 _SECONDS_BETWEEN_QUESTIONS = 5.0
 _LEAST_PATIENCE = 60.0
 _SECONDS_FOR_PEERS_TO_START = 5.0
-_SECONDS_FOR_PEERS_TO_READ = 1.0  # before a failing rank 0 exits and takes the store with it
 
 
 class StatusStore(ABC):
@@ -75,6 +74,10 @@ class StatusStore(ABC):
         for rank in self.ended(ranks):
             self._client.attempt(partial(losses.post_exit, rank=rank, cause="is lost: its process has ended"))
 
+    def take_number(self, name: str) -> int:
+        """A number that is larger than any that a rank has taken before, or 0 if the store is lost."""
+        return self._client.attempt(lambda store: store.add(f"number/{name}", 1), _LEAST_PATIENCE) or 0
+
     def await_start(self) -> None:
         """End `init` together, or a rank that is killed just after its own could still make a peer's fail."""
         self._client.attempt(lambda store: store.add("started", 1))
@@ -96,6 +99,13 @@ class StatusStore(ABC):
             return count >= size
 
         wait(self._client.until(step))
+
+    def post_finished(self) -> None:  # noqa: B027
+        """Say that this rank's last call has ended, without waiting for the others'."""
+
+    def is_needed(self) -> bool:
+        """Whether this rank holds the store, and a peer may still use it."""
+        return False
 
     @abstractmethod
     def departures(self, ranks: Iterable[int]) -> dict[int, Departure]:
@@ -119,8 +129,8 @@ class StatusStore(ABC):
     def may_have_abandoned_calls(self, left_together: bool) -> bool: ...
 
     @abstractmethod
-    def disconnect(self, left_together: bool) -> None:
-        """Tell the store's host that this rank no longer needs the store."""
+    def disconnect(self, seconds: float) -> None:
+        """Tell the store's host that this rank no longer needs the store. Rank 0 waits `seconds` for the rest."""
 
     @abstractmethod
     def _failure_key(self, name: str, generation: str | None) -> str | None: ...
@@ -139,6 +149,7 @@ class OwnedStatusStore(StatusStore):
         super().__init__(connector, client, agent, rank, size)
         self._departures: dict[int, Departure] = {}
         self._posts_seen: dict[int, int] = {}
+        self._stages: set[str] = set()  # of shutdown, that this rank has reached
         client.start()  # now, since Python 3.12 starts no thread during exit
         agent.listen(connector)
 
@@ -156,8 +167,7 @@ class OwnedStatusStore(StatusStore):
         return {rank: self._departures[rank] for rank in asked if rank in self._departures}
 
     def first_to_fail(self) -> int | None:
-        text = self._client.attempt(lambda store: peek(store, "failed"))
-        return int(text) if text else None
+        return self._client.attempt(losses.first_to_fail)
 
     def post_departure(self, departure: Departure) -> None:
         def post(store: Store) -> None:
@@ -167,6 +177,15 @@ class OwnedStatusStore(StatusStore):
             store.add("left", 1)
 
         self._client.attempt(post, 2.0)
+
+    def post_finished(self) -> None:
+        self._reach("finished")
+
+    def is_needed(self) -> bool:
+        def is_any_connected(store: Store) -> bool:
+            return any(rank != self._rank for rank in self._awaited("disconnected", store))
+
+        return self.host == self._rank and not self._client.lost and self._client.attempt(is_any_connected) is not False
 
     def await_peers(self, timeout: float, linger: float | None) -> bool:
         all_finished = self._reach("finished")
@@ -191,11 +210,11 @@ class OwnedStatusStore(StatusStore):
     def may_have_abandoned_calls(self, left_together: bool) -> bool:
         return not left_together or self._has_posted_failure or not self._is_unset("broken")
 
-    def disconnect(self, left_together: bool) -> None:
+    def disconnect(self, seconds: float) -> None:
         all_disconnected = self._reach("disconnected")
-        if self._rank == 0:  # it may hold the store, even one that the program has given
+        if self._rank == 0 and seconds:  # it may hold the store, even one that the program has given
             with contextlib.suppress(StoreLostError):
-                all_disconnected(30.0 if left_together else _SECONDS_FOR_PEERS_TO_READ)
+                all_disconnected(seconds)
 
     def _failure_key(self, name: str, generation: str | None) -> str | None:
         return name
@@ -212,7 +231,9 @@ class OwnedStatusStore(StatusStore):
                 return True
             return store.check([losses.ANY]) and next(self._awaited(stage, store), None) is None
 
-        self._client.attempt(post, 2.0)
+        if stage not in self._stages:
+            self._stages.add(stage)
+            self._client.attempt(post, 2.0)
         return self._client.until(have_all)
 
     def _awaited(self, stage: str, store: Store) -> Iterator[int]:
@@ -266,7 +287,7 @@ class BorrowedStatusStore(StatusStore):
     def may_have_abandoned_calls(self, left_together: bool) -> bool:
         return self._has_posted_failure
 
-    def disconnect(self, left_together: bool) -> None:
+    def disconnect(self, seconds: float) -> None:
         pass
 
     def _failure_key(self, name: str, generation: str | None) -> str | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
@@ -19,7 +21,7 @@ _child: ChildProcess | None = None
 
 
 class FailedExit(SystemExit):
-    """What `sys.exit` raises for a status other than 0, after `watch_sys_exit`."""
+    """What `sys.exit`, `exit` and `quit` raise for a status other than 0, after `watch_exits`."""
 
     ending: ClassVar[FailedExit | None] = None
     site: Site
@@ -61,21 +63,36 @@ def at_once(code: int) -> NoReturn:
     os._exit(code)
 
 
-def watch_sys_exit() -> None:
-    """Wrap `sys.exit` to record a failure. Otherwise `sys.exit(1)` would wait for peers that wait for it in DDP."""
-    original = sys.exit
+def record_uncaught(leaving: SystemExit) -> FailedExit | None:
+    """For code that runs the program, and so sees a `raise SystemExit` too. Returns the failure, if it is one."""
+    if isinstance(leaving, FailedExit):
+        FailedExit.ending = leaving
+    elif leaving.code not in (None, 0):
+        *_, (frame, line) = traceback.walk_tb(leaving.__traceback__)
+        FailedExit.ending = FailedExit(leaving.code)
+        FailedExit.ending.site = Site(frame.f_code.co_filename, line)
+    return FailedExit.ending
 
+
+def watch_exits() -> None:
+    """Wrap the functions that exit. Otherwise a rank that calls `sys.exit(1)` would wait for peers that wait for it."""
+    for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+        if hasattr(module, name):  # `python -S` lacks the builtins
+            setattr(module, name, _watched(getattr(module, name)))
+
+
+def _watched(original: Callable[[Any], NoReturn]) -> Callable[[Any], NoReturn]:
     @functools.wraps(original)
-    def watched(status: Any = None, /) -> NoReturn:
-        if status in (None, 0) or threading.current_thread() is not threading.main_thread():
-            original(status)
-        leaving = FailedExit(status)
+    def watched(code: Any = None) -> NoReturn:
+        if code in (None, 0) or threading.current_thread() is not threading.main_thread():
+            original(code)
+        leaving = FailedExit(code)
         leaving.site = site_of(sys._getframe())
         if _child is not None and not caller_of(sys._getframe()).file.endswith(_EXITS_AFTER_TARGET):
             _child.last_exit = leaving
         raise leaving
 
-    sys.exit = watched
+    return watched
 
 
 def watch_multiprocessing(at_exit: Callable[[], None]) -> None:

@@ -66,7 +66,7 @@ _KNOWN = (
 MARKERS = frozenset(names.marker for names in _KNOWN)
 
 SUPERVISOR = "_RANKGROUP_SUPERVISOR"
-"""The variable in which `rankgroup run --min-ranks` gives its ranks the host and port of its store."""
+"""The variable in which the supervisor of `rankgroup run` gives its ranks its store's host and port, and the run id."""
 
 # One of these is set if the launcher lets MPI find the other processes.
 _PMI = ("PMIX_RANK", "PMI_RANK", "PALS_RANKID")
@@ -114,7 +114,24 @@ def is_torchrun_worker() -> bool:
 
 
 def is_supervised(launch: Launch) -> bool:
-    return launch.launcher == "torchrun" and SUPERVISOR in os.environ
+    return launch.launcher == "torchrun" and _has_supervisor()
+
+
+def _has_supervisor() -> bool:
+    """A launcher that a rank has started passes the variable on, but gives its own ranks another run id."""
+    return os.environ.get(SUPERVISOR, "").split(maxsplit=2)[2:] == [os.environ.get(_TORCHRUN.marker)]
+
+
+def shares_world_with_mpi(rank: int, size: int) -> bool:
+    """Whether `MPI.COMM_WORLD` would hold this process as that rank of that many. It does not start MPI to ask."""
+    if size == 1:
+        return True
+    if _has_supervisor():  # MPI knows the supervisors, if anyone
+        return False
+    others = {names.marker for names in _KNOWN if names.launcher in ("torchrun", "horovodrun")}
+    launch = detect({name: value for name, value in os.environ.items() if name not in others})
+    fits = launch.rank == rank and (launch.size == size or not launch.tells_size)
+    return launch.is_for_mpi and fits and not is_srun_without_pmi(launch)
 
 
 def is_srun_without_pmi(launch: Launch) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import os
 import socket
@@ -10,7 +11,27 @@ from pathlib import Path
 
 from .signals import reraise_if_from_handler
 
+LOOPBACK = "127.0.0.1"
+EVERYWHERE = ""
+
 _TO_CONNECT = 5.0
+
+
+def listen(address: str, port: int = 0) -> socket.socket:
+    is_dual = address == EVERYWHERE and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual or ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual)
+
+
+def addresses_reached(listener: socket.socket) -> set[str]:
+    """This host's addresses at which the waiting connections have arrived. Behind NAT, their senders know others."""
+    addresses = set()
+    listener.setblocking(False)
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            with listener.accept()[0] as connection:
+                addresses.add(connection.getsockname()[0].removeprefix("::ffff:"))
+    return addresses
 
 
 def host_identity() -> str:
@@ -52,7 +73,11 @@ def has_outward_name() -> bool:
 
 def names_loopback(host: str) -> bool:
     """The name is not resolved: Debian maps a host's own name to loopback, though others reach it by that name."""
-    return host.lower() in ("localhost", "127.0.0.1", "::1")
+    return host.lower() in ("localhost", LOOPBACK, "::1")
+
+
+def names_this_host(host: str) -> bool:
+    return any(_is_loopback(address) or address in _interfaces() for address in _resolve(host))
 
 
 def interface_of(address: str) -> str | None:

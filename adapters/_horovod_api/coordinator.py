@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,67 +19,30 @@ from typing import Any, NamedTuple
 
 from .._api.dispatch import InContext, dispatch, free_later
 from .._communicator.streams import CallStreams, QueueStreams, current_device, on_accelerator
+from .._communicator.watchdog import Watchdog
 from .._concurrency import thread_pool
-from .._concurrency.future import Future, drop_tracebacks
+from .._concurrency.future import drop_tracebacks
 from .._concurrency.locks import RLock
+from .._control.records import Report
 from .._environment.signals import is_from_handler, reraise_if_from_handler
-from .._errors.call_site import Site, site_of
-from .._errors.classes import NotInitializedError, PeerTimeoutError
+from .._errors.call_site import Site
+from .._errors.classes import NotInitializedError
 from .._errors.wording import show_group, summarize
 from .._operations.operation import Operation
+from .._runtime import current
 from .._runtime.job import Job
 from .._transport import devices
 from .._values.nest import leaves_of
-from .errors import HorovodInternalError, error_of
-from .negotiation import JOIN, Announcement, Entry, Match, Round, Table, broken_by, not_submitted
+from .errors import error_of
+from .negotiation import JOIN, Announcement, Entry, Match, Round, Table, broken_by
 from .requests import Allreduce, Request, Runner
+from .stall_inspector import Limits, StallInspector, activity_of
+from .submission import Submission
 
 # While all ranks wait for different operations, the rounds find nothing new. They then slow down to this pause.
 _LONGEST_PAUSE = 0.05
 
-# A round may outlast a deadline by this much, so that ranks that are present can say what they are waiting for.
-_GRACE = 0.5
-
 _NAMES_RECORDED = 4
-
-
-class Submission:
-    """A request, from when it is submitted until the program has its result. Call `start` or `wait` next."""
-
-    def __init__(self, coordinator: Coordinator, key: str, request: Request, timeout: float) -> None:
-        self._coordinator, self._is_started = coordinator, False
-        self.key, self.request = key, request
-        self.site = site_of(sys._getframe(), or_main_thread=True)
-        self.deadline = time.monotonic() + timeout
-        self.future: Future[Any] = Future(self.site)
-        self.streams: CallStreams | None = None
-        self.is_announced = False
-
-    def start(self) -> Submission:
-        """Let it run in the background, with all others that are pending."""
-        self._is_started = True
-        self._coordinator.ensure_running()
-        return self
-
-    def wait(self) -> Any:
-        if not (self._is_started or self.future.is_done):
-            self._coordinator.run_rounds(until=self)
-        result = self.future.result()
-        if self.streams:
-            self.streams.join()
-        return result
-
-
-def wait_for_all(submissions: Sequence[Submission]) -> None:
-    """Raises the first error, but only once no operation writes to the program's tensors any more."""
-    errors = []
-    for submission in submissions:
-        try:
-            submission.wait()
-        except HorovodInternalError as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]
 
 
 _Outcome = tuple[Submission, Any, BaseException | None]
@@ -94,39 +57,62 @@ class _Part(NamedTuple):
 
 
 class Coordinator:
-    def __init__(self, job: Job, ranks: tuple[int, ...], context: str) -> None:
+    def __init__(self, job: Job, ranks: tuple[int, ...], context: str, limits: Limits) -> None:
         self._job, self._scope = job, InContext(ranks, context)
         self.group = job.resolve(ranks, context, needs_declaration=False)
         self._table = Table(ranks)
+        self._timeout, self._inspector = limits.deadline, StallInspector(limits, ranks, job.rank)
+        self._last_news = 0.0
         self._streams = QueueStreams()
         self._unnamed = itertools.count(1)
         self._failure: BaseException | None = None
 
         self._lock = RLock()
         self._pending: dict[str, Submission] = {}  # by key
+        self._awaited: tuple[Submission, float] | None = None  # what the program waits for, and since when
+        self._announced_wait: Submission | None = None  # what it waited for when the current round began
         self._doorbell: SimpleQueue[None] = SimpleQueue()
         self._runner: int | None = None  # the thread that runs the rounds
         self._is_worker_due = False  # one has been started, and has not yet looked at `_runner`
-
-    def next_unnamed_key(self) -> str:
-        return f"unnamed operation {next(self._unnamed)}"
 
     def restart_numbering(self) -> None:
         """After `join`, since the ranks have submitted different numbers of operations."""
         self._unnamed = itertools.count(1)
 
-    def submit(self, key: str, request: Request) -> Submission:
+    def submit(self, key: str | None, request: Request) -> Submission:
+        """Without a key, it gets the next number. As in Horovod, a call that is refused does not use one up."""
         self._job.require_own_process()
         if self._runner == get_ident():
             raise RuntimeError("it was called in the middle of another operation, as by a signal handler")
-        submission = Submission(self, key, request, self._job.settings.timeout)
+        streams = None
         if devices.running_module():
-            submission.streams = CallStreams(self._streams, on_accelerator(request.tensors), self._accelerator())
+            streams = CallStreams(self._streams, on_accelerator(request.tensors), self._accelerator())
         with self._lock:
             if key in self._pending:
                 raise ValueError(f"{key} is still pending. Wait for it first, or give this one another name")
-            self._pending[key] = submission
+            submission = Submission(self, key or f"unnamed operation {next(self._unnamed)}", request)
+            submission.streams = streams
+            self._pending[submission.key] = submission
         return submission
+
+    def wait_for(self, submission: Submission) -> None:
+        """Note that the program has begun to wait."""
+        self._awaited = (submission, time.monotonic())
+
+    def stop_waiting_for(self, submission: Submission) -> None:
+        if self._awaited and self._awaited[0] is submission:
+            self._awaited = None
+
+    def extend_report(self, report: Report) -> None:
+        name = self._job.communicators.name_of(self.group.id)
+        with self._lock:
+            keys = list(self._pending)
+        report["begun"].update({f"{name}/{key}": 1 for key in keys})
+        if JOIN in keys:
+            report["joined"].append(name)
+        if (awaited := self._awaited) and awaited[0].key in keys:  # it says more than the round that runs for it
+            report["calls"] = [call for call in report["calls"] if call["communicator"] != name]
+            report["calls"].append(activity_of(awaited[0], name, self.group.ranks, awaited[1]))
 
     def ensure_running(self) -> None:
         if self._runner is not None:
@@ -180,37 +166,38 @@ class Coordinator:
         if self._failure:
             raise self._failure
         announcements = self._negotiate()
-        outcomes = self._run_matches(self._table.update(announcements))
+        matches = self._table.update(announcements)
+        outcomes = self._run_matches(matches)
         # Only now, or the program could exit while the other ranks still need this one for the rest of the round.
         self._resolve(outcomes)
-        if timeout := self._table.timeout(announcements):
-            key, error = timeout
-            self._resolve([(self._pending[key], None, error)] if key in self._pending else [])
-            raise error
+        if not matches and all(each.is_blocked for each in announcements) and self._announced_wait:
+            self._announced_wait.is_wait_optional = False
         has_news = any(each.entries for each in announcements)
-        if has_news and (join := self._pending.get(JOIN)):  # it waits for as long as the other ranks make progress
-            join.deadline = time.monotonic() + self._job.settings.timeout
+        if has_news:
+            self._last_news = time.monotonic()
         return has_news
 
     def _negotiate(self) -> list[Announcement]:
         with self._lock:
-            pending = list(self._pending.values())
-        urgent = min(pending, key=lambda each: each.deadline)
-        remaining = max(urgent.deadline - time.monotonic(), 0.0)
+            awaited, pending = self._awaited, list(self._pending.values())
+        self._announced_wait = awaited[0] if awaited and awaited[0].key in self._pending else None
         new = [each for each in pending if not each.is_announced]
-        entries = [Entry(each.key, each.request.description, str(each.site)) for each in new]
-        round = Round(Announcement(entries, None if remaining else urgent.key))
+        entries = [Entry(each.key, each.request.description, str(each.site), each.request.turn) for each in new]
+        round = Round(Announcement(entries, self._announced_wait is not None), self._inspect_wait)
         for each in new:
             each.is_announced = True
-        try:
-            announcements: list[Announcement] = self._dispatch(
-                "negotiate", lambda: round, urgent.site, remaining + _GRACE
-            )
-        except PeerTimeoutError as error:
-            if error.missing:
-                raise not_submitted(urgent.key, error.missing, f"\n{error}") from None
-            raise
+        announcements: list[Announcement] = self._dispatch("negotiate", lambda: round, pending[0].site, math.inf)
         return announcements
+
+    def _inspect_wait(self, watchdog: Watchdog) -> None:
+        with self._lock:
+            awaited, stalled = self._awaited, next(iter(self._pending.values()))
+        # `join` waits for as long as the other ranks make progress.
+        since = max(stalled.submitted, self._last_news) if stalled.key == JOIN else stalled.submitted
+        is_overdue = time.monotonic() >= since + self._timeout
+        if awaited and awaited[0].key != JOIN and not (awaited[0].future.is_done or is_overdue):
+            stalled, since = awaited
+        self._inspector.inspect(watchdog, stalled, since)
 
     def _run_matches(self, matches: Sequence[Match]) -> list[_Outcome]:
         outcomes: list[_Outcome] = []
@@ -218,7 +205,7 @@ class Coordinator:
         for match in matches:
             own = self._pending[match.key] if self._job.rank in match.entries else None
             if (problem := match.problem()) or match.key == JOIN:
-                outcomes += [(own, [*match.entries][-1], problem)] if own else []
+                outcomes += [(own, match.last_rank, problem)] if own else []
             elif own or match.description.kind == Allreduce.kind:
                 request = own.request if own else Allreduce.of_zeros(match.description, self._accelerator)
                 batch = match.key if request.batch is None else (type(request), request.batch)
@@ -258,9 +245,11 @@ class Coordinator:
             operation.fields += (("names", ", ".join(names[:_NAMES_RECORDED]) + more),)
             return operation
 
-        return self._dispatch(kind, build_named if names else build, site)
+        return self._dispatch(kind, build_named if names else build, site, self._timeout)
 
-    def _dispatch(self, kind: str, build: Callable[[], Operation], site: Site, timeout: float | None = None) -> Any:
+    def _dispatch(self, kind: str, build: Callable[[], Operation], site: Site, timeout: float) -> Any:
+        if current.joined() is not self._job:  # `dispatch` would take a later job
+            raise NotInitializedError("hvd.shutdown() has been called")
         return dispatch(
             f"hvd.{kind}", lambda *_: build(), self._scope, timeout, False, needs_declaration=False, site=site
         )

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from . import submitting
-from .coordinator import Submission
 from .process_sets import ProcessSet
 from .reduction import Average, Reduction, Sum
 from .requests import Tensors
+from .submission import Submission
 
 _AVERAGE = Reduction(Average)
 

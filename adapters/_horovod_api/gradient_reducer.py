@@ -1,21 +1,24 @@
-"""Reducing gradients while backward goes on."""
+"""Reducing gradients while backward goes on.
+
+As in DDP, backward returns only once its gradients are reduced, so that a program may clip them. Horovod has no such
+wait, and a peer may submit a gradient only in `step`. So the wait ends early if it would be a deadlock.
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from .._errors.call_site import warn_user
-from ..torch.private import version_of
+from ..torch.private import call_after_backward, running_backward, version_of
 from . import submitting
-from .coordinator import Submission, wait_for_all
 from .process_sets import ProcessSet
 from .reduction import Reduction
+from .submission import Submission, wait_for_all
 
 _LEAST_BYTES_TO_SUBMIT = 2 << 20
 
@@ -34,6 +37,7 @@ class _Tracked:
     name: str
     bucket: _Bucket
     passes: int = 0  # of backward, since the last reduction
+    version: int | None = None  # of its gradient, when backward last returned
     is_sparse: bool = False  # as far as its earlier gradients have shown
 
 
@@ -41,7 +45,6 @@ class _Pending(NamedTuple):
     submission: Submission
     parameters: Sequence[torch.Tensor]
     contexts: Sequence[Any]  # of the compression; empty for a sparse gradient
-    versions: Sequence[int]
 
 
 @dataclass(eq=False)
@@ -51,11 +54,13 @@ class GradientReducer:
     compression: Any
     sparse_as_dense: bool
     passes_per_step: int
+    is_finished: bool = False  # whether `finish` has run since the last gradient
     _tracked: dict[torch.Tensor, _Tracked] = field(default_factory=dict)
     _pending: list[_Pending] = field(default_factory=list)
     _held: list[_Bucket] = field(default_factory=list)  # complete, but not yet submitted
     _held_bytes: int = 0
     _complete: int = 0  # how many parameters are in complete buckets
+    _backward: int | None = None  # the latest pass that has produced a gradient
     _hooks: list[RemovableHandle] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -83,19 +88,23 @@ class GradientReducer:
 
     def finish(self) -> None:
         """Submit what backward has not completed, since another rank may have gradients for it, and wait for all."""
+        changed = self._changed_since_backward()
         try:
             for tracked in self._tracked.values():
                 if not tracked.bucket.is_submitted:
                     self._submit(tracked.bucket)
         finally:
             pending = self._wait()
-        if changed := [name for each in pending for name in self._changed(each)]:
-            warn_user(
-                f"the gradient of {changed[0]} was changed while it was being reduced, so the ranks may now differ. "
-                "Call optimizer.synchronize() before clipping or unscaling gradients."
-            )
         for each in pending:
             self._store(each)
+        self.is_finished = True
+        # A parameter that no rank has used makes no difference.
+        late = (parameter for each in pending for parameter in each.parameters)
+        if changed and any(parameter.grad is not None and parameter.grad.any() for parameter in late):
+            raise RuntimeError(
+                f"the gradient of {changed} was changed before all gradients were reduced, so the ranks would differ. "
+                "Their backward passes reach different parameters, so call optimizer.synchronize() before clipping."
+            )
 
     def reset(self) -> None:
         """Forget the backward passes so far."""
@@ -111,6 +120,10 @@ class GradientReducer:
                 "To accumulate gradients, raise backward_passes_per_step."
             )
         tracked.passes += 1
+        self.is_finished = False
+        if (backward := running_backward()) != self._backward:
+            self._backward = backward
+            call_after_backward(self._end_backward)
         if tracked.passes == self.passes_per_step:
             tracked.bucket.complete += 1
             if tracked.bucket.complete == len(tracked.bucket.parameters):
@@ -122,10 +135,25 @@ class GradientReducer:
         self._held_bytes += sum(parameter.nbytes for parameter in bucket.parameters)
         self._complete += len(bucket.parameters)
         if self._held_bytes >= _LEAST_BYTES_TO_SUBMIT or self._complete == len(self._tracked):
-            held, self._held, self._held_bytes = self._held, [], 0
-            for each in held:
-                self._submit(each)
+            self._submit_held()
+
+    def _submit_held(self) -> None:
+        held, self._held, self._held_bytes = self._held, [], 0
+        for each in held:
+            self._submit(each)
+        if held:
             self._pending[-1].submission.start()
+
+    def _end_backward(self) -> None:
+        self._submit_held()
+        call_after_backward(self._await_submitted)  # after the other optimizers have submitted too
+
+    def _await_submitted(self) -> None:
+        """An error is left for `finish` to raise."""
+        while self._pending and self._pending[0].submission.wait_unless_deadlocked():
+            self._store(self._pending.pop(0))
+        for parameter, tracked in self._tracked.items():
+            tracked.version = None if parameter.grad is None else version_of(parameter.grad)
 
     def _submit(self, bucket: _Bucket) -> None:
         bucket.is_submitted = True
@@ -135,7 +163,7 @@ class GradientReducer:
             if gradient.is_sparse and not self.sparse_as_dense:
                 name, reduction = self._tracked[parameter].name, Reduction(self.reduction.op)
                 submission = submitting.sparse_allreduce(gradient, name, reduction, self.process_set)
-                self._pending.append(_Pending(submission, [parameter], (), [version_of(gradient)]))
+                self._pending.append(_Pending(submission, [parameter], ()))
             else:
                 dense[parameter] = gradient
         if dense:
@@ -144,7 +172,7 @@ class GradientReducer:
             tensors, contexts = zip(*compressed, strict=True)
             name = self._tracked[next(iter(dense))].name + (f" and {len(dense) - 1} more" if len(dense) > 1 else "")
             submission = submitting.allreduce(tensors, name, self.reduction, self.process_set, in_place=True)
-            self._pending.append(_Pending(submission, [*dense], contexts, [*map(version_of, dense.values())]))
+            self._pending.append(_Pending(submission, [*dense], contexts))
 
     def _gradient_of(self, parameter: torch.Tensor) -> torch.Tensor:
         tracked, gradient = self._tracked[parameter], parameter.grad
@@ -158,14 +186,18 @@ class GradientReducer:
         pending, self._pending = self._pending, []
         self._held, self._held_bytes, self._complete = [], 0, 0
         for tracked in self._tracked.values():
-            tracked.passes, tracked.bucket.complete, tracked.bucket.is_submitted = 0, 0, False
+            tracked.passes, tracked.version = 0, None
+            tracked.bucket.complete, tracked.bucket.is_submitted = 0, False
         wait_for_all([each.submission for each in pending])
         return pending
 
-    def _changed(self, pending: _Pending) -> Iterator[str]:
-        for parameter, version in zip(pending.parameters, pending.versions, strict=True):
-            if parameter.grad is not None and version_of(parameter.grad) > version:
-                yield self._tracked[parameter].name
+    def _changed_since_backward(self) -> str | None:
+        """A gradient that the program has written to since backward returned."""
+        for parameter, tracked in self._tracked.items():
+            gradient = parameter.grad
+            if tracked.version is not None and gradient is not None and version_of(gradient) > tracked.version:
+                return tracked.name
+        return None
 
     def _store(self, pending: _Pending) -> None:
         results = pending.submission.wait()

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from . import session, submitting
-from .coordinator import Submission
 from .process_sets import ProcessSet, global_process_set
 from .reduction import Average, Reduction
 from .requests import Tensors
+from .submission import Submission
 
 
 def poll(handle: int) -> bool:

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 
-from .._api import lifecycle
+from .._environment.launcher import detect, shares_world_with_mpi
 from .._environment.libraries import is_installed
-from .._runtime import current
+from .._errors.classes import AlreadyInitializedError
+from .._runtime import backend_choice, current
+from .._runtime.job import Job
 from .._runtime.ranks import read_group
+from .._runtime.settings import Settings
 from ..torch.private import has_nccl
-from . import session, timeline
+from . import mpi_guard, session, timeline
 from .errors import unsupported
 from .process_sets import ProcessSet, is_mpi_communicator
 
 
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | Literal["dynamic"] | None = None) -> None:
-    """Join the job, unless `rankgroup.init` has. With `process_sets="dynamic"`, sets can be added later."""
+    """Join the job, leaving torch.distributed and CUDA alone. `process_sets="dynamic"` allows adding sets later."""
     if session.running():
         return
     is_dynamic = isinstance(process_sets, str)
@@ -31,9 +35,15 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | Literal["dynamic
     is_dynamic |= os.environ.get("HOROVOD_DYNAMIC_PROCESS_SETS", "").strip() not in ("", "0")
 
     shutdown()  # what is left of a session whose job has ended
-    owns_job = current.joined() is None
-    lifecycle.init()
-    started = session.Session(current.job(), owns_job=owns_job, is_dynamic=is_dynamic)
+    current.start(backend_choice.requested(None, None), Settings(started_by="horovod"), explicit=False)
+    job = current.job()
+    try:
+        _check_numbering(job)
+        mpi_guard.start(job)
+        started = session.Session(job, is_dynamic=is_dynamic)
+    except BaseException:
+        current.release("horovod", None)
+        raise
     session.replace(started)
     try:
         if (is_mpi_communicator(comm) or comm) and read_group(comm, None) != started.job.world:
@@ -47,17 +57,29 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | Literal["dynamic
 
 
 def shutdown() -> None:
-    """Pending operations fail. It also leaves the job, if `hvd.init` has joined it."""
+    """Pending operations fail. It leaves the job, unless another API uses that, and waits for no peer."""
     if (ending := session.latest()) is None or ending.job.is_forked:
         return
-    is_last_user = ending.owns_job and ending is session.running()
+    is_running = ending is session.running()
     session.replace(None)
     try:
         timeline.finish()
     finally:
         ending.close()
-        if is_last_user:
-            lifecycle.shutdown()
+        mpi_guard.stop()
+        if is_running:
+            current.release("horovod", sys.exc_info()[1])
+
+
+def _check_numbering(job: Job) -> None:
+    """A torch world that the script has started first decides who is in the job, but Horovod would ask the launcher."""
+    launch = detect()
+    is_other = launch.size > 1 and launch.tells_size and (job.rank, job.size) != (launch.rank, launch.size)
+    if is_other and job.settings.started_by != "init":
+        raise AlreadyInitializedError(
+            f"hvd.init: {launch.launcher} started this process as rank {launch.rank} of {launch.size}, but in "
+            f"torch.distributed it is rank {job.rank} of {job.size}. Call hvd.init() before init_process_group."
+        )
 
 
 def is_initialized() -> bool:
@@ -122,15 +144,16 @@ def mpi_built() -> bool:
 
 
 def mpi_enabled() -> bool:
-    """Whether the job runs on rankgroup's MPI backend."""
+    """Whether mpi4py sees the same world, as it does under mpirun."""
     running = session.running()
-    return running is not None and running.job.backend.name == "mpi"
+    return running is not None and mpi_built() and shares_world_with_mpi(running.job.rank, running.job.size)
 
 
 def mpi_threads_supported() -> bool:
+    """rankgroup needs THREAD_MULTIPLE itself wherever it uses MPI, and mpi4py asks for it by default."""
     if not mpi_enabled():
-        raise ValueError("hvd.mpi_threads_supported: this job does not run on MPI; check hvd.mpi_enabled() first")
-    return True  # the backend does not start otherwise
+        raise ValueError(f"hvd.mpi_threads_supported: MPI is not enabled. {mpi_guard.advice(size())}")
+    return True
 
 
 def gloo_built() -> bool:

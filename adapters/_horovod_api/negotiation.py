@@ -6,13 +6,13 @@ table, and take the same operations out of it in the same order, without a leade
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from .._communicator.watchdog import Watchdog
-from .._errors.classes import GroupBrokenError, MalformedError, MismatchError, PeerTimeoutError
+from .._errors.classes import GroupBrokenError, MalformedError, MismatchError
 from .._errors.wording import name_ranks
 from .._operations.channel import Channel
 from .._operations.handshake import Handshake
@@ -23,28 +23,29 @@ from .requests import Allreduce, Barrier, Description
 JOIN = "join()"
 """The key of `join`. A key is what operations match by: `allreduce "loss"`, or `unnamed operation 3`."""
 
-_KEYS_SHOWN = 3
-
 
 class Entry(msgspec.Struct, array_like=True):
     key: str
     description: Description
     site: str
+    turn: int = 0  # for `join`: larger on a rank that has called it later
 
 
 class Announcement(msgspec.Struct, array_like=True):
     entries: list[Entry]
-    overdue: str | None  # a key that was announced earlier, and whose deadline has passed
+    is_blocked: bool  # whether the program is waiting for an operation of this process set
 
 
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Announcement).decode
 
 
 class Round(Operation):
-    def __init__(self, announcement: Announcement) -> None:
-        self._own = _encode(announcement)
+    def __init__(self, announcement: Announcement, inspect_wait: Callable[[Watchdog], None]) -> None:
+        self._own, self._inspect_wait = _encode(announcement), inspect_wait
+        self.inspect_wait = inspect_wait
 
     def communicate(self, watchdog: Watchdog) -> None:
+        self._inspect_wait(watchdog)  # ranks that wait for different names end every round at once
         self._everyones = Handshake(Channel(watchdog), metadata=self._own).metadata
 
     def result(self) -> list[Announcement]:
@@ -64,6 +65,10 @@ class Match(NamedTuple):
     @property
     def description(self) -> Description:
         return next(iter(self.entries.values())).description
+
+    @property
+    def last_rank(self) -> int:
+        return max(reversed(self.entries), key=lambda rank: self.entries[rank].turn)
 
     def problem(self) -> MismatchError | None:
         description = self.description
@@ -99,26 +104,9 @@ class Table:
         submitted, joined = self._entries.get(key, ()), self._entries.get(JOIN, ())
         return [rank for rank in self._ranks if rank not in submitted and rank not in joined]
 
-    def timeout(self, announcements: Sequence[Announcement]) -> tuple[str, PeerTimeoutError] | None:
-        """After `update`: a key that is overdue on some rank and still incomplete, and its error."""
-        key = next((each.overdue for each in announcements if each.overdue in self._entries), None)
-        if key is None:
-            return None
-        missing = self.lacking(key)
-        others = [other for other, entries in self._entries.items() if missing[0] in entries]
-        listing = ", ".join(f"{other} at {self._entries[other][missing[0]].site}" for other in others[:_KEYS_SHOWN])
-        more = f" and {len(others) - _KEYS_SHOWN} more" if len(others) > _KEYS_SHOWN else ""
-        waits = f" Rank {missing[0]} is waiting for {listing}{more}." if others else ""
-        return key, not_submitted(key, missing, f"{waits} Submit the same names on every rank, or raise the timeout.")
-
     def _take(self, key: str) -> Match:
         entries = self._entries.pop(key)
         return Match(key, entries, [] if len(entries) == len(self._ranks) else sorted({*self._ranks} - {*entries}))
-
-
-def not_submitted(key: str, missing: Sequence[int], explanation: str) -> PeerTimeoutError:
-    message = f"{name_ranks(missing)} did not submit {key} in time.{explanation}"
-    return PeerTimeoutError(message, missing=missing)
 
 
 def broken_by(failure: BaseException) -> GroupBrokenError:

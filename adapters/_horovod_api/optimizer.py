@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from .._errors.call_site import warn_user
+from ..torch.private import is_grad_scaler
 from . import session
 from .compression import Compression
 from .gradient_reducer import GradientReducer
@@ -71,12 +73,33 @@ class _Distributed(Optimizer):
     _has_peers: bool
     _is_synchronized = False
     _skips_synchronize = False
+    _is_unscaled = False  # a GradScaler has synchronized
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """A GradScaler must see the reduced gradients, or some ranks would skip a step that the others take."""
+        if is_grad_scaler(sys._getframe(1)) and not (self._reducer.is_finished or self._skips_synchronize):
+            self._finish_reductions()
+            self._is_unscaled = True
+        groups: list[dict[str, Any]] = vars(self)["param_groups"]
+        return groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        vars(self)["param_groups"] = groups
 
     def synchronize(self) -> None:
-        """Wait until the gradients are reduced. `step` calls it; call it yourself before clipping or unscaling."""
+        """Reduce the gradients that backward has not, as of parameters that it did not reach. `step` calls it."""
+        if not (self._is_unscaled and self._reducer.is_finished):
+            self._finish_reductions()
+            self._is_synchronized, self._is_unscaled = True, False
+
+    def _finish_reductions(self) -> None:
         self._track_trainable()
         self._reducer.finish()
-        self._is_synchronized = True
+
+    def _begin_step(self) -> None:
+        self._is_synchronized = self._is_unscaled = self._reducer.is_finished = False
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -105,7 +128,7 @@ class _Distributed(Optimizer):
                 self.synchronize()
             return super().step()
         finally:
-            self._is_synchronized = False
+            self._begin_step()
 
     # The wrapped class's `step` runs the step hooks. Without this mark, torch would make ours run them too.
     step.hooked = True  # type: ignore[attr-defined]
@@ -113,11 +136,13 @@ class _Distributed(Optimizer):
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
         if self._reducer.has_begun:
             raise AssertionError("zero_grad() was called between backward() and step(). Call it after step().")
+        self._begin_step()  # a GradScaler may have skipped `step`
+        self._track_trainable()
         super().zero_grad(*arguments, **options)
 
     def load_state_dict(self, *arguments: Any, **options: Any) -> None:
         self._reducer.reset()
-        self._is_synchronized = False
+        self._begin_step()
         super().load_state_dict(*arguments, **options)
 
     def set_backward_passes_per_step(self, passes: int) -> None:

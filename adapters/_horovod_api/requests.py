@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import cloudpickle
 import msgspec
 import torch
 
@@ -61,6 +63,7 @@ class Request:
     kind: ClassVar[str]
     description: Description
     tensors: Tensors = ()
+    turn = 0  # see `Entry`
     batch: Hashable = None  # requests of one kind with the same `batch` are fused, unless it is None
 
     @classmethod
@@ -81,6 +84,9 @@ class Barrier(Request):
 class Join(Request):
     kind = "join"
     description = Description(kind)
+
+    def __init__(self, turn: int) -> None:
+        self.turn = turn
 
 
 class Allreduce(Request):
@@ -233,17 +239,35 @@ class Reducescatter(Request):
         return part
 
 
+class _Pickled:
+    """Unpickles as the value itself. As in Horovod, that is a copy by cloudpickle, which autograd does not follow."""
+
+    def __init__(self, value: Any) -> None:
+        self._data = cloudpickle.dumps(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return cloudpickle.loads, (self._data,)
+
+
 class BroadcastObject(Request):
+    """Without `pickles`, it is sent as rankgroup sends any value, so that GPU tensors arrive on each rank's own GPU."""
+
     kind = "broadcast_object"
 
-    def __init__(self, value: Any, root: int) -> None:
-        self._value, self.description = value, Description(self.kind, root=root)
+    def __init__(self, value: Any, root: int, *, pickles: bool) -> None:
+        self._value, self._pickles, self.description = value, pickles, Description(self.kind, root=root)
 
     def run(self, run: Runner) -> Any:
         root = run.group.ranks.index(self.description.root)
         is_root = run.group.position == root
-        copy = run(lambda: Broadcast(self._value, root, is_root, allow_pickle=run.allow_pickle))
-        return self._value if is_root else copy
+
+        def build() -> Operation:
+            sent = _Pickled(self._value) if is_root and self._pickles and run.allow_pickle else self._value
+            return Broadcast(sent, root, is_root, allow_pickle=run.allow_pickle)
+
+        with torch.no_grad():
+            received = run(build)
+        return self._value if is_root else received
 
 
 class AllgatherObject(Request):
@@ -254,7 +278,12 @@ class AllgatherObject(Request):
         self._value = value
 
     def run(self, run: Runner) -> Any:
-        return run(lambda: Gather(self._value, None, None, allow_pickle=run.allow_pickle))
+        def build() -> Operation:
+            sent = _Pickled(self._value) if run.allow_pickle else self._value
+            return Gather(sent, None, None, allow_pickle=run.allow_pickle)
+
+        with torch.no_grad():
+            return [copy.copy(each) if isinstance(each, _Pickled) else each for each in run(build)]
 
 
 def _checked(tensors: Tensors) -> list[torch.Tensor]:

@@ -8,14 +8,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from .._control.records import Report
 from .._errors.wording import name_the_call
 from .._runtime import current
 from .._runtime.job import Job
 from .._runtime.ranks import check_range, read_ranks
-from .coordinator import Coordinator, Submission
+from .coordinator import Coordinator
 from .negotiation import JOIN
 from .process_sets import ProcessSet, global_process_set
 from .requests import Join, Request
+from .stall_inspector import Limits
+from .submission import Submission
 
 # How often each list of ranks has been registered in a job. All members count alike, so this can name the context.
 _registrations: WeakKeyDictionary[Job, Counter[tuple[int, ...]]] = WeakKeyDictionary()
@@ -27,13 +30,15 @@ class Handle(NamedTuple):
 
 
 class Session:
-    def __init__(self, job: Job, *, owns_job: bool, is_dynamic: bool) -> None:
-        self.job, self.owns_job, self.is_dynamic = job, owns_job, is_dynamic
+    def __init__(self, job: Job, *, is_dynamic: bool) -> None:
+        self.job, self.is_dynamic = job, is_dynamic
         self.handles: dict[int, Handle] = {}
         self._handle_numbers = itertools.count(1)
         self._sets: dict[int, ProcessSet] = {}  # by id
         self._coordinators: dict[int, Coordinator] = {}  # by id, for the sets that hold this rank
         self._freed_ids: deque[int] = deque()
+        self._limits = Limits.read(job.settings)
+        job.communicators.extend_report = self._extend_report
         global_process_set.ranks = list(job.world)
         self.register(global_process_set)
 
@@ -47,7 +52,7 @@ class Session:
         if self.job.rank in ranks:
             counts = _registrations.setdefault(self.job, Counter())
             counts[ranks] += 1
-            self._coordinators[id] = Coordinator(self.job, ranks, f"horovod{counts[ranks]}")
+            self._coordinators[id] = Coordinator(self.job, ranks, f"horovod{counts[ranks]}", self._limits)
         process_set.process_set_id, process_set.ranks, self._sets[id] = id, list(ranks), process_set
         return True
 
@@ -62,8 +67,9 @@ class Session:
         return True
 
     def close(self) -> None:
+        self.job.communicators.extend_report = None
         for coordinator in self._coordinators.values():
-            coordinator.close(frees=not self.owns_job)
+            coordinator.close(frees=not current.is_last_user("horovod"))
         for process_set in self._sets.values():
             process_set.process_set_id = 0 if process_set is global_process_set else None
 
@@ -83,9 +89,14 @@ class Session:
 
     def join(self) -> int:
         coordinator = self._coordinators[0]
-        last_rank: int = coordinator.submit(JOIN, Join()).wait()
+        turn = self.job.communicators.status.take_number("join")
+        last_rank: int = coordinator.submit(JOIN, Join(turn)).wait()
         coordinator.restart_numbering()
         return last_rank
+
+    def _extend_report(self, report: Report) -> None:
+        for coordinator in self._coordinators.copy().values():
+            coordinator.extend_report(report)
 
 
 _latest: Session | None = None
@@ -118,9 +129,7 @@ def submit(
     session = require()
     try:
         coordinator = session.coordinator_of(process_set)
-        # A refused operation uses up its number too, or the next one would match what the other ranks have submitted.
-        key = f'{kind} "{name}"' if name else coordinator.next_unnamed_key()
-        return coordinator.submit(key, build(coordinator.group.ranks))
+        return coordinator.submit(f'{kind} "{name}"' if name else None, build(coordinator.group.ranks))
     except Exception as error:
         name_the_call(error, f"hvd.{kind}")
         raise

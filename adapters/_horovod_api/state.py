@@ -9,15 +9,15 @@ import torch
 from torch.optim import Optimizer
 
 from . import submitting
-from .coordinator import wait_for_all
 from .optimizer import without_reduction
 from .process_sets import ProcessSet, global_process_set
+from .submission import wait_for_all
 
 
 def broadcast_object(
     obj: Any, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Any:
-    return submitting.broadcast_object(obj, root_rank, name or "object", process_set).wait()
+    return submitting.broadcast_object(obj, root_rank, name or "object", process_set, pickles=True).wait()
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
@@ -40,7 +40,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: torch
     if broadcast_object(not optimizer.state, root_rank, "whether the optimizer is new"):
         _step_with_zeros(optimizer, model)
     own = optimizer.state_dict()
-    roots = broadcast_object(own, root_rank, "optimizer state")
+    roots = submitting.broadcast_object(own, root_rank, "optimizer state", global_process_set, pickles=False).wait()
     if roots is not own:
         groups = optimizer.param_groups
         optimizer.load_state_dict(roots)

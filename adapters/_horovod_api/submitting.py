@@ -9,11 +9,11 @@ import torch
 from .._operations.arguments import read_root
 from .._runtime.ranks import read_rank
 from . import requests
-from .coordinator import Submission
 from .process_sets import ProcessSet
 from .reduction import Reduction
 from .requests import Tensors
 from .session import submit
+from .submission import Submission
 
 
 def allreduce(
@@ -49,9 +49,9 @@ def reducescatter(tensors: Tensors, name: str | None, reduction: Reduction, proc
     return submit("reducescatter", name, process_set, lambda _: requests.Reducescatter(tensors, reduction))
 
 
-def broadcast_object(value: Any, root_rank: int, name: str, process_set: ProcessSet) -> Submission:
+def broadcast_object(value: Any, root_rank: int, name: str, process_set: ProcessSet, *, pickles: bool) -> Submission:
     def build(ranks: tuple[int, ...]) -> requests.Request:
-        return requests.BroadcastObject(value, _root(root_rank, ranks))
+        return requests.BroadcastObject(value, _root(root_rank, ranks), pickles=pickles)
 
     return submit("broadcast_object", name, process_set, build)
 

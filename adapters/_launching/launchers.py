@@ -27,7 +27,6 @@ _DEFAULTS = {
 }
 
 _FIXES = {
-    "torchrun": "pip install torch",
     "mpirun": GET_OPEN_MPI,
     "mpi4py": GET_MPI4PY,
     "horovodrun": GET_HOROVOD,
@@ -51,7 +50,8 @@ class Launcher:
         return self.name
 
     def command(self, size: int, *arguments: object, python: object = sys.executable) -> list[str]:
-        return [*self.prefix.format(size=size).split(), str(python), *map(str, arguments)]
+        prefix = [word.format(size=size, python=python) for word in self.prefix.split()]
+        return [*prefix, str(python), *map(str, arguments)]
 
     def environment(self, **extra: str) -> dict[str, str]:
         return {
@@ -69,11 +69,10 @@ class Launcher:
         return {name: _FIXES[name] for name in missing}
 
 
-_TORCHRUN = "torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 --nproc-per-node {size}"
 _MPIRUN = "mpirun -np {size}"
 
 PYTHON = Launcher("python", "single", "")
-TORCHRUN = Launcher("torchrun", "torch", f"{_TORCHRUN} --no-python", ("torchrun",))
+TORCHRUN = Launcher("torchrun", "torch", "{python} -m rankgroup.torch.launcher --nproc-per-node {size} --no-python")
 MPIRUN = Launcher("mpirun", "mpi", _MPIRUN, ("mpirun",), ("mpi4py",))
 MPIRUN_TORCH = Launcher("mpirun-torch", "torch", _MPIRUN, ("mpirun",), ("mpi4py",), is_natural=False)
 MPIRUN_HOROVOD = Launcher("mpirun-horovod", "horovod", _MPIRUN, ("mpirun",), ("horovod",), is_natural=False)

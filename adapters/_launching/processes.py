@@ -1,4 +1,4 @@
-"""Starting a launcher, and making sure that none of its processes is left running."""
+"""Supervising a launcher: collecting its output, and making sure that none of its processes is left running."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ import contextlib
 import os
 import re
 import secrets
+import signal
 import subprocess
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 
 import psutil
+
+from .._concurrency.waiting import polled
+from .supervisor import Supervisor
 
 _MARK = "RANKGROUP_LAUNCH"
 _NOISE = re.compile(r"frame #\d+: |hostname of the client socket cannot be retrieved")
@@ -25,15 +29,17 @@ class LaunchedProcess:
         self._mark = secrets.token_hex(8)
         self._log = tempfile.TemporaryFile("ab+")  # noqa: SIM115
         self._seen = 0
-        self.process = subprocess.Popen(
+        self._supervisor, self._status = Supervisor(), dict[int, int]()
+        self.pid = self._supervisor.start(
+            0,
             command,
-            env={**environment, _MARK: self._mark},
+            {**environment, _MARK: self._mark},
+            if_orphaned=signal.SIGTERM,  # so that it ends its own children
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        ).pid
 
     def output(self, start: int = 0) -> str:
         self._log.seek(start)
@@ -45,11 +51,15 @@ class LaunchedProcess:
         text, self._seen = self.output(self._seen), self._log.tell()
         return text
 
-    def status(self, seconds: float) -> int | None:
+    def status(self, seconds: float = 0) -> int | None:
         """The launcher's exit status, or None if it is still running after `seconds`."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return self.process.wait(seconds)
-        return None
+
+        def has_ended() -> bool:
+            self._status |= self._supervisor.poll()
+            return bool(self._status)
+
+        polled(has_ended, longest_sleep=0.02)(seconds)
+        return self._status.get(0)
 
     def survivors(self, grace: float = 0) -> list[psutil.Process]:
         """This launch's processes that are still running after `grace` seconds."""
@@ -62,13 +72,13 @@ class LaunchedProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.process.poll() is None:  # kill by ancestry too: setting a process title erases the mark
-            launcher = psutil.Process(self.process.pid)
+        if self.status() is None:  # kill by ancestry too: setting a process title erases the mark
+            launcher = psutil.Process(self.pid)
             _kill([launcher, *launcher.children(recursive=True)])
         while found := self._running():
             _kill(found)
             time.sleep(0.05)
-        self.process.wait()
+        self._supervisor.kill()
         self._log.close()
 
     def _running(self) -> list[psutil.Process]:

@@ -11,14 +11,18 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from .._concurrency.waiting import DEFAULT_TIMEOUT
 from .._environment.launcher import detect
 from .._errors.classes import BackendUnavailableError
+from .._launching.supervisor import GRACE
+from . import supervised_job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "rankgroup run [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
     parser.add_argument("-n", metavar="N", help="start N ranks on this host; leave it out inside another launcher")
     parser.add_argument("--min-ranks", metavar="K", help="let the job go on, by Group.recover, while K ranks live")
+    parser.add_argument("--grace", metavar="SECONDS", help=f"for the ranks to end, before they are killed ({GRACE:g})")
     parser.add_argument("--strict", action="store_true", help="require a reduction's members to call it from one line")
     parser.add_argument("--timeout", metavar="SECONDS", help="for every call, in place of the script's own timeouts")
     parser.add_argument("--trace-dir", metavar="FOLDER", help="where every rank writes its trace after a failure")
@@ -28,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     size, least = _read_count(arguments.n, "-n"), _read_count(arguments.min_ranks, "--min-ranks")
-    timeout = _read_timeout(arguments.timeout)
+    timeout, grace = _read_seconds(arguments.timeout, "--timeout"), _read_seconds(arguments.grace, "--grace")
     is_module, words = arguments.module is not None, [*(arguments.module or ()), *arguments.script]
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
@@ -50,16 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
     options = ["--strict"] * arguments.strict + [f"--timeout={timeout}"] * bool(timeout) + ["-m"] * is_module
     one_rank = [sys.executable, "-u", "-m", "rankgroup", "run", *options, *words]
 
+    supervision = supervised_job.Options(one_rank, least, GRACE if grace is None else grace, timeout or DEFAULT_TIMEOUT)
     if least:
         _check_supervision(least, size or (launch.size if launch.tells_size else least))
-        from .._runtime.settings import Settings
-        from .supervisor import supervise
-
-        return supervise(one_rank, launch, size, least, timeout or Settings.timeout)
     if size:
-        from ..torch import launcher
-
-        return launcher.launch(size, one_rank)
+        return supervised_job.run_on_this_host(size, supervision)
+    if least:
+        return supervised_job.run_inside(launch, supervision)
 
     package = sys.modules[__name__.partition(".")[0]]
     if not hasattr(package, "init"):  # the command's entry point has skipped the package's own code
@@ -84,13 +85,13 @@ def _check_supervision(least: int, size: int) -> None:
         _refuse(f"--min-ranks needs the torch backend, but RANKGROUP_BACKEND is {backend!r}; unset it")
 
 
-def _read_timeout(text: str | None) -> float | None:
+def _read_seconds(text: str | None, option: str) -> float | None:
     try:
         seconds = None if text is None else float(text)
     except ValueError:
         seconds = math.nan
-    if seconds is not None and not seconds > 0:
-        _refuse(f"--timeout must be a positive number of seconds, or inf, got {text!r}")
+    if seconds is not None and not (seconds > 0 or (seconds == 0 and option == "--grace")):
+        _refuse(f"{option} must be a positive number of seconds, or inf, got {text!r}")
     return seconds
 
 

@@ -7,28 +7,38 @@ import importlib.util
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .._concurrency.waiting import DEFAULT_TIMEOUT
 from .._environment import exit_status
-from .._environment.launcher import Launch, is_torchrun_worker
+from .._environment.launcher import Launch, is_supervised, is_torchrun_worker
 from .._errors.call_site import PACKAGE
-from .._runtime import settings
-from ..torch import private
+from .._runtime import current, settings
+from ..torch import bootstrap, private
 from ..torch.process_group import NAME
 from . import variables
+from .agreement import agree
 
 
 def prepare(launch: Launch, *, strict: bool, timeout: float | None) -> None:
     if strict:
         settings.overrides["checks"] = "strict"
     if timeout:
-        settings.overrides["timeout"] = timeout
+        settings.overrides.update(timeout=timeout, is_timeout_given=True)
     if not is_torchrun_worker():
-        os.environ.update(variables.agree(launch, timeout or settings.Settings.timeout))
+        own, listener = agree(launch, timeout or DEFAULT_TIMEOUT)
+        os.environ.update(own)
+        if listener:
+            listener.close()  # `init_process_group` takes over the port
+    elif not is_supervised(launch):
+        os.environ.update(variables.of_horovodrun_under_torchrun())
     os.environ.pop("RANKGROUP_BACKEND", None)  # the job now looks like torchrun's, where only torch can work
-    private.redirect_backends(NAME)
+    private.redirect_backends(NAME, current.may_serve_torch)
+    if os.environ.get("GROUP_WORLD_SIZE") == "1":
+        private.redirect_stores(partial(bootstrap.open_on_loopback, dict(os.environ)))
     sys.path.insert(1, os.path.join(PACKAGE, "_stand_in"))  # `import horovod.torch` now finds ours
 
 
@@ -41,11 +51,11 @@ def run_program(words: Sequence[str], *, is_module: bool) -> None:
     try:
         exec(code, vars(main))
     except BaseException as error:
-        status = error.code if isinstance(error, SystemExit) else exit_status.status(error)
-        if status and sys.modules.get("mpi4py.MPI"):
+        failure = exit_status.record_uncaught(error) if isinstance(error, SystemExit) else error
+        if failure and sys.modules.get("mpi4py.MPI"):
             from ..mpi.backend import abort_at_exit
 
-            abort_at_exit(status if isinstance(status, int) else 1)
+            abort_at_exit(exit_status.status(failure))
         raise
 
 

@@ -59,8 +59,10 @@ def is_running(name: str) -> bool:
 
 def check_fit(name: str, launch: Launch) -> None:
     """Refuse a backend that is not installed, or under which each process would run as a job of one."""
-    if is_supervised(launch) and name != "torch":
-        raise BackendUnavailableError(f"init: under --min-ranks the backend must be torch, not {name}. Leave it out.")
+    if is_supervised(launch) and launch.size > 1 and name != "torch":
+        raise BackendUnavailableError(
+            f"init: under `rankgroup run` with -n or --min-ranks, the backend must be torch, not {name}. Leave it out."
+        )
     if launch.size > 1 and not (name == "torch" and is_running(name)):
         command = f"-np {launch.size if launch.tells_size else 'N'} python ..."
         if name == "single" and os.environ.get("WORLD_SIZE", "").strip() != "1":  # both together are deliberate

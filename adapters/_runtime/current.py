@@ -22,7 +22,7 @@ from ..torch.native_group import has_default_group, running_world
 from . import running_alone, startup
 from .job import Job
 from .manual_launch import ManualLaunch
-from .settings import Settings
+from .settings import Api, Settings
 from .topology import Topology
 
 
@@ -31,11 +31,16 @@ class _Process:
         self.lock = RLock()
         self.joined: Job | None = None
         self.found_no_peers = False  # `init` chose to run alone, and has not yet warned of a larger world
-        self.departed: Job | None = None  # `shutdown` was called during an exception; it is closed later
+        self.users: set[Api] = set()  # of `joined`, which lasts until the last of them has stopped
+        self.departed: list[Job] = []  # left, but not closed until the next start or the exit
         self.alone: Job | None = None  # for calls without `init` in a process that no launcher started
         # Closes the job on torch's world when that world is destroyed. Our groups would otherwise keep its store alive.
         self.finalizer: weakref.finalize[[Job], object] | None = None
         self.owner: int | None = None  # the process that has called `init`
+
+    def unclosed(self) -> list[Job]:
+        """The latest first."""
+        return [job for job in (self.joined, *reversed(self.departed)) if job]
 
     def job_on(self, world: object) -> Job | None:
         """The job that was set up, without `init`, on this torch world."""
@@ -74,8 +79,9 @@ def job() -> Job:
 
 
 def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
-    """`explicit` means that the backend is an argument of `init`, and not from the environment."""
-    has_arguments = explicit or settings != Settings()
+    """Join the job, unless this process has. `explicit` means that the backend is an argument of `init`."""
+    api = settings.started_by
+    has_arguments = api == "init" and (explicit or settings != Settings())
     settings = settings.overridden()
     with _process.lock:
         if settings.manual:
@@ -83,10 +89,14 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
         if running := _process.joined:
             if has_arguments:
                 _init_again(running, backend if explicit else None, settings)
+            if api == "init" and running.settings.started_by == "horovod" and api not in _process.users:
+                startup.take_over_from_horovod(running)
+            if api != "init" or "torch" not in _process.users:  # then `destroy_process_group` ends it, not `shutdown`
+                _process.users.add(api)
             if _process.found_no_peers:
                 _warn_if_world_has_started()
             return
-        stop()
+        _close_departed(may_wait=True)
         if _process.alone:
             _process.alone.process_groups.clear()
         if _process.owner is None:
@@ -96,11 +106,11 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
         _process.owner = os.getpid()
         launch, has_world = startup.launch_of(settings), running_world() is not None
         try:
-            _process.joined = startup.join(backend, launch, settings)
+            _process.joined, _process.users = startup.join(backend, launch, settings), {api}
         finally:
             # Handlers run last to first, and this one must come before those that Horovod has just added.
             atexit.unregister(_at_exit)
-            if not settings.serves_torch:
+            if api != "torch":
                 atexit.register(_at_exit)
         if _process.joined.size == 1 and not (backend == "single" or has_world or settings.manual):
             _process.found_no_peers = _process.joined.backend.name != "torch"  # which would own the world itself
@@ -109,11 +119,12 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
 
 def _init_again(running: Job, backend: str | None, settings: Settings) -> None:
     allowed, remedy = running.settings, "Call shutdown() before an init with other arguments."
-    if allowed.serves_torch:  # this is the program's own first `init`. It may set what needs no agreement
-        settings = replace(settings, manual=allowed.manual, serves_torch=True)
+    if allowed.started_by != "init":  # this is the program's own first `init`. It may set what needs no agreement
+        settings = replace(settings, manual=allowed.manual, started_by=allowed.started_by)
         checks = settings.checks or allowed.checks
         allowed = replace(allowed, timeout=settings.timeout, allow_pickle=settings.allow_pickle, checks=checks)
-        remedy = "init_process_group has started it, so init can set only timeout, allow_pickle and checks='strict'."
+        starter = "init_process_group" if allowed.started_by == "torch" else "hvd.init"
+        remedy = f"{starter} has started it, so init can set only timeout, allow_pickle and checks='strict'."
     if settings != allowed or backend not in (None, running.backend.name):
         raise AlreadyInitializedError(
             f"init: rankgroup is already running on {running.backend.name} with {running.settings}. {remedy}"
@@ -121,8 +132,13 @@ def _init_again(running: Job, backend: str | None, settings: Settings) -> None:
     running.settings = settings
 
 
+def may_serve_torch(size: int) -> bool:
+    """Whether a torch world of that size can be this process's job. A Horovod script may start one for fewer ranks."""
+    return _process.joined is None or _process.joined.is_forked or _process.joined.size == size
+
+
 def start_for_torch(launch: ManualLaunch, timeout: float) -> Job:
-    """The job for a default group of the "rankgroup" backend: the running one, or else a new one that it owns."""
+    """The job for a default group of the "rankgroup" backend: the running one, or else a new one."""
     with _process.lock:
         if has_default_group():
             raise AlreadyInitializedError(
@@ -130,45 +146,75 @@ def start_for_torch(launch: ManualLaunch, timeout: float) -> Job:
                 "Give a group that joins another job the backend gloo or nccl."
             )
         _forget_parents_job()
-        if _process.joined is None:
-            start("torch", Settings(timeout=timeout, manual=launch, serves_torch=True), explicit=True)
-        running = job()
-        if (running.rank, running.size) != (launch.rank, launch.world_size):
+        if (running := _process.joined) and (running.rank, running.size) != (launch.rank, launch.world_size):
             raise AlreadyInitializedError(
-                f"init_process_group: got rank {launch.rank} of {launch.world_size}, but rankgroup.init() has made "
+                f"init_process_group: got rank {launch.rank} of {launch.world_size}, but rankgroup has already made "
                 f"this process rank {running.rank} of {running.size}. Number both alike, or call it before init."
             )
-        return running
+        start("torch", Settings(timeout=timeout, manual=launch, started_by="torch"), explicit=True)
+        return job()
 
 
-def belongs_to_torch() -> bool:
-    """Whether the job belongs to torch's default group, and so is not the program's to shut down."""
-    return bool(_process.joined and _process.joined.settings.serves_torch and has_default_group())
+def is_last_user(api: Api) -> bool:
+    return _process.users == {api}
 
 
-def stop(failure: BaseException | None = None) -> None:
+def release(api: Api, propagating: BaseException | None) -> None:
+    """torch's default group has been destroyed, or Horovod shut down. Neither waits for a peer, so this does not."""
     with _process.lock:
-        leaving = _process.joined or _process.departed
-        if leaving is not None and not leaving.is_forked:
-            try:
-                leaving.close(failure)
-            finally:
-                _process.joined = _process.departed = None
-                _process.found_no_peers = False
+        _process.users.discard(api)
+        running = _process.joined
+        if running and not (_process.users or running.is_forked):
+            is_interrupted = running.communicators.is_in_a_call()
+            _depart(running, None if is_interrupted else propagating)
+            if not (is_interrupted or propagating):
+                running.communicators.release()
+                _close_departed(may_wait=False)
 
 
-def leave(propagating: BaseException | None) -> None:
-    """What `shutdown` does. While an exception is propagating or a call is running, it only tells the peers."""
+def shutdown(propagating: BaseException | None) -> None:
+    """While an exception is propagating or a call is running, it only tells the peers."""
     with _process.lock:
         running = _process.joined
         if running is None or running.is_forked:
             if propagating is None:
-                stop()
-        elif (interrupted := running.communicators.is_in_a_call()) or propagating is not None:
-            _process.departed, _process.joined = running, None
-            running.communicators.depart(None if interrupted else propagating)
+                _close_departed(may_wait=True)
+        elif running.settings.started_by == "torch" and "torch" in _process.users:
+            pass  # the job is not the program's to shut down
+        elif (is_interrupted := running.communicators.is_in_a_call()) or propagating is not None:
+            _depart(running, None if is_interrupted else propagating)
         else:
-            stop()
+            _close(running, None)
+
+
+def stop(failure: BaseException | None) -> None:
+    """Close every job, as at exit."""
+    with _process.lock:
+        for job in _process.unclosed():
+            _close(job, failure)
+
+
+def _depart(running: Job, handling: BaseException | None) -> None:
+    _process.departed.append(running)
+    _process.joined, _process.found_no_peers = None, False
+    running.communicators.depart(handling)
+
+
+def _close_departed(*, may_wait: bool) -> None:
+    """A job that `init` did not start stays for as long as it has calls pending, or its peers need its store."""
+    for job in [job for job in _process.departed if not job.is_forked]:
+        if may_wait if job.communicators.leaves_together else job.communicators.is_finished():
+            _close(job, None)
+
+
+def _close(job: Job, failure: BaseException | None) -> None:
+    try:
+        job.close(failure)
+    finally:
+        if job is _process.joined:
+            _process.joined, _process.found_no_peers = None, False
+        else:
+            _process.departed.remove(job)
 
 
 def _warn_if_world_has_started() -> None:
@@ -179,7 +225,7 @@ def _warn_if_world_has_started() -> None:
 
 def _forget_parents_job() -> None:
     """A forked child may start a job of its own, unless it has inherited a backend that it cannot stop."""
-    inherited = _process.joined or _process.departed or _job_on_torch_world()
+    inherited = next(iter(_process.unclosed()), None) or _job_on_torch_world()
     if inherited is None or not inherited.is_forked:
         return
     if inherited.backend.name != "single":
@@ -187,14 +233,15 @@ def _forget_parents_job() -> None:
             f"init: this process was forked from a rank that runs on {inherited.backend.name}, so it cannot start "
             "another job. Use the 'spawn' start method."
         )
-    _process.joined = _process.departed = None
-    _process.found_no_peers = False
+    _process.joined, _process.departed, _process.found_no_peers = None, [], False
 
 
 def _job_on_torch_world() -> Job | None:
+    if _process.finalizer is None and running_world() is None:
+        return None  # without the lock, which a thread that closes a job holds while it waits for our workers
     with _process.lock:
-        departed = _process.departed and _process.departed.backend
-        world = None if isinstance(departed, TorchBackend) and departed.owns_world else running_world()
+        is_ours = any(isinstance(job.backend, TorchBackend) and job.backend.owns_world for job in _process.departed)
+        world = None if is_ours else running_world()
         if borrowing := _process.job_on(world):
             return borrowing
         if _process.finalizer is not None:
@@ -202,7 +249,7 @@ def _job_on_torch_world() -> Job | None:
         if world is None:
             return None
         settings, connector = Settings().overridden(), StoreConnector(connect_to_running_world)
-        backend = TorchBackend(world.rank(), world.size(), connector, settings.timeout)
+        backend = TorchBackend(world.rank(), world.size(), connector, settings.timeout, is_on_one_host=False)
         topology = Topology.inferred(detect(), backend.rank, backend.size)
         borrowing = Job(backend, connector, BorrowedStatusStore, settings, topology, world_identity())
         _process.finalizer = weakref.finalize(world, _close_at_exit, borrowing)
@@ -219,7 +266,7 @@ def _install_hooks() -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        running = _process.joined or _process.departed
+        running = next(iter(_process.unclosed()), None)
         if running and running.size > 1 and previous is sys.__excepthook__ and sys.excepthook is hook:
             # In one write, or the tracebacks of ranks that fail together are shuffled letter by letter.
             lines = "".join(traceback.format_exception(kind, error, trace)).splitlines(keepends=True)
@@ -230,11 +277,11 @@ def _install_hooks() -> None:
             running.communicators.fail(error)
 
     sys.excepthook = hook
-    exit_status.watch_sys_exit()
+    exit_status.watch_exits()
 
 
 def _at_exit() -> None:
-    failure, running = exit_status.failure(), _process.joined or _process.departed
+    failure, running = exit_status.failure(), next(iter(_process.unclosed()), None)
     status = exit_status.status(failure)
     if _process.owner != os.getpid():
         if running is None or running.backend.name != "single":
@@ -251,8 +298,7 @@ def _at_exit() -> None:
 
 def _at_exit_for_torch() -> None:
     """Registered on import, so that the program's own exit handlers can still call `dist.*`."""
-    running = _process.joined or _process.departed
-    if running and running.settings.serves_torch:
+    if any(job.settings.started_by == "torch" for job in _process.unclosed()):
         _at_exit()
 
 
@@ -264,7 +310,7 @@ def _before_fork() -> None:
 
 def _after_fork() -> None:
     _process.lock = RLock()
-    for inherited in (_process.joined, _process.departed, _process.job_on(running_world())):
+    for inherited in (*_process.unclosed(), _process.job_on(running_world())):
         if inherited:
             inherited.outlive_interpreter()
 

@@ -5,41 +5,39 @@ It may serve several jobs in turn, so each keeps its keys under a random prefix.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from functools import partial
 
+from .._control import losses
 from .._control.store import StoreConnector
-from .._environment.launcher import SUPERVISOR, Launch, is_supervised
-from ..torch import store
+from .._environment.launcher import Launch, is_supervised
+from ..torch import bootstrap, store
 from .settings import Settings
-
-PREFIX_KEY = "rankgroup-job"
-"""Where the supervisor finds the prefix of the job's keys. It is unset while the ranks are in `init`."""
 
 
 class OutsideStore:
     def __init__(self, connect: Callable[[], store.Client], *, has_supervisor: bool) -> None:
         self._connect, self.has_supervisor = connect, has_supervisor
-        self._prefix = ""
 
     @classmethod
     def find(cls, launch: Launch, settings: Settings) -> OutsideStore | None:
         if is_supervised(launch):
-            host, port = os.environ[SUPERVISOR].split()
-            return cls(partial(store.connect, host, int(port), settings.timeout), has_supervisor=True)
-        if settings.manual and not settings.serves_torch and isinstance(settings.manual.address, store.TorchStore):
+            host, port, _ = bootstrap.supervisors_address()
+            return cls(partial(store.connect, host, port, settings.timeout), has_supervisor=True)
+        if settings.manual and settings.started_by == "init" and isinstance(settings.manual.address, store.TorchStore):
             return cls(partial(store.connect_like, settings.manual.address), has_supervisor=False)
         return None
 
-    def connector(self, identity: str) -> StoreConnector[store.Client]:
-        self._prefix = f"rankgroup-{identity}"
-        return StoreConnector(lambda: store.under(self._prefix, self._connect()))
+    def connector(self, identity: str, rank: int) -> StoreConnector[store.Client]:
+        prefix = f"rankgroup-{identity}"
+        if self.has_supervisor and rank == 0:
+            self._connect().append(losses.JOBS, f" {prefix}")
+        return StoreConnector(lambda: store.under(prefix, self._connect()))
 
     def announce_starting(self) -> None:
         if self.has_supervisor:
-            self._connect().delete_key(PREFIX_KEY)
+            self._connect().delete_key(losses.STARTED)
 
     def announce_started(self) -> None:
         if self.has_supervisor:
-            self._connect().set(PREFIX_KEY, self._prefix)
+            self._connect().set(losses.STARTED, "1")

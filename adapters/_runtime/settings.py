@@ -6,15 +6,18 @@ import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
-from .._concurrency.waiting import Timeout, to_seconds
+from .._concurrency.waiting import DEFAULT_TIMEOUT, Timeout, to_seconds
 from .._errors.classes import InvalidGroupError, MismatchError
 from .._errors.wording import name_ranks
 from .._transport.backend import Members
 from .._values.scalars import read_flag
 from .manual_launch import ManualLaunch
 from .ranks import check_range, read_group, read_ranks
+
+Api: TypeAlias = Literal["init", "torch", "horovod"]
+"""What can start a job: `rankgroup.init`, `init_process_group("rankgroup")` and `hvd.init`."""
 
 overrides: dict[str, Any] = {}
 """From the options of `rankgroup run`, which win over the script's own settings."""
@@ -27,13 +30,14 @@ def _environment_allows_shared_memory() -> bool:
 @dataclass(frozen=True)
 class Settings:
     groups: tuple[Members, ...] | None = None
-    timeout: float = 600.0
+    timeout: float = DEFAULT_TIMEOUT
     checks: bool | Literal["strict"] = True
     allow_pickle: bool = True
     job_ranks: tuple[int, ...] | None = None
     manual: ManualLaunch | None = None
     shared_memory: bool = field(default_factory=_environment_allows_shared_memory)
-    serves_torch: bool = False  # started by `init_process_group("rankgroup")`, and stopped by its destruction
+    started_by: Api = "init"
+    is_timeout_given: bool = field(default=False, compare=False)  # Horovod's operations have no default deadline
 
     @classmethod
     def read(
@@ -54,6 +58,7 @@ class Settings:
             None if job_ranks is None else read_ranks(job_ranks, "job_ranks"),
             manual,
             read_flag(shared_memory, "shared_memory") and _environment_allows_shared_memory(),
+            is_timeout_given=timeout is not None,
         )
 
     def overridden(self) -> Settings:

@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -28,7 +27,8 @@ from .._transport.single import SingleBackend
 from ..torch import bootstrap as torch_bootstrap
 from ..torch import store
 from ..torch.backend import TorchBackend, steer_gloo
-from . import backend_choice
+from ..torch.native_group import has_default_group
+from . import backend_choice, store_address
 from .job import Job
 from .outside_store import OutsideStore
 from .settings import Settings, check_agreement
@@ -46,7 +46,7 @@ def launch_of(settings: Settings) -> Launch:
     if settings.manual is None:
         return detect()
     given = Launch("init", settings.manual.rank, settings.manual.world_size)
-    if settings.serves_torch:  # torch has probably read the launcher's variables, which also tell the local rank
+    if settings.started_by == "torch":  # the launcher's variables, if torch has read them, tell the local rank
         with contextlib.suppress(BackendUnavailableError):
             found = detect()
             return found if (found.rank, found.size) == (given.rank, given.size) else given
@@ -87,6 +87,15 @@ def join(name: str | None, launch: Launch, settings: Settings) -> Job:
     return job
 
 
+def take_over_from_horovod(job: Job) -> None:
+    """For `init` after `hvd.init`: do what that has left out."""
+    job.communicators.leaves_together = True
+    if not has_default_group():
+        _select_device(job.topology.local_rank)
+        if isinstance(job.backend, TorchBackend):
+            job.backend.start_world(job.settings.name(job.world))
+
+
 class StartupDeadline:
     """One deadline for all the waits of `init` that come before there is a communicator."""
 
@@ -109,9 +118,11 @@ class StartupDeadline:
 def _join(
     name: str, launch: Launch, settings: Settings, outside: OutsideStore | None, deadline: StartupDeadline
 ) -> Job:
-    borrowed = backend_choice.is_running(name) or settings.serves_torch
+    borrowed = backend_choice.is_running(name)
+    is_for_init = settings.started_by == "init"  # the other APIs leave torch.distributed and CUDA to the program
     if name == "single":
-        _select_device(0)
+        if is_for_init:
+            _select_device(0)
         return alone(settings)
     bootstrap = deadline.bootstrap = _open_bootstrap(name, launch, settings, deadline)
 
@@ -119,7 +130,7 @@ def _join(
         return [json.loads(text) for text in bootstrap.all_gather(json.dumps(mine).encode(), deadline.wait)]
 
     try:
-        if not (borrowed and (name == "torch" or bootstrap.size > 1)):
+        if not (borrowed and (name == "torch" or bootstrap.size > 1)) and settings.started_by != "torch":
             backend_choice.check_size(name, launch, bootstrap.size)
         # Compare digests first: the arguments may list every rank, so gathering them costs the square of the size.
         arguments = settings.shared(bootstrap.size)
@@ -128,42 +139,40 @@ def _join(
         is_other_job = launch.rank != bootstrap.rank or (launch.tells_size and launch.size != bootstrap.size)
         own = [_digest(network.host_identity()), stated_local_rank, is_other_job, _digest(arguments), shortage]
         namespace = process.namespace()
-        own += [namespace and _digest(namespace), process.pid, outside is not None]
-        hosts, local_ranks, of_other_job, digests, shortages, namespaces, pids, have_outside = zip(
+        own += [namespace and _digest(namespace), process.pid, outside is not None, secrets.token_hex(4)]
+        hosts, local_ranks, of_other_job, digests, shortages, namespaces, pids, have_outside, identities = zip(
             *all_gather(own), strict=True
         )
         if short := next((f"rank {rank} {text}" for rank, text in enumerate(shortages) if text), None):
             bootstrap.close(deadline.wait)
             raise BackendUnavailableError(f"init: {short}.")
         differing = all_gather(arguments) if len(set(digests)) > 1 else [arguments]
-        # Open a new store. The launcher's may hold keys from before a restart. Beside an outside store, this one only
-        # lets the other hosts find their routes.
-        one_host = len(set(hosts)) == 1
-        server = store.serve(loopback=one_host) if bootstrap.rank == 0 else None
-        names = network.own_addresses(_given_host(launch, settings, bootstrap.size)) if server and not one_host else []
-        names, port, identity = all_gather([names, server.port, secrets.token_hex(4)] if server else None)[0]
-        is_beside_store = hosts[bootstrap.rank] == hosts[0]
-        route = None if is_beside_store else network.find_route(names, port)
-        routes = [] if one_host else all_gather(route)
+        # Open a new store, since the launcher's may hold keys from before a restart.
+        address = store_address.agree(all_gather, bootstrap.rank, hosts, _given_host(launch, settings, bootstrap.size))
         bootstrap.close(deadline.wait)
         check_agreement(differing)
         settings.check_against(bootstrap.size)
-        if routes:
-            _check_routes(routes, hosts, names, port)
-            steer_gloo(route[1] if route else next(filter(None, routes))[0])
+        address.require_reachable()
+        if address.outward:
+            steer_gloo(address.outward)
 
         topology = Topology.gathered(bootstrap.rank, hosts, local_ranks, of_other_job)
-        if not borrowed:
+        if is_for_init and not borrowed:
             _select_device(topology.local_rank)
-        store_host = route[0] if route else store.LOOPBACK
-        connector = StoreConnector(partial(store.connect, store_host, port, settings.timeout))
-        status_class = OwnedStatusStore
+        status_class, server = OwnedStatusStore, None
         if outside and all(have_outside):
-            connector, status_class, server = outside.connector(identity), OutsideStatusStore, None
-        on_torch = TorchBackend(bootstrap.rank, bootstrap.size, connector, settings.timeout)
+            connector, status_class = outside.connector(identities[0], bootstrap.rank), OutsideStatusStore
+            if address.listener:
+                address.listener.close()  # it has only served to find the routes between the hosts
+        else:
+            server = store.serve(address.listener) if address.listener else None
+            connector = StoreConnector(partial(store.connect, address.host, address.port, settings.timeout))
+        on_torch = TorchBackend(
+            bootstrap.rank, bootstrap.size, connector, settings.timeout, is_on_one_host=address.outward is None
+        )
         backend: Backend = on_torch
         if name == "torch":
-            if not borrowed:
+            if is_for_init and not borrowed:
                 on_torch.start_world(settings.name(range(bootstrap.size)))
         elif name == "mpi":
             from ..mpi.backend import MpiBackend
@@ -179,7 +188,7 @@ def _join(
 
             engine.stop()
         raise
-    job = Job(backend, connector, status_class, settings, topology, identity)
+    job = Job(backend, connector, status_class, settings, topology, identities[0])
     job.hosted_store = server
     if namespace and not (outside and outside.has_supervisor):  # which knows more, such as the signal
         visible = (rank for rank in job.world if rank != job.rank and namespaces[rank] == namespaces[job.rank])
@@ -225,19 +234,10 @@ def _make_room(name: str, rank: int, size: int) -> str:
 
 def _given_host(launch: Launch, settings: Settings, size: int) -> str | None:
     """What the user or the launcher calls rank 0's host, if the job that they started is this one."""
-    if settings.manual and not settings.serves_torch:
+    if settings.manual and settings.started_by == "init":
         return getattr(settings.manual.address, "host", None)
     variable = "HOROVOD_HOSTNAME" if launch.launcher == "horovodrun" else "MASTER_ADDR"
     return os.environ.get(variable) if (launch.rank, launch.size) == (0, size) else None
-
-
-def _check_routes(routes: Sequence[Any], hosts: Sequence[str], names: Sequence[str], port: int) -> None:
-    if cut_off := [rank for rank, route in enumerate(routes) if route is None and hosts[rank] != hosts[0]]:
-        raise PeerFailedError(
-            f"init: {name_ranks(cut_off)} cannot reach rank 0 on port {port} at {', '.join(names)}. "
-            "Let the job's hosts connect to each other on any port.",
-            ranks=cut_off,
-        )
 
 
 def _digest(value: object) -> str:

@@ -32,6 +32,9 @@ class _Importer(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         source = importlib.import_module(_SOURCES[module.__name__.partition(".")[2]])
         vars(module).update({name: value for name, value in vars(source).items() if not name.startswith("_")})
+        if module.__name__ == f"{__name__}.torch":  # Horovod's imports these, so scripts need not
+            for name in _SOURCES:
+                importlib.import_module(f"{__name__}.{name}")
 
 
 def run(*arguments: Any, **options: Any) -> NoReturn:

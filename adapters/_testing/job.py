@@ -92,7 +92,7 @@ class WorkerJob:
         deadline = time.monotonic() + _TO_START
         arrived: dict[int, tuple[Connection[Any, Any], int]] = {}
         while len(arrived) < self.size:
-            if self._launch.process.poll() is not None or time.monotonic() > deadline:
+            if self._launch.status() is not None or time.monotonic() > deadline:
                 output = self._launch.output()[-4000:]
                 raise RankFailure(f"{self.launcher} did not start; `rankgroup doctor` may say why:\n{output}")
             if wait([listener], 0.1):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -14,6 +15,7 @@ from .._concurrency.waiting import Wait
 from .._transport import buffers
 from .._transport.backend import GroupSpec
 from .._transport.interface import CPU, Transport
+from ..torch.lending import lent
 from . import engine
 
 _OPS = {"sum": hvd.Sum, "prod": hvd.Product, "min": hvd.Min, "max": hvd.Max}
@@ -51,13 +53,18 @@ class HorovodTransport(Transport):
         if len(parts) > _FEW:
             super().all_gather(parts, own, wait)
         else:  # broadcasts work in place and share one cycle; Horovod's allgather would fill a new tensor
-            engine.run([partial(self._broadcast, each, root) for root, each in enumerate(parts) if each.nbytes], wait)
+            with lent(parts, with_contents=True) as loans:
+                starts = [partial(self._broadcast, each, root) for root, each in enumerate(loans) if each.nbytes]
+                engine.run(starts, wait)
 
     def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
-        engine.run([partial(self._broadcast, buffer, root)], wait)
+        is_root = self._members[root] == self._rank
+        with nullcontext([buffer]) if is_root else lent([buffer], with_contents=False) as (loan,):
+            engine.run([partial(self._broadcast, loan, root)], wait)
 
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
-        engine.run([lambda: hvd.allreduce_async_(buffer, op=_OPS[op], name=self._name, process_set=self._set)], wait)
+        with lent([buffer], with_contents=True) as (loan,):
+            engine.run([lambda: hvd.allreduce_async_(loan, op=_OPS[op], name=self._name, process_set=self._set)], wait)
 
     def close(self, *, broken: bool) -> None:
         pass  # the process set belongs to the native group

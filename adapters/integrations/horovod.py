@@ -3,7 +3,10 @@
 import rankgroup.integrations.horovod as hvd
 """
 
+import sys as _sys
+
 from .._api.publishing import publish as _publish
+from .._horovod_api import compression as compression
 from .._horovod_api import elastic
 from .._horovod_api.blocking import (
     allgather,
@@ -139,5 +142,8 @@ __all__ = [
     "stop_timeline",
     "synchronize",
 ]
+
+# Horovod's submodules, whose public names are all here too.
+functions = mpi_ops = optimizer = sync_batch_norm = _sys.modules[__name__]
 
 _publish(globals())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import repeat
 
@@ -11,6 +12,7 @@ from mpi4py import MPI
 
 from .._concurrency.waiting import Wait, polled
 from .._transport.interface import PointToPointTransport, Transfer
+from ..torch.lending import lent
 from .requests import SPIN, MpiTransfer, in_flight, test_all
 
 _OPS = {"sum": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
@@ -54,15 +56,19 @@ class MpiTransport(PointToPointTransport):
         return inboxes
 
     def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
-        starts = [partial(self._comm.Irecv, _typed(each), peer) for peer, each in enumerate(receives) if each.nbytes]
-        starts += [partial(self._comm.Isend, _typed(each), peer) for peer, each in enumerate(sends) if each.nbytes]
-        self._run(starts, (sends, receives), wait)
+        with lent(receives, with_contents=False) as loans:
+            starts = [partial(self._comm.Irecv, _typed(each), peer) for peer, each in enumerate(loans) if each.nbytes]
+            starts += [partial(self._comm.Isend, _typed(each), peer) for peer, each in enumerate(sends) if each.nbytes]
+            self._run(starts, (sends, loans), wait)
 
     def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
-        self._run([lambda: self._comm.Ibcast(_typed(buffer), root)], buffer, wait)
+        is_root = root == self._comm.rank
+        with nullcontext([buffer]) if is_root else lent([buffer], with_contents=False) as (loan,):
+            self._run([lambda: self._comm.Ibcast(_typed(loan), root)], loan, wait)
 
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
-        self._run([lambda: self._comm.Iallreduce(MPI.IN_PLACE, _typed(buffer), _OPS[op])], buffer, wait)
+        with lent([buffer], with_contents=True) as (loan,):
+            self._run([lambda: self._comm.Iallreduce(MPI.IN_PLACE, _typed(loan), _OPS[op])], loan, wait)
 
     def isend(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, *, peer_is_ready: bool) -> Transfer:
         starts = [partial(self._comm.Isend, _typed(buffer), peer, tag) for buffer in buffers]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,8 @@ from . import private, store
 from .group_store import GroupStore
 from .native_group import TorchNativeGroup, WorldGroup, running_world
 from .transport import TorchTransport
+
+_GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 def connect_to_running_world() -> store.Client:
@@ -34,7 +37,17 @@ def bare_all_reduce(tensor: torch.Tensor) -> None:
 def steer_gloo(address: str) -> None:
     """Gloo listens at the address of this host's name. If that is loopback, make it listen at `address` instead."""
     if not network.has_outward_name() and (interface := network.interface_of(address)):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault(_GLOO_INTERFACE, interface)
+
+
+@contextlib.contextmanager
+def _gloo_on_loopback() -> Iterator[None]:
+    """Only meanwhile, since the program may later make a group with another job, on other hosts."""
+    os.environ[_GLOO_INTERFACE] = network.interface_of(network.LOOPBACK) or "lo"
+    try:
+        yield
+    finally:
+        del os.environ[_GLOO_INTERFACE]
 
 
 def world_identity() -> str:
@@ -46,7 +59,10 @@ def world_identity() -> str:
 class TorchBackend(Backend):
     name = "torch"
 
-    def __init__(self, rank: int, size: int, connector: StoreConnector[store.Client], timeout: float) -> None:
+    def __init__(
+        self, rank: int, size: int, connector: StoreConnector[store.Client], timeout: float, *, is_on_one_host: bool
+    ) -> None:
+        self._is_on_loopback = is_on_one_host and not os.environ.get(_GLOO_INTERFACE)
         self._connector = connector
         self._timeout = to_timedelta(timeout)
         self._started: Callable[[], object] | None = None
@@ -62,9 +78,8 @@ class TorchBackend(Backend):
         addresses = GroupStore(self._connector, spec.generation, timeout, self._closed)
 
         def connect_gloo(prefix: str, beside: private.Engine = None) -> private.Engine:
-            return private.gloo(
-                dist.PrefixStore(prefix, addresses), spec.members, self.rank, spec.name, timeout, beside
-            )
+            own, address = dist.PrefixStore(prefix, addresses), network.LOOPBACK if self._is_on_loopback else None
+            return private.gloo(own, spec.members, self.rank, spec.name, timeout, address, beside)
 
         native = WorldGroup() if spec.has_native else NativeGroup()
         programs_gloo = None
@@ -87,7 +102,7 @@ class TorchBackend(Backend):
         programs = dist.PrefixStore("world", self._connector.dedicated())
         store.set_timeout(programs, self._timeout)
         hook = sys.excepthook
-        with private.without_redirection():
+        with private.without_redirection(), _gloo_on_loopback() if self._is_on_loopback else contextlib.nullcontext():
             dist.init_process_group(
                 private.backend_string(), store=programs, rank=self.rank, world_size=self.size, timeout=self._timeout
             )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from .._concurrency.waiting import Wait, polled
 from .._control.rendezvous import Rendezvous
 from .._environment import descriptors, network
-from .._environment.launcher import Launch
+from .._environment.launcher import SUPERVISOR, Launch, is_supervised
 from .._environment.signals import reraise_if_from_handler
 from .._errors.classes import BackendUnavailableError, MismatchError, PeerTimeoutError
 from .._errors.wording import name_ranks
@@ -77,8 +79,8 @@ def from_running_world() -> Bootstrap:
 def from_environment(launch: Launch, seconds: float, wait: Wait) -> Bootstrap:
     if launch.size == 1:
         return StoreBootstrap(store.in_memory(), 0, 1)
-    address = _master_address()
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+    address = supervisors_address() if is_supervised(launch) else _master_address()
+    if _has_launchers_store():
         return StoreBootstrap(connect(address, seconds, wait), launch.rank, launch.size)
     return from_address(address, launch, seconds, wait)
 
@@ -87,9 +89,39 @@ def from_address(address: Address | dist.Store, launch: Launch, seconds: float, 
     if not isinstance(address, Address):
         return StoreBootstrap(address, launch.rank, launch.size)
     if network.names_loopback(address.host):
-        address = address._replace(host=store.LOOPBACK)
+        address = address._replace(host=network.LOOPBACK)
     client = _serve(address, launch.size) if launch.rank == 0 else connect(address, seconds, wait)
     return StoreBootstrap(client, launch.rank, launch.size)
+
+
+def open_on_loopback(
+    launched: Mapping[str, str], host: str, port: int, rank: int, size: int, timeout: timedelta
+) -> dist.Store | None:
+    """The store for `init_process_group` in a job on one host. None leaves it to torch, which listens everywhere.
+
+    `launched` is the launcher's variables. The script may have chosen another name for this host, or a port of its own.
+    """
+    is_within_job = not dist.is_initialized() and size <= int(launched["WORLD_SIZE"])
+    if _has_launchers_store() and str(port) == launched["MASTER_PORT"]:
+        return dist.TCPStore(launched["MASTER_ADDR"], port, size, False, timeout)
+    if not (network.names_loopback(host) or (is_within_job and network.names_this_host(host))):
+        return None
+    server = None
+    if rank == 0:
+        with contextlib.suppress(OSError):  # if an earlier store of this process has the port, torch shares that
+            server = store.serve(network.listen(network.LOOPBACK, port))
+    opened = dist.TCPStore(network.LOOPBACK, port, size, rank == 0, timeout, multi_tenant=True)
+    del server  # `opened` now keeps it alive
+    return opened
+
+
+def supervisors_address() -> Address:
+    host, port, _ = os.environ[SUPERVISOR].split(maxsplit=2)
+    return Address(host, int(port), "the link to the supervisor on rank 0's host")
+
+
+def _has_launchers_store() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def _master_address() -> Address:
@@ -106,7 +138,8 @@ def _serve(address: Address, size: int) -> dist.Store:
     if shortage := descriptors.make_room(size + 16, f"a job of {size} ranks"):
         raise BackendUnavailableError(f"init: rank 0 {shortage}.")
     try:
-        return store.serve(loopback=address.host == store.LOOPBACK, port=address.port)
+        local = network.LOOPBACK if address.host == network.LOOPBACK else network.EVERYWHERE
+        return store.serve(network.listen(local, address.port))
     except OSError as error:
         raise BackendUnavailableError(
             f"init: rank 0 cannot listen on port {address.port} ({error.strerror}). "

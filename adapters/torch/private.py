@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
@@ -63,15 +64,28 @@ def has_nccl() -> bool:
 
 
 def gloo(
-    store: dist.Store, ranks: Sequence[int], rank: int, name: str, timeout: timedelta, beside: Engine = None
+    store: dist.Store,
+    ranks: Sequence[int],
+    rank: int,
+    name: str,
+    timeout: timedelta,
+    address: str | None,
+    beside: Engine = None,
 ) -> Engine:
-    """Connect a Gloo context. One made `beside` another shares its I/O thread, and has one worker."""
+    """Connect a Gloo context, which listens at `address` if that is given.
+
+    One made `beside` another shares its listener and its I/O thread, and has one worker.
+    """
     options: Any = timeout
-    if beside is not None:
+    if beside is not None or address is not None:
         with contextlib.suppress(AttributeError):
-            sharing = _c10d.ProcessGroupGloo._Options()
-            sharing._devices, sharing._threads, sharing._timeout = beside.options._devices, 1, timeout
-            options = sharing
+            chosen = _c10d.ProcessGroupGloo._Options()
+            chosen._timeout = timeout
+            if beside is not None:
+                chosen._devices, chosen._threads = beside.options._devices, 1
+            else:
+                chosen._devices = [_c10d.ProcessGroupGloo.create_device(hostname=address)]
+            options = chosen
     engine: Engine = dist.ProcessGroupGloo(store, ranks.index(rank), len(ranks), options)
     with contextlib.suppress(AttributeError):  # older versions of torch have no Flight Recorder for Gloo
         engine.options.global_ranks_in_group = list(ranks)
@@ -193,8 +207,11 @@ _is_redirecting = ContextVar("is_redirecting", default=True)
 
 
 @_needed_for("rankgroup run")
-def redirect_backends(name: str) -> None:
-    """From now on every new group gets the backend `name`, but reports the one that was asked for."""
+def redirect_backends(name: str, may_serve: Callable[[int], bool]) -> None:
+    """From now on, new groups get the backend `name`, but report the one that was asked for.
+
+    `may_serve` says whether that is so for the groups of a world of some size.
+    """
     create, groups = _c10d._new_process_group_helper, _c10d._world.pg_map
 
     def redirected(size: int, rank: int, ranks: Any, backend: str, store: Any, *others: Any, **options: Any) -> Any:
@@ -203,6 +220,8 @@ def redirect_backends(name: str) -> None:
             return create(size, rank, ranks, backend, store, *others, **options)
         if size == -1:  # "mpi" leaves these to MPI
             store, rank, size = next(dist.rendezvous("env://"))
+        if not may_serve(dist.get_world_size() if ranks else size):
+            return create(size, rank, ranks, backend, store, *others, **options)
         group, prefixed = create(size, rank, ranks, name, store, *others, **options)
         if group in groups:
             groups[group] = (backend, prefixed)
@@ -212,6 +231,19 @@ def redirect_backends(name: str) -> None:
     if not dist.is_nccl_available():  # to log an error of a group called "nccl", torch would ask for NCCL's version
         logger: Any = c10d_logger
         logger._get_msg_dict = lambda name, *_, **__: {"func_name": name}
+
+
+@_needed_for("rankgroup run")
+def redirect_stores(open_store: Callable[[str, int, int, int, timedelta], dist.Store | None]) -> None:
+    """Let `open_store` make the stores for env:// and tcp://, from a host, port, rank, size and timeout, or decline."""
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]  # the attribute of that name is a function
+    create = rendezvous._create_c10d_store
+
+    def redirected(host: str, port: int, rank: int, size: int, timeout: timedelta, *others: Any, **options: Any) -> Any:
+        opened = open_store(host, port, rank, size, timeout)
+        return create(host, port, rank, size, timeout, *others, **options) if opened is None else opened
+
+    rendezvous._create_c10d_store = redirected
 
 
 @contextlib.contextmanager
@@ -226,6 +258,23 @@ def without_redirection() -> Iterator[None]:
 def is_destroying(caller: FrameType) -> bool:
     """torch 2.6 does not tell a group that it is destroyed, but asks for its backend from this function."""
     return caller.f_code.co_name == "_shutdown_backend"
+
+
+def is_grad_scaler(caller: FrameType) -> bool:
+    """Whether it is the function in which a `GradScaler` unscales an optimizer's gradients and looks for infinities."""
+    return caller.f_code.co_name == "_unscale_grads_"
+
+
+def running_backward() -> int | None:
+    """The id of the backward pass that this thread is working on."""
+    task: int = _C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass. Callbacks run in the order of these calls, and may add others."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -323,6 +372,18 @@ def is_batched(tensor: torch.Tensor) -> bool:
 
 def is_functionalized(tensor: torch.Tensor) -> bool:
     return bool(_C._functorch.is_functionaltensor(tensor))
+
+
+def can_move(storage: torch.UntypedStorage) -> bool:
+    """Not if NumPy or another process sees its memory too, nor in older versions of torch."""
+    return hasattr(storage, "_swap_data_ptr_") and storage.resizable() and not storage.is_shared()
+
+
+def move(storage: Any) -> torch.UntypedStorage:
+    """Give a storage, and so all its tensors, new memory with the same contents. Returns the old memory."""
+    other: torch.UntypedStorage = storage.clone()
+    storage._swap_data_ptr_(other)
+    return other
 
 
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:

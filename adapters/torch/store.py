@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import secrets
 import socket
 from datetime import timedelta
@@ -11,13 +12,12 @@ import torch
 import torch.distributed as dist
 
 from .._concurrency.waiting import to_timedelta
+from .._environment.network import LOOPBACK
 
 TorchStore: TypeAlias = dist.Store
 
 Client: TypeAlias = Any
 """A `dist.Store`. torch's type stubs leave out some of its methods."""
-
-LOOPBACK = "127.0.0.1"
 
 # Our blocking reads are meant to end only when the key is written. This is about the longest that poll() accepts.
 _LONGEST_TIMEOUT = timedelta(days=20)
@@ -26,24 +26,18 @@ _LONGEST_TIMEOUT = timedelta(days=20)
 _USES_LIBUV = torch.__version__ >= "2.8"
 
 
-def listen(*, loopback: bool, port: int = 0) -> socket.socket:
-    if loopback:
-        return socket.create_server((LOOPBACK, port))
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("", port))
+def serve(listener: socket.socket) -> dist.TCPStore:
+    """Host a store for as long as the result is referenced. If torch opens a store at that port too, it gets this one.
 
-
-def serve(*, loopback: bool, port: int = 0) -> dist.TCPStore:
-    """Host a store for as long as the result is referenced."""
-    # TCPStore listens on every interface, whatever address it is given, unless it is handed a socket.
-    listener = listen(loopback=loopback, port=port)
-    port = listener.getsockname()[1]
+    It takes a socket, since TCPStore listens on every interface whatever address it is given.
+    """
+    address, port = listener.getsockname()[:2]
     return dist.TCPStore(
-        LOOPBACK,
+        LOOPBACK if ipaddress.ip_address(address).is_unspecified else address,
         port,
         is_master=True,
         wait_for_workers=False,
+        multi_tenant=True,
         master_listen_fd=listener.detach(),
         use_libuv=_USES_LIBUV,
     )

@@ -1,13 +1,16 @@
 """`Group.recover` among ranks that all live. `tests/jobs/test_losing_ranks.py` kills and stops them."""
 
 import contextlib
+import math
 import signal
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import rankgroup as rg
+from rankgroup._communicator.watchdog import Watchdog
 from rankgroup._testing.rank import sync
 
 from ..matrix import STATIC
@@ -58,12 +61,33 @@ def test_a_late_member_is_excluded_and_the_others_keep_their_order():
         assert TRIO.recover(timeout=30) == survivors  # without waiting for rank 1 again
         dist.all_reduce(total := torch.ones(1), group=rg.as_process_group(survivors))
         assert total == 2
+        with pytest.raises(rg.MismatchError):
+            dist.all_reduce(torch.ones(rg.rank()), group=rg.as_process_group(survivors))
     sync()
     if rg.rank() == 1:
         for _ in range(2):
             with pytest.raises(rg.ExcludedError, match="rank 1 came too late, and ranks 2, 3 went on without it"):
                 TRIO.recover()
     assert_usable()
+
+
+@pytest.mark.ranks(4, restart=True, init={"checks": False, "shared_memory": False})
+@pytest.mark.parametrize("is_numpys", [False, True])
+def test_a_member_that_comes_after_the_others_gave_up_does_not_write_to_their_tensors(is_numpys):
+    pair, x = rg.Group([1, 2]), torch.full((BULK,), float(rg.rank()))
+    x = torch.from_numpy(x.numpy()) if is_numpys else x
+    rg.barrier(group=pair)
+    if rg.rank() == 2:
+        with pytest.raises(rg.PeerTimeoutError):
+            rg.broadcast_(x[1:], 1, group=pair, timeout=SOON)
+        assert pair.recover(timeout=SOON) == rg.Group([2])
+        x.fill_(7)
+    sync()
+    if rg.rank() == 1:
+        with contextlib.suppress(rg.Error), mock.patch.object(Watchdog, "check", return_value=math.inf):
+            rg.broadcast_(x[1:], 1, group=pair)  # as if it had been stopped just before its transfer
+    rg.barrier()
+    assert rg.rank() != 2 or x.eq(7).all()
 
 
 def test_members_that_wait_for_one_in_recover_are_released():

@@ -21,7 +21,7 @@ _NOT_ON_FAKE = {
 
 # Only the fake accelerator can be made to do this, or can see it.
 _ONLY_ON_FAKE = {
-    "test_an_error_that_nccl_reports_breaks_the_group",
+    "test_an_error_that_nccl_reports_ends_the_process",
     "test_a_future_leaves_the_programs_stream_free",
     "test_a_call_without_device_tensors_stays_out_of_a_graphs_capture",
     "test_a_program_that_never_uses_the_device_keeps_its_backward_on_the_cpu",

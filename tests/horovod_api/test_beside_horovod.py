@@ -46,5 +46,4 @@ def test_unchanged_under_rankgroup_run(launcher, horovods, tmp_path):
 def test_no_name_is_missing():
     import horovod.torch as real
 
-    submodules = {"compression", "functions", "mpi_lib_v2", "mpi_ops", "optimizer", "sync_batch_norm"}
-    assert {name for name in dir(real) if name[0] != "_"} - {*hvd.__all__} - submodules == {"check_extension"}
+    assert {name for name in dir(real) if name[0] != "_"} - {*dir(hvd)} == {"check_extension", "mpi_lib_v2"}

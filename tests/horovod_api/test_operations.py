@@ -1,7 +1,10 @@
 """Where Horovod hangs, aborts or refuses, and what it has no CPU version of."""
 
 import contextlib
+import dataclasses
 import json
+import logging.handlers
+import re
 import signal
 import threading
 import time
@@ -9,10 +12,14 @@ import time
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import rankgroup as rg
 import rankgroup.integrations.horovod as hvd
+from rankgroup._concurrency.waiting import polled
+from rankgroup._runtime import current
+from rankgroup._testing import rank as harness
 from rankgroup._testing.rank import sync
 
 from . import initialized
@@ -41,6 +48,105 @@ def test_a_name_that_one_rank_never_submits(is_absent):
         assert rg.all_reduce(1) == 4
     with initialized():
         assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == 4
+
+
+@pytest.mark.ranks(4, launchers=["torchrun"], init=None)
+def test_a_late_rank_draws_one_warning_and_is_waited_for(monkeypatch):
+    monkeypatch.setenv("HOROVOD_STALL_CHECK_TIME_SECONDS", " 0.5")
+    monkeypatch.setattr(logging.getLogger("rankgroup"), "handlers", [handler := logging.handlers.BufferingHandler(99)])
+    with initialized():
+        hvd.barrier()
+        current.job().settings = dataclasses.replace(current.job().settings, timeout=0.1)  # in place of the 600 s
+        handle = None if hvd.rank() == 0 else hvd.allreduce_async(torch.ones(1), name="loss")
+        assert hvd.rank() != 1 or polled(lambda: handler.buffer)(30)
+        sync()
+        assert hvd.synchronize(handle or hvd.allreduce_async(torch.ones(1), name="loss")) == 1
+        assert bool(handler.buffer) == (hvd.rank() == 1)
+        for record in handler.buffer:
+            assert re.search(r'allreduce "loss" .* for rank 0, .*: rank 0 is outside rankgroup', record.getMessage())
+
+
+@pytest.mark.ranks(4, launchers=["torchrun"], init=None)
+@pytest.mark.parametrize("across_sets", [False, True])
+def test_ranks_that_wait_for_each_other_get_an_error_without_a_timeout(across_sets):
+    hvd.init(process_sets=[pair := hvd.ProcessSet([0, 1])])
+    options = {"process_set": pair} if across_sets and hvd.rank() == 1 else {"name": f"loss{hvd.rank() == 1}"}
+    with pytest.raises(hvd.HorovodInternalError) as caught:
+        hvd.synchronize(hvd.allreduce_async(torch.ones(1), **options))
+    hvd.shutdown()  # which ends the wait on the other process set
+    assert any(re.search(r"deadlock:\n  rank \d waits for rank \d in", each) for each in sync(str(caught.value)))
+
+
+@pytest.mark.ranks(4, launchers=["torchrun"], init=None)
+def test_init_leaves_torch_distributed_alone_until_the_program_calls_ours(tmp_path):
+    with initialized():
+        assert not dist.is_initialized()
+        dist.init_process_group("rankgroup", f"file://{tmp_path}/store", rank=hvd.rank(), world_size=4)
+        dist.barrier()
+        dist.destroy_process_group()
+        assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == 4
+        rg.init()
+        dist.all_reduce(total := torch.ones(1))
+        assert total == 4
+
+
+@pytest.mark.ranks(4, launchers=["torchrun"], init=None)
+@pytest.mark.parametrize("first_to_stop", ["torch", "horovod"])
+def test_neither_api_stops_the_other_or_waits_for_a_peer(first_to_stop, tmp_path):
+    dist.init_process_group("rankgroup", f"file://{tmp_path}/store", rank=harness.number, world_size=4)
+    hvd.init()
+    stops = {"torch": dist.destroy_process_group, "horovod": hvd.shutdown}
+    hvd.barrier()
+    stops.pop(first_to_stop)()
+    hvd.barrier() if first_to_stop == "torch" else dist.barrier()
+    for rank in (2, 0, 1, 3):
+        if harness.number == rank:
+            stops.popitem()[1]()
+        sync()
+    assert not rg.is_initialized()
+
+
+@everywhere
+def test_objects_are_copies_that_autograd_does_not_follow():
+    with initialized():
+        weight, rank = nn.Parameter(torch.ones(1)), hvd.rank()
+        loss = ((rank + 1) * weight).square().sum()
+        (loss / sum(hvd.allgather_object(loss))).backward()
+        assert weight.grad.item() == pytest.approx(2 * (rank + 1) ** 2 / 30)
+        for received in (hvd.broadcast_object({"w": weight}, 1)["w"], *hvd.allgather_object(weight)):
+            assert (type(received), received.is_leaf) == (nn.Parameter, True)
+        assert [function() for function in hvd.allgather_object(lambda: rank)] == [0, 1, 2, 3]
+
+
+@pytest.mark.ranks(4, launchers=["torchrun"], init={"allow_pickle": False})
+def test_objects_without_pickles_are_cut_off_from_autograd_too():
+    with initialized():
+        assert not any(each.requires_grad for each in hvd.allgather_object(torch.ones(1, requires_grad=True) * 2))
+        with pytest.raises(hvd.HorovodInternalError, match="allow_pickle"):
+            hvd.allgather_object(lambda: 1)
+
+
+@everywhere
+def test_a_refused_call_uses_up_no_automatic_name():
+    with initialized():
+        if hvd.rank() == 1:
+            with pytest.raises(ValueError, match="root_rank"):
+                hvd.broadcast(torch.ones(1), root_rank=9)
+        assert hvd.broadcast(torch.tensor([hvd.rank() + 5.0]), root_rank=0).item() == 5
+
+
+@everywhere
+def test_join_returns_the_rank_that_called_it_last():
+    def number_joined():
+        return sum(bool(report["joined"]) for report in agent.collect_reports(range(4)).values() if report)
+
+    with initialized():
+        agent = current.job().communicators._control.agent
+        for order in ([3, 2, 1, 0], [0, 3, 1, 2]):
+            if hvd.rank() == order[-1]:
+                assert polled(lambda: number_joined() == 3)(30)
+            assert hvd.join() == order[-1]
+            sync()
 
 
 @impatient

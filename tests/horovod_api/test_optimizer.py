@@ -1,5 +1,9 @@
 """`DistributedOptimizer`, where Horovod is wrong or silent. `cases` has the rest."""
 
+import contextlib
+import math
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -93,12 +97,83 @@ def test_a_dropped_optimizer_leaves_the_model_alone():
         assert weight.grad.item() == 2 * hvd.rank()
 
 
-def test_changing_gradients_before_synchronize_is_warned_of():
+def late_on_odd_ranks():
+    time.sleep(0.02 * (hvd.rank() % 2))
+
+
+@pytest.mark.parametrize("compression", [hvd.Compression.none, hvd.Compression.fp16])
+def test_clipping_after_backward_sees_the_average(compression):
+    with initialized():
+        weight, unused = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight, unused], lr=1), compression=compression)
+        for _ in range(3):
+            optimizer.zero_grad()
+            late_on_odd_ranks()
+            backward(weight)
+            assert nn.utils.clip_grad_norm_([weight], 1.0) == MEAN
+            optimizer.step()
+        assert (weight.item(), unused.item()) == (pytest.approx(-3), 0)
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+@pytest.mark.parametrize("style", ["plain", "fused", "unscale", "unscale, synchronize", "Horovod's"])
+def test_a_grad_scalers_loop(style, op):
+    """Only rank 1 uses one parameter, and in the second step only its gradient overflows."""
+    with initialized():
+        weight, rare = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+        inner = torch.optim.SGD([weight, rare], lr=1, fused=style == "fused")
+        optimizer, scaler = hvd.DistributedOptimizer(inner, op=op), torch.amp.GradScaler("cpu", init_scale=1024.0)
+        for step in range(3):
+            optimizer.zero_grad()
+            loss = weight * hvd.rank() + (rare * (math.inf if step == 1 else 4) if hvd.rank() == 1 else 0)
+            scaler.scale(loss.sum()).backward()
+            late_on_odd_ranks()
+            if style == "Horovod's":
+                optimizer.synchronize()
+            if style not in ("plain", "fused"):
+                scaler.unscale_(optimizer)
+            if style == "unscale, synchronize":
+                optimizer.synchronize()
+            with optimizer.skip_synchronize() if style == "Horovod's" else contextlib.nullcontext():
+                scaler.step(optimizer)
+            scaler.update()
+        factor = -2 * (4 if op == hvd.Sum else 1)
+        assert (weight.item(), rare.item(), scaler.get_scale()) == (factor * MEAN, factor, 512)
+
+
+@pytest.mark.parametrize("between", ["Horovod's call", "another process set's", "our own call"])
+def test_backward_does_not_wait_for_a_gradient_that_a_peer_submits_only_in_step(between):
     with initialized():
         weight, optimizer = weight_and_optimizer()
-        backward(weight)
-        nn.utils.clip_grad_norm_([weight], 1.0)
-        with pytest.warns(UserWarning, match=r"weight was changed.*optimizer\.synchronize"):
+        pair = hvd.add_process_set([0, 1])
+        if hvd.rank():
+            backward(weight)
+        if between == "our own call":
+            rg.barrier()
+        elif between == "Horovod's call" or pair.included():
+            hvd.barrier(hvd.global_process_set if between == "Horovod's call" else pair)
+        optimizer.step()
+        assert weight.item() == -MEAN
+
+
+def test_ranks_may_make_their_backward_passes_in_different_orders():
+    with initialized():
+        weights = [nn.Parameter(torch.zeros(1)) for _ in range(2)]
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, lr=1))
+        for weight in weights[:: 1 if hvd.rank() % 2 else -1]:
+            backward(weight)
+        optimizer.step()
+        assert [weight.item() for weight in weights] == [-MEAN, -MEAN]
+
+
+def test_clipping_without_a_gradient_that_only_other_ranks_have_is_refused():
+    with initialized():
+        weight, rare = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight, rare], lr=1))
+        backward(weight, rare) if hvd.rank() else backward(weight)
+        nn.utils.clip_grad_norm_([weight, rare], 1.0)
+        refusal = pytest.raises(RuntimeError, match=r"call optimizer\.synchronize\(\) before clipping")
+        with contextlib.nullcontext() if hvd.rank() else refusal:
             optimizer.step()
 
 

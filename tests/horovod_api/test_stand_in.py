@@ -1,6 +1,7 @@
 """Whole Horovod scripts under `rankgroup run`."""
 
 import json
+import socket
 import textwrap
 
 import pytest
@@ -74,3 +75,37 @@ def test_a_rank_that_ends_early_is_named(tmp_path):
     assert outcome.status != 0
     assert 'allreduce "loss" on [0, 1], at script.py:5, failed' in outcome.output
     assert "rank 0 has shut down" in outcome.output
+
+
+BESIDE_MPI4PY = """
+    import os, horovod.torch as hvd, horovod, torch.distributed as dist
+    hvd.init()
+    for prefix in ("", "local_", "cross_"):
+        for name in ("rank", "size"):
+            assert os.environ[f"HOROVOD_{prefix}{name}".upper()] == str(getattr(hvd, prefix + name)())
+    assert hvd.mpi_ops.allreduce is hvd.allreduce and horovod.common.exceptions.HorovodInternalError
+
+    os.environ["MASTER_PORT"] = hvd.broadcast_object("{port}")  # a world for a library, at a port of its own
+    dist.init_process_group("gloo")
+    dist.barrier()
+    dist.destroy_process_group()
+
+    assert hvd.mpi_enabled() == ("OMPI_COMM_WORLD_SIZE" in os.environ)
+    from mpi4py import MPI
+    print("threads:", hvd.mpi_threads_supported(), "sum:", MPI.COMM_WORLD.allreduce(10 + hvd.rank()))
+"""
+
+
+@pytest.mark.parametrize("launcher", ["python", "mpirun"], indirect=True)
+def test_mpi4py_sees_the_same_world_or_is_refused(launcher, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        script = textwrap.dedent(BESIDE_MPI4PY).replace("{port}", str(probe.getsockname()[1]))
+    (tmp_path / "script.py").write_text(script)
+    options = ["-n", 2] if launcher is PYTHON else []
+    command = launcher.command(2, "-m", "rankgroup", "run", *options, "script.py")
+    status, output = run(command, launcher.environment(), cwd=tmp_path)
+    if launcher is PYTHON:
+        assert status == 1
+        assert "start the job with: mpirun -np 2 rankgroup run script.py" in output
+    else:
+        assert (status, output.count("21")) == (0, 2), output

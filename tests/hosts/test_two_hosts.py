@@ -13,6 +13,7 @@ import torch
 import rankgroup as rg
 from rankgroup._launching.launchers import PYTHON
 from rankgroup._launching.processes import LaunchedProcess
+from rankgroup._runtime import current
 from rankgroup._testing import rank as harness
 from rankgroup._testing.job import WorkerJob
 from rankgroup._testing.rank import sync
@@ -31,6 +32,14 @@ def test_each_rank_knows_its_place_and_the_backends_own_calls_cross_too():
     assert rg.Group.local() == rg.Group([0, 1] if rg.rank() < 2 else [2, 3])
     assert rg.Group.cross() == rg.Group([rg.rank() % 2, rg.rank() % 2 + 2])
     assert native_sum(rg.Group.world().native, 1.0) == 4
+
+
+@pytest.mark.ranks(4)
+def test_the_store_listens_only_at_the_address_that_the_other_host_uses():
+    if store := current.job().hosted_store:
+        listeners = [each for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+        assert [each.laddr.ip for each in listeners if each.laddr.port == store.port] == ["10.77.0.1"]
+    assert sync(store is not None) == [True, False, False, False]
 
 
 @pytest.mark.ranks(4, launchers=["mpirun"], init=None)

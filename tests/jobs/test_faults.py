@@ -45,9 +45,9 @@ def test_the_job_ends(launcher, fault, phase, tmp_path):
     with LaunchedProcess(command, launcher.environment(RANKGROUP_TRACE_DIR=str(tmp_path)), ROOT) as launch:
         since = float(expect(launch, r"fault at ([\d.]+) ")[1])
         if fault == "interrupt":
-            os.killpg(launch.process.pid, signal.SIGINT)  # as a terminal does
+            os.killpg(launch.pid, signal.SIGINT)  # as a terminal does
         assert not launch.survivors(grace=since + 15 - time.time()), launch.output()
-        assert launch.process.wait() != 0
+        assert launch.status(5) not in (0, None)
         assert re.search(CAUSES[fault], launch.output())
     if fault == "raise":
         assert len(list(tmp_path.glob("rank*.json"))) == SIZES[phase]

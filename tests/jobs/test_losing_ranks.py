@@ -1,16 +1,13 @@
 """Jobs that go on after ranks are killed or stopped."""
 
-import os
 import re
 import signal
 
 import pytest
 
 from rankgroup._launching.launchers import PYTHON
-from rankgroup._launching.processes import LaunchedProcess
 
-from ..matrix import ROOT
-from ..whole_jobs import expect, run
+from ..whole_jobs import run
 
 PROGRAM = "tests/programs/survivors.py"
 
@@ -93,16 +90,6 @@ def test_a_rank_that_is_lost_before_init_ends_the_job():
     status, output = run(supervised(2, 1, PROGRAM, "early", 1), PYTHON.environment())
     assert status == 5, output
     assert "lost before all had started" in output
-
-
-@pytest.mark.soak
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
-def test_a_signal_leaves_no_process_behind(number):
-    with LaunchedProcess(supervised(2, 1, PROGRAM, "sleep", 1), PYTHON.environment(), ROOT) as launch:
-        expect(launch, "sleeping")
-        os.kill(launch.process.pid, number)
-        assert launch.status(20) == (-number if number == signal.SIGKILL else 128 + number), launch.output()
-        assert not launch.survivors(grace=5)
 
 
 @pytest.mark.parametrize(

@@ -58,9 +58,6 @@ if __name__ == "__main__":
     dist.monitored_barrier(dist.new_group(backend="gloo"))
     if "--go-wrong" in sys.argv:
         go_wrong(rank)
-    if "--hang" in sys.argv:
-        print("hanging", flush=True) if rank == 0 else dist.barrier()
-        threading.Event().wait()
     checked = not attempt(lambda: dist.all_reduce(torch.ones(1 + rank)))
     facts |= {"backend": dist.get_backend(), "total": total.item(), "checked": checked, "arguments": sys.argv[1:]}
     facts.update(rank=rank, variables=variables)

@@ -52,6 +52,37 @@ def test_it_starts_and_stops_the_library(tmp_path):
             world.barrier()
 
 
+@pytest.mark.parametrize("hung", [0, 3])
+def test_destroying_waits_for_no_peer_and_the_others_can_start_a_world_of_their_own(hung, tmp_path):
+    me, healthy = harness.number, [rank for rank in range(4) if rank != hung]
+    dist.init_process_group("rankgroup", f"file://{tmp_path}/all", rank=me, world_size=4)
+    dist.barrier(dist.new_group())
+    if me != hung:
+        dist.destroy_process_group()
+        assert segments() == []
+        dist.init_process_group("rankgroup", f"file://{tmp_path}/healthy", rank=healthy.index(me), world_size=3)
+        dist.all_reduce(total := torch.ones(1))
+        assert total == 3
+    sync()
+    dist.destroy_process_group()
+
+
+def test_what_is_pending_when_a_group_is_destroyed_still_arrives_and_its_store_stays(tmp_path):
+    me = harness.number
+    dist.init_process_group("rankgroup", f"file://{tmp_path}/store", rank=me, world_size=4)
+    others, x = dist.new_group([1, 2, 3]), torch.tensor([me + 5.0])
+    if me == 0:
+        dist.isend(x, 1)
+        dist.destroy_process_group()
+    sync()
+    if me == 1:
+        dist.recv(x, 0)
+    if me:
+        dist.all_reduce(x, group=others)
+        assert x == 5 + 7 + 8
+        dist.destroy_process_group()
+
+
 @pytest.mark.ranks(4, launchers=["mpirun"], restart=True)
 def test_after_init_it_uses_the_running_job(tmp_path):
     dist.init_process_group("rankgroup", f"file://{tmp_path}/store", rank=rg.rank(), world_size=4)

@@ -1,18 +1,15 @@
 """`rankgroup run`."""
 
 import json
-import os
 import re
-import signal
 import socket
 
 import pytest
 
 from rankgroup._launching.launchers import PYTHON
-from rankgroup._launching.processes import LaunchedProcess
 
-from ..matrix import LAUNCHERS, ROOT
-from ..whole_jobs import expect, run
+from ..matrix import LAUNCHERS
+from ..whole_jobs import run
 
 PROGRAM = "tests/programs/stock.py"
 
@@ -86,16 +83,6 @@ def test_a_failure_before_init_ends_the_job(name):
     assert "KeyError: 'no such file'" in output
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_leaves_no_process_behind(number):
-    with LaunchedProcess(alone("-n", 2, PROGRAM, "gloo", "--hang"), PYTHON.environment(), ROOT) as launch:
-        expect(launch, "hanging")
-        (os.killpg if number == signal.SIGINT else os.kill)(launch.process.pid, number)
-        assert launch.status(20) == 128 + number, launch.output()
-        assert not launch.survivors(grace=5)
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -105,6 +92,7 @@ def test_a_signal_leaves_no_process_behind(number):
         (["-n", "0", PROGRAM], "-n must be a number of ranks from 1 up, got '0'"),
         (["-n", "two", PROGRAM], "-n must be a number of ranks from 1 up, got 'two'"),
         (["--timeout", "nan", PROGRAM], "--timeout must be a positive number of seconds, or inf, got 'nan'"),
+        (["--grace", "-1", PROGRAM], "--grace must be a positive number of seconds, or inf, got '-1'"),
         (["-n", "3", PROGRAM], "-n is 3, but torchrun has already started 2 ranks; leave -n out"),
         (["-n", "2"], "name a script, or a module with -m"),
     ],

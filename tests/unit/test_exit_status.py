@@ -13,7 +13,7 @@ import atexit, contextlib, sys, threading, types
 sys.modules["base"] = types.ModuleType("base")
 sys.modules["base"].__path__ = [{str(ROOT / "adapters")!r}]
 from base._environment import exit_status
-exit_status.watch_sys_exit()
+exit_status.watch_exits()
 atexit.register(lambda: print(repr(exit_status.failure())))
 """
 
@@ -28,6 +28,9 @@ PROGRAMS = {
     "try: sys.exit(3)\nexcept SystemExit: raise SystemExit(0)": (0, "None"),
     "try: sys.exit(3)\nexcept SystemExit as error: kept = error": (0, "None"),
     "threading.Thread(target=sys.exit, args=[3]).start()": (0, "None"),
+    "exit(3)": (3, "FailedExit(3)"),
+    "quit(code=4)": (4, "FailedExit(4)"),
+    "exit()": (0, "None"),
     "raise KeyError(1)": (1, "KeyError(1)"),
 }
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from rankgroup._control.store import dequeue, enqueue
+from rankgroup._environment import network
 from rankgroup.torch import store
 
 from ..resources import heap
@@ -13,8 +14,8 @@ from ..resources import heap
 
 @pytest.fixture
 def clients():
-    host = store.serve(loopback=True)
-    both = host, store.connect(store.LOOPBACK, host.port, 20)
+    host = store.serve(network.listen(network.LOOPBACK))
+    both = host, store.connect(network.LOOPBACK, host.port, 20)
     for each in both:
         each.set_timeout(timedelta(seconds=20))  # so that a lost entry fails the test
     return both

@@ -1,0 +1,55 @@
+"""Opening a port on rank 0 for the job's store, at the one address that the other ranks use."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .._environment import network
+from .._errors.classes import PeerFailedError
+from .._errors.wording import name_ranks
+
+
+class StoreAddress(NamedTuple):
+    host: str  # for this rank to connect to
+    port: int
+    listener: socket.socket | None  # on rank 0
+    outward: str | None = None  # this host's address on its way to the others; None in a job on one host
+    cut_off: Sequence[int] = ()  # the ranks that have reached none of the addresses in `tried`
+    tried: Sequence[str] = ()
+
+    def require_reachable(self) -> None:
+        if self.cut_off:
+            raise PeerFailedError(
+                f"init: {name_ranks(self.cut_off)} cannot reach rank 0 on port {self.port} at {', '.join(self.tried)}. "
+                "Let the job's hosts connect to each other on any port.",
+                ranks=self.cut_off,
+            )
+
+
+def agree(all_gather: Callable[[Any], list[Any]], rank: int, hosts: Sequence[str], given: str | None) -> StoreAddress:
+    """Every rank calls it. `hosts` has each rank's host, and `given` is the user's or launcher's name for rank 0's."""
+    if len(set(hosts)) == 1:
+        listener = network.listen(network.LOOPBACK) if rank == 0 else None
+        return StoreAddress(network.LOOPBACK, all_gather(listener and listener.getsockname()[1])[0], listener)
+
+    # Rank 0 first listens on every interface, without reading anything, to learn where the other hosts arrive.
+    probe = network.listen(network.EVERYWHERE) if rank == 0 else None
+    names, port = all_gather(probe and [network.own_addresses(given), probe.getsockname()[1]])[0]
+    is_remote = hosts[rank] != hosts[0]
+    route = network.find_route(names, port) if is_remote else None
+    routes = all_gather(route)
+    listener = bound = None
+    if probe:
+        with probe:
+            used = network.addresses_reached(probe)
+        bound = used.pop() if len(used) == 1 else network.EVERYWHERE
+        listener = network.listen(bound, port)
+    bound = all_gather(bound)[0]
+
+    if cut_off := [peer for peer, host in enumerate(hosts) if host != hosts[0] and routes[peer] is None]:
+        return StoreAddress("", port, listener, cut_off=cut_off, tried=names)
+    if route:
+        return StoreAddress(route[0], port, None, outward=route[1])
+    return StoreAddress(bound or network.LOOPBACK, port, listener, outward=bound or next(filter(None, routes))[0])
