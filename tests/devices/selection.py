@@ -32,7 +32,11 @@ def runs_on(device, item, where):
     """`device` is None for the run on the CPU."""
     folder, subject = item.path.parent.name, item.path.stem.removeprefix("test_")
     if folder == "devices":
-        return item.originalname not in _ONLY_ON_FAKE if device == "cuda" else device == "fake" and subject != "cuda"
+        return (
+            item.originalname not in _ONLY_ON_FAKE
+            if device == "cuda"
+            else device == "fake" and not subject.startswith("cuda")
+        )
     if device is None:
         return True
     left_out = _ONLY_ON_CPU | _NOT_ON_FAKE if device == "fake" else _ONLY_ON_CPU

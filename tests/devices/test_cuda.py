@@ -76,12 +76,3 @@ def test_another_thread_gets_its_results_on_this_ranks_gpu():
     thread.start()
     thread.join()
     assert results[0].device == rg.device()
-
-
-@pytest.mark.parametrize("launcher", ["python"], indirect=True)
-def test_a_horovod_script_can_choose_its_gpu_after_init(launcher, tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import os, torch, horovod.torch as hvd; hvd.init(); hvd.barrier(); os.environ['CUDA_VISIBLE_DEVICES'] = ''\n"
-        "assert not torch.cuda.is_available()"
-    )
-    assert run(["rankgroup", "run", "-n", "2", "script.py"], launcher.environment(), cwd=tmp_path).status == 0
