@@ -50,7 +50,9 @@ def _create_for_torch(request: Any) -> Adapter:
     launch = ManualLaunch(request.group_rank, request.group_size, request.store)
     job = current.start_for_torch(launch, to_seconds(request.timeout))
     identity = job.process_groups.new_identity(job.world, request.group_id)
-    return _with_timeout(Adapter(identity, _API, request.store, partial(_release, job, identity)), request.timeout, job)
+    return _with_timeout(
+        Adapter(identity, _API, request.store, partial(_destroy_world, job, identity)), request.timeout, job
+    )
 
 
 def _new_group(ranks: Sequence[int], name: str, timeout: timedelta | None) -> Adapter:
@@ -62,7 +64,7 @@ def _new_group(ranks: Sequence[int], name: str, timeout: timedelta | None) -> Ad
 
 def _with_timeout(group: Adapter, timeout: timedelta | None, job: Job) -> Adapter:
     """If the program has called `init`, its timeout takes the place of torch's default."""
-    if (job.settings.started_by != "init" or timeout != DEFAULT_TIMEOUT) and "timeout" not in settings.overrides:
+    if (job.settings.started_by != "rankgroup" or timeout != DEFAULT_TIMEOUT) and "timeout" not in settings.overrides:
         group.set_timeout(timeout)
     return group
 
@@ -74,7 +76,7 @@ def _free(job: Job, identity: Identity) -> None:
     free_later(job, identity.ranks, identity.context)
 
 
-def _release(job: Job, world: Identity) -> None:
+def _destroy_world(job: Job, world: Identity) -> None:
     if current.joined() is job:
         if not current.is_last_user("torch"):
             _free(job, world)

@@ -124,11 +124,11 @@ class LaunchMonitor:
 
 def _end_process(watchdog: Watchdog, error: Exception) -> None:
     call, communicator = watchdog.call, watchdog.communicator
-    with contextlib.suppress(OSError, ValueError):  # a closed stderr must not prevent the exit
+    with contextlib.suppress(Exception):  # nothing may prevent the exit, such as a closed stderr
         communicator.end(call, error)
-        communicator.shared.recorder.dump_on_failure()
         sys.stderr.write(
             f"rankgroup: rank {communicator.shared.control.rank} exits, because the GPU transfer of {call.name}, "
             f"at {call.site}, has failed after the call returned: {error}\n"
         )
+        communicator.shared.recorder.dump_on_failure()
     exit_status.at_once(1)

@@ -10,8 +10,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Set
-from queue import Empty, SimpleQueue
 
+from .._concurrency.locks import Doorbell
 from .._concurrency.waiting import Wait
 from .._transport.link import TAG, Link
 
@@ -78,24 +78,26 @@ class SelfMatcher(Matcher):
     """For sends to oneself. Waiting for the recv would hang, so the whole value is buffered in the first message."""
 
     def __init__(self) -> None:
-        self._sent: SimpleQueue[bytearray] = SimpleQueue()
+        self._sent: deque[bytearray] = deque()
+        self._doorbell = Doorbell()
         self._arrived: dict[int, deque[bytearray]] = {}
 
     def poll_sends(self, tags: Set[int], seconds: float) -> int | None:
         return next(iter(tags))
 
     def send_first(self, message: bytearray, wait: Wait) -> None:
-        self._sent.put(message)
+        self._sent.append(message)
+        self._doorbell.ring()
 
     def post_receive(self, tag: int) -> None:
         pass
 
     def poll_receives(self, tags: Set[int], seconds: float) -> int | None:
         while not (matched := tags & self._arrived.keys()):
-            try:
-                message = self._sent.get(timeout=seconds)
-            except Empty:
-                return None
+            while not self._sent:
+                if not self._doorbell.wait(seconds):
+                    return None
+            message = self._sent.popleft()
             self._arrived.setdefault(TAG.unpack_from(message)[0], deque()).append(message)
         return min(matched)
 

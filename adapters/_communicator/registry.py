@@ -31,7 +31,7 @@ from .wait_graph import activities
 
 _SECONDS_TO_ABANDON = 3.0
 _SECONDS_TO_EXIT = 2.0
-_SECONDS_TO_RELEASE = 1.0
+_SECONDS_FOR_PENDING_CALLS = 1.0
 
 
 class Communicators:
@@ -148,15 +148,14 @@ class Communicators:
         self._shared.is_closed, self._shared.failure = True, _explain(failure)
         self.status.post_departure(self._departure(None))
 
-    def release(self, seconds: float = _SECONDS_TO_RELEASE) -> None:
+    def close_connections(self, seconds: float = _SECONDS_FOR_PENDING_CALLS) -> None:
         """After `depart`: close the connections without the peers, if that is possible and no call still needs them."""
         if not self.leaves_together and self._drain(seconds):
-            self._control.release(broken=bool(self._replaced) or any(each.failure for each in self.current()))
+            self._control.close_connections(broken=bool(self._replaced) or any(each.failure for each in self.current()))
 
-    def is_finished(self) -> bool:
-        """Whether `close` would return without waiting for a peer."""
-        self.release(0)
-        return self._control.is_released and not self.status.is_needed()
+    @property
+    def is_disconnected(self) -> bool:
+        return self._control.is_disconnected
 
     def close(self, failure: BaseException | None, timeout: float) -> None:
         try:
@@ -172,7 +171,7 @@ class Communicators:
             # If all ranks call sys.exit(2), each gets time to print why before the launcher kills it.
             linger = None if not self._shared.failure else _SECONDS_TO_EXIT if isinstance(failure, SystemExit) else 0.0
             is_idle = self._drain(_SECONDS_TO_ABANDON)
-            self.release(0)
+            self.close_connections(0)
             self._control.close(timeout, is_idle=is_idle, linger=linger)
 
     def _sequence_of(self, ranks: tuple[int, ...], envelope: Envelope) -> str:

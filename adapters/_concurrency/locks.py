@@ -6,12 +6,13 @@ before the block is entered (CPython's gh-148874).
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Lock", "RLock"]
+__all__ = ["Doorbell", "Lock", "RLock"]
 
 
 class _Lock:
@@ -38,3 +39,19 @@ if TYPE_CHECKING or sys.version_info[:2] != (3, 14):
     from threading import Lock, RLock
 else:
     Lock, RLock = _Lock, _RLock
+
+
+class Doorbell:
+    """Wakes one waiting thread. Not a `SimpleQueue`, whose `get` can block for ever if its timeout is very short."""
+
+    def __init__(self) -> None:
+        self._silent = Lock()
+        self._silent.acquire()
+
+    def ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it has been rung already
+            self._silent.release()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has been rung since the last wait, after blocking for that long at most."""
+        return self._silent.acquire(timeout=seconds)

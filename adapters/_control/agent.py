@@ -109,7 +109,7 @@ class Agent:
     def _answer(self, store: Store) -> None:
         if store.check([self._question]):
             store.delete_key(self._question)
-            store.delete_key(losses.key_of(self._rank))
+            losses.post_answer(store, self._rank)
             store.set(f"answer/{self._rank}", json.dumps(self._report()))
             if store.check([f"dump/{self._rank}"]):
                 self._dump_trace()

@@ -35,7 +35,7 @@ class ControlPlane:
             OrderedCreator(backend, self.client, connector) if backend.creates_in_order else Creator(backend)
         )
         self._fallback = Creator(backend.fallback) if backend.fallback else None
-        self.is_released = False
+        self.is_disconnected = False
 
     def creator_for(self, members: Members, *, is_pair: bool) -> Creator:
         fixed = self.backend.fixed_groups
@@ -43,10 +43,10 @@ class ControlPlane:
             return self._fallback
         return self._creator
 
-    def release(self, *, broken: bool) -> None:
+    def close_connections(self, *, broken: bool) -> None:
         """Close the connections while the peers go on, as torch's groups do. No call may be running."""
-        if not self.is_released:
-            self.is_released = True
+        if not self.is_disconnected:
+            self.is_disconnected = True
             self._creator.close_all(broken=broken)
             self.status.post_finished()
 
@@ -55,7 +55,7 @@ class ControlPlane:
 
         `is_idle` means that no call is running. A rank that is failing waits only for `linger` seconds.
         """
-        together, waits = False, not self.is_released or self.status.is_needed()
+        together, waits = False, not self.is_disconnected or self.status.hosts_store_in_use()
         try:
             together = waits and self.status.await_peers(timeout, linger)
         finally:

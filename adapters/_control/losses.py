@@ -46,6 +46,12 @@ def post_silence(store: Store, rank: int) -> None:
     store.set(f"question/{rank}", "?")
 
 
+def post_answer(store: Store, rank: int) -> None:
+    """The rank is there after all. Unless it is excluded, it may go on in other groups, and fail later."""
+    if store.delete_key(key_of(rank)) and not is_excluded(store, rank):
+        store.delete_key(f"dropped/{rank}")
+
+
 def is_silent(store: Store, rank: int) -> bool:
     return peek(store, key_of(rank)) == _SILENT
 

@@ -103,7 +103,7 @@ class StatusStore(ABC):
     def post_finished(self) -> None:  # noqa: B027
         """Say that this rank's last call has ended, without waiting for the others'."""
 
-    def is_needed(self) -> bool:
+    def hosts_store_in_use(self) -> bool:
         """Whether this rank holds the store, and a peer may still use it."""
         return False
 
@@ -181,7 +181,7 @@ class OwnedStatusStore(StatusStore):
     def post_finished(self) -> None:
         self._reach("finished")
 
-    def is_needed(self) -> bool:
+    def hosts_store_in_use(self) -> bool:
         def is_any_connected(store: Store) -> bool:
             return any(rank != self._rank for rank in self._awaited("disconnected", store))
 

@@ -13,7 +13,6 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from queue import Empty, SimpleQueue
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from .._communicator.streams import CallStreams, QueueStreams, current_device, o
 from .._communicator.watchdog import Watchdog
 from .._concurrency import thread_pool
 from .._concurrency.future import drop_tracebacks
-from .._concurrency.locks import RLock
+from .._concurrency.locks import Doorbell, RLock
 from .._control.records import Report
 from .._environment.signals import is_from_handler, reraise_if_from_handler
 from .._errors.call_site import Site
@@ -71,7 +70,7 @@ class Coordinator:
         self._pending: dict[str, Submission] = {}  # by key
         self._awaited: tuple[Submission, float] | None = None  # what the program waits for, and since when
         self._announced_wait: Submission | None = None  # what it waited for when the current round began
-        self._doorbell: SimpleQueue[None] = SimpleQueue()
+        self._doorbell = Doorbell()
         self._runner: int | None = None  # the thread that runs the rounds
         self._is_worker_due = False  # one has been started, and has not yet looked at `_runner`
 
@@ -116,7 +115,7 @@ class Coordinator:
 
     def ensure_running(self) -> None:
         if self._runner is not None:
-            self._doorbell.put(None)
+            self._doorbell.ring()
         elif self._pending and not self._is_worker_due:
             try:
                 self._is_worker_due = True
@@ -137,8 +136,7 @@ class Coordinator:
                 if self._run_round():
                     last_news = time.monotonic()
                 else:
-                    with contextlib.suppress(Empty):
-                        self._doorbell.get(timeout=min((time.monotonic() - last_news) / 16, _LONGEST_PAUSE))
+                    self._doorbell.wait(min((time.monotonic() - last_news) / 16, _LONGEST_PAUSE))
         except BaseException as error:
             if self._runner != me:  # interrupted before it began
                 raise
@@ -155,14 +153,13 @@ class Coordinator:
     def close(self, *, frees: bool) -> None:
         """Pending operations fail. It does not wait for the other ranks."""
         self._failure = NotInitializedError("its process set has been removed, or hvd.shutdown() has been called")
-        self._doorbell.put(None)
+        self._doorbell.ring()
         if frees:
             free_later(self._job, self._scope.ranks, self._scope.context)
 
     def _run_round(self) -> bool:
         """Returns whether any rank had submitted something new."""
-        while not self._doorbell.empty():
-            self._doorbell.get()
+        self._doorbell.wait(0)
         if self._failure:
             raise self._failure
         announcements = self._negotiate()
@@ -171,7 +168,7 @@ class Coordinator:
         # Only now, or the program could exit while the other ranks still need this one for the rest of the round.
         self._resolve(outcomes)
         if not matches and all(each.is_blocked for each in announcements) and self._announced_wait:
-            self._announced_wait.is_wait_optional = False
+            self._announced_wait.is_wait_cancelled = True
         has_news = any(each.entries for each in announcements)
         if has_news:
             self._last_news = time.monotonic()
@@ -182,7 +179,7 @@ class Coordinator:
             awaited, pending = self._awaited, list(self._pending.values())
         self._announced_wait = awaited[0] if awaited and awaited[0].key in self._pending else None
         new = [each for each in pending if not each.is_announced]
-        entries = [Entry(each.key, each.request.description, str(each.site), each.request.turn) for each in new]
+        entries = [Entry.of(each.key, each.request, str(each.site)) for each in new]
         round = Round(Announcement(entries, self._announced_wait is not None), self._inspect_wait)
         for each in new:
             each.is_announced = True
@@ -204,6 +201,8 @@ class Coordinator:
         batches: dict[object, list[_Part]] = {}
         for match in matches:
             own = self._pending[match.key] if self._job.rank in match.entries else None
+            if own:
+                own.has_late_member = any(entry.is_late for entry in match.entries.values())
             if (problem := match.problem()) or match.key == JOIN:
                 outcomes += [(own, match.last_rank, problem)] if own else []
             elif own or match.description.kind == Allreduce.kind:

@@ -1,11 +1,13 @@
 """Reducing gradients while backward goes on.
 
 As in DDP, backward returns only once its gradients are reduced, so that a program may clip them. Horovod has no such
-wait, and a peer may submit a gradient only in `step`. So the wait ends early if it would be a deadlock.
+wait, and a peer whose backward misses a parameter submits its gradient *late*, in `step`. So the wait ends early if it
+is a deadlock, and is left out for a program that has late gradients and never changes any.
 """
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from .._concurrency.waiting import Deadline
 from ..torch.private import call_after_backward, running_backward, version_of
 from . import submitting
 from .process_sets import ProcessSet
@@ -21,6 +24,10 @@ from .reduction import Reduction
 from .submission import Submission, wait_for_all
 
 _LEAST_BYTES_TO_SUBMIT = 2 << 20
+
+# A peer may wait for this rank in a call that rankgroup cannot see, such as mpi4py's. So backward waits only this long,
+# until the program has shown that it changes gradients.
+_SECONDS_TO_WAIT = 60.0
 
 
 @dataclass(eq=False)
@@ -37,7 +44,7 @@ class _Tracked:
     name: str
     bucket: _Bucket
     passes: int = 0  # of backward, since the last reduction
-    version: int | None = None  # of its gradient, when backward last returned
+    version: int | None = None  # of its gradient, when backward returned with it submitted
     is_sparse: bool = False  # as far as its earlier gradients have shown
 
 
@@ -61,6 +68,8 @@ class GradientReducer:
     _held_bytes: int = 0
     _complete: int = 0  # how many parameters are in complete buckets
     _backward: int | None = None  # the latest pass that has produced a gradient
+    _has_late_member: bool = False  # in one of this step's reductions that backward has waited for
+    _seconds_to_wait: float = _SECONDS_TO_WAIT
     _hooks: list[RemovableHandle] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -88,23 +97,29 @@ class GradientReducer:
 
     def finish(self) -> None:
         """Submit what backward has not completed, since another rank may have gradients for it, and wait for all."""
-        changed = self._changed_since_backward()
+        changed, was_late = self._changed_since_backward(), self._has_late_member
+        given_up = self._pending[0].submission if self._pending else None
         try:
             for tracked in self._tracked.values():
                 if not tracked.bucket.is_submitted:
-                    self._submit(tracked.bucket)
+                    self._submit(tracked.bucket, is_late=True)
         finally:
             pending = self._wait()
         for each in pending:
             self._store(each)
         self.is_finished = True
-        # A parameter that no rank has used makes no difference.
-        late = (parameter for each in pending for parameter in each.parameters)
-        if changed and any(parameter.grad is not None and parameter.grad.any() for parameter in late):
-            raise RuntimeError(
-                f"the gradient of {changed} was changed before all gradients were reduced, so the ranks would differ. "
-                "Their backward passes reach different parameters, so call optimizer.synchronize() before clipping."
-            )
+
+        if changed:
+            self._seconds_to_wait = math.inf
+            # A parameter that no rank has used makes no difference.
+            unfinished = (parameter.grad for each in pending for parameter in each.parameters)
+            if was_late or any(gradient is not None and gradient.any() for gradient in unfinished):
+                raise RuntimeError(
+                    f"the gradient of {changed} was changed before every rank had all the averages, so the ranks would "
+                    "differ. Call optimizer.synchronize() before clipping, and step inside skip_synchronize()."
+                )
+        elif given_up and given_up.has_late_member and self._seconds_to_wait < math.inf:
+            self._seconds_to_wait = 0.0
 
     def reset(self) -> None:
         """Forget the backward passes so far."""
@@ -140,7 +155,7 @@ class GradientReducer:
     def _submit_held(self) -> None:
         held, self._held, self._held_bytes = self._held, [], 0
         for each in held:
-            self._submit(each)
+            self._submit(each, is_late=False)
         if held:
             self._pending[-1].submission.start()
 
@@ -150,19 +165,23 @@ class GradientReducer:
 
     def _await_submitted(self) -> None:
         """An error is left for `finish` to raise."""
-        while self._pending and self._pending[0].submission.wait_unless_deadlocked():
-            self._store(self._pending.pop(0))
+        deadline = Deadline(self._seconds_to_wait)
+        while self._pending and self._pending[0].submission.wait_unless_deadlocked(deadline):
+            reduced = self._pending.pop(0)
+            self._has_late_member |= reduced.submission.has_late_member
+            self._store(reduced)
         for parameter, tracked in self._tracked.items():
-            tracked.version = None if parameter.grad is None else version_of(parameter.grad)
+            if tracked.bucket.is_submitted and tracked.version is None and parameter.grad is not None:
+                tracked.version = version_of(parameter.grad)
 
-    def _submit(self, bucket: _Bucket) -> None:
+    def _submit(self, bucket: _Bucket, *, is_late: bool) -> None:
         bucket.is_submitted = True
         dense: dict[torch.Tensor, torch.Tensor] = {}
         for parameter in bucket.parameters:
             gradient = self._gradient_of(parameter)
             if gradient.is_sparse and not self.sparse_as_dense:
-                name, reduction = self._tracked[parameter].name, Reduction(self.reduction.op)
-                submission = submitting.sparse_allreduce(gradient, name, reduction, self.process_set)
+                name = self._tracked[parameter].name
+                submission = submitting.gradients([gradient], name, self.reduction, self.process_set, is_late=is_late)
                 self._pending.append(_Pending(submission, [parameter], ()))
             else:
                 dense[parameter] = gradient
@@ -171,7 +190,7 @@ class GradientReducer:
             compressed = [self.compression.compress(each.data.to_dense()) for each in dense.values()]
             tensors, contexts = zip(*compressed, strict=True)
             name = self._tracked[next(iter(dense))].name + (f" and {len(dense) - 1} more" if len(dense) > 1 else "")
-            submission = submitting.allreduce(tensors, name, self.reduction, self.process_set, in_place=True)
+            submission = submitting.gradients(tensors, name, self.reduction, self.process_set, is_late=is_late)
             self._pending.append(_Pending(submission, [*dense], contexts))
 
     def _gradient_of(self, parameter: torch.Tensor) -> torch.Tensor:
@@ -184,7 +203,7 @@ class GradientReducer:
 
     def _wait(self) -> list[_Pending]:
         pending, self._pending = self._pending, []
-        self._held, self._held_bytes, self._complete = [], 0, 0
+        self._held, self._held_bytes, self._complete, self._has_late_member = [], 0, 0, False
         for tracked in self._tracked.values():
             tracked.passes, tracked.version = 0, None
             tracked.bucket.complete, tracked.bucket.is_submitted = 0, False
@@ -204,6 +223,7 @@ class GradientReducer:
         if pending.contexts:
             results = map(self.compression.decompress, results, pending.contexts)
         for parameter, result in zip(pending.parameters, results, strict=True):
+            self._tracked[parameter].version = None  # storing counts as a change
             if self._tracked[parameter].is_sparse:
                 parameter.grad = result if result.is_sparse else result.to_sparse()
             elif parameter.grad is None:

@@ -75,7 +75,7 @@ def _check_numbering(job: Job) -> None:
     """A torch world that the script has started first decides who is in the job, but Horovod would ask the launcher."""
     launch = detect()
     is_other = launch.size > 1 and launch.tells_size and (job.rank, job.size) != (launch.rank, launch.size)
-    if is_other and job.settings.started_by != "init":
+    if is_other and job.settings.started_by != "rankgroup":
         raise AlreadyInitializedError(
             f"hvd.init: {launch.launcher} started this process as rank {launch.rank} of {launch.size}, but in "
             f"torch.distributed it is rank {job.rank} of {job.size}. Call hvd.init() before init_process_group."

@@ -18,7 +18,7 @@ from .._operations.channel import Channel
 from .._operations.handshake import Handshake
 from .._operations.mismatch import shorten
 from .._operations.operation import Operation
-from .requests import Allreduce, Barrier, Description
+from .requests import Allreduce, Barrier, Description, Request
 
 JOIN = "join()"
 """The key of `join`. A key is what operations match by: `allreduce "loss"`, or `unnamed operation 3`."""
@@ -28,7 +28,12 @@ class Entry(msgspec.Struct, array_like=True):
     key: str
     description: Description
     site: str
-    turn: int = 0  # for `join`: larger on a rank that has called it later
+    turn: int  # for `join`: larger on a rank that has called it later
+    is_late: bool  # for a gradient: submitted by the optimizer's `synchronize`, since backward had not completed it
+
+    @classmethod
+    def of(cls, key: str, request: Request, site: str) -> Entry:
+        return cls(key, request.description, site, request.turn, request.is_late)
 
 
 class Announcement(msgspec.Struct, array_like=True):

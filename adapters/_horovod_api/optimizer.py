@@ -73,33 +73,41 @@ class _Distributed(Optimizer):
     _has_peers: bool
     _is_synchronized = False
     _skips_synchronize = False
-    _is_unscaled = False  # a GradScaler has synchronized
+    _is_synchronized_by_scaler = False
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """A GradScaler must see the reduced gradients, or some ranks would skip a step that the others take."""
         if is_grad_scaler(sys._getframe(1)) and not (self._reducer.is_finished or self._skips_synchronize):
             self._finish_reductions()
-            self._is_unscaled = True
-        groups: list[dict[str, Any]] = vars(self)["param_groups"]
+            self._is_synchronized_by_scaler = True
+        inherited = self._inherited_param_groups()
+        groups: list[dict[str, Any]] = inherited.__get__(self) if inherited else vars(self)["param_groups"]
         return groups
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        vars(self)["param_groups"] = groups
+        if inherited := self._inherited_param_groups():
+            inherited.__set__(self, groups)
+        else:
+            vars(self)["param_groups"] = groups
+
+    def _inherited_param_groups(self) -> property | None:
+        """An optimizer that wraps another, such as Lookahead, has a property of its own."""
+        return getattr(super(_Distributed, type(self)), "param_groups", None)
 
     def synchronize(self) -> None:
-        """Reduce the gradients that backward has not, as of parameters that it did not reach. `step` calls it."""
-        if not (self._is_unscaled and self._reducer.is_finished):
+        """Finish the reductions, with zeros for the parameters that backward has not reached. `step` calls it."""
+        if not (self._is_synchronized_by_scaler and self._reducer.is_finished):
             self._finish_reductions()
-            self._is_synchronized, self._is_unscaled = True, False
+            self._is_synchronized, self._is_synchronized_by_scaler = True, False
 
     def _finish_reductions(self) -> None:
         self._track_trainable()
         self._reducer.finish()
 
     def _begin_step(self) -> None:
-        self._is_synchronized = self._is_unscaled = self._reducer.is_finished = False
+        self._is_synchronized = self._is_synchronized_by_scaler = self._reducer.is_finished = False
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:

@@ -63,7 +63,8 @@ class Request:
     kind: ClassVar[str]
     description: Description
     tensors: Tensors = ()
-    turn = 0  # see `Entry`
+    turn = 0  # see `Entry` for these two
+    is_late = False
     batch: Hashable = None  # requests of one kind with the same `batch` are fused, unless it is None
 
     @classmethod

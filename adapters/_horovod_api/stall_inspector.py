@@ -98,7 +98,7 @@ class StallInspector:
             return
         where = wait_graph.explain_absence(missing, reports, control.status.silence_message)
         if deadlock and stalled.is_wait_optional:
-            stalled.is_wait_optional = False
+            stalled.is_wait_cancelled = True
         elif _is_final(deadlock, reports) or is_overdue:
             reason = wait_graph.explain_deadlock(deadlock) if deadlock else f"The timeout is {limits.deadline:g} s."
             message = f"{name_ranks(missing)} did not submit {stalled.key} in time: {where}. {reason}"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._communicator.streams import CallStreams
 from .._concurrency.future import Future
+from .._concurrency.waiting import Deadline
 from .._errors.call_site import site_of
 from ..torch.private import running_backward
 from .errors import HorovodInternalError
@@ -32,7 +33,9 @@ class Submission:
         self.future: Future[Any] = Future(self.site)
         self.streams: CallStreams | None = None
         self.is_announced = False
-        self.is_wait_optional = False  # whoever finds that the wait cannot end sets this to False, which ends it
+        self.has_late_member = False  # see `Entry.is_late`
+        self.is_wait_optional = False
+        self.is_wait_cancelled = False  # by whoever finds that an optional wait is a deadlock
 
     def start(self) -> Submission:
         """Let it run in the background, with all others that are pending."""
@@ -54,19 +57,19 @@ class Submission:
             self.streams.join()
         return result
 
-    def wait_unless_deadlocked(self) -> bool:
+    def wait_unless_deadlocked(self, deadline: Deadline) -> bool:
         """For a wait that Horovod does not have. Returns whether the operation has succeeded, and raises nothing."""
         if not self.future.is_done:
             pause, longest = _SECONDS_BETWEEN_LOOKS
             try:
-                self.is_wait_optional = True
+                self.is_wait_optional, self.is_wait_cancelled = True, False
                 self._mark_program_as_waiting()
                 self.start()
-                while self.is_wait_optional and not self.future.wait(pause):
+                while not (self.future.wait(pause) or self.is_wait_cancelled or deadline.expired):
                     pause = min(pause * 1.1, longest)
             finally:
-                self.is_wait_optional = False
                 self._coordinator.stop_waiting_for(self)
+                self.is_wait_optional = False
         return self.future.is_done and self.future.error is None
 
     def _mark_program_as_waiting(self) -> None:

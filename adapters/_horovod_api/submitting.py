@@ -28,6 +28,23 @@ def sparse_allreduce(
     return submit("allreduce", name, process_set, lambda _: requests.SparseAllreduce(tensor, reduction))
 
 
+def gradients(
+    tensors: Tensors, name: str, reduction: Reduction, process_set: ProcessSet, *, is_late: bool
+) -> Submission:
+    """Dense ones, which are reduced in place, or a single sparse one."""
+
+    def build(_: object) -> requests.Request:
+        request: requests.Request
+        if tensors[0].is_sparse:
+            request = requests.SparseAllreduce(tensors[0], Reduction(reduction.op))
+        else:
+            request = requests.Allreduce(tensors, reduction, in_place=True)
+        request.is_late = is_late
+        return request
+
+    return submit("allreduce", name, process_set, build)
+
+
 def allgather(tensors: Tensors, name: str | None, process_set: ProcessSet) -> Submission:
     return submit("allgather", name, process_set, lambda _: requests.Allgather(tensors))
 

@@ -31,7 +31,7 @@ def agree(launch: Launch, timeout: float) -> tuple[dict[str, str], socket.socket
 
     own = [network.host_identity(), launch.local_rank, secrets.token_hex(8)]
     hosts, local_ranks, run_ids = zip(*all_gather(own), strict=True)
-    address = store_address.agree(all_gather, rank, hosts, os.environ.get("MASTER_ADDR"))
+    address = store_address.open_port(all_gather, rank, hosts, os.environ.get("MASTER_ADDR"))
     bootstrap.close(deadline.wait)
     address.require_reachable()
 

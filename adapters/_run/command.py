@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    size, least = _read_count(arguments.n, "-n"), _read_count(arguments.min_ranks, "--min-ranks")
+    size, min_ranks = _read_count(arguments.n, "-n"), _read_count(arguments.min_ranks, "--min-ranks")
     timeout, grace = _read_seconds(arguments.timeout, "--timeout"), _read_seconds(arguments.grace, "--grace")
     is_module, words = arguments.module is not None, [*(arguments.module or ()), *arguments.script]
     words = words[1:] if words[:1] == ["--"] else words
@@ -54,12 +54,14 @@ def run(arguments: argparse.Namespace) -> int:
     options = ["--strict"] * arguments.strict + [f"--timeout={timeout}"] * bool(timeout) + ["-m"] * is_module
     one_rank = [sys.executable, "-u", "-m", "rankgroup", "run", *options, *words]
 
-    supervision = supervised_job.Options(one_rank, least, GRACE if grace is None else grace, timeout or DEFAULT_TIMEOUT)
-    if least:
-        _check_supervision(least, size or (launch.size if launch.tells_size else least))
+    supervision = supervised_job.Options(
+        one_rank, min_ranks, GRACE if grace is None else grace, timeout or DEFAULT_TIMEOUT
+    )
+    if min_ranks:
+        _check_supervision(min_ranks, size or (launch.size if launch.tells_size else min_ranks))
     if size:
         return supervised_job.run_on_this_host(size, supervision)
-    if least:
+    if min_ranks:
         return supervised_job.run_inside(launch, supervision)
 
     package = sys.modules[__name__.partition(".")[0]]
@@ -78,9 +80,9 @@ def _read_count(text: str | None, option: str) -> int | None:
     return None if text is None else int(text)
 
 
-def _check_supervision(least: int, size: int) -> None:
-    if least > size:
-        _refuse(f"--min-ranks is {least}, but the job has only {size}" + "; pass -n" * (size == 1))
+def _check_supervision(min_ranks: int, size: int) -> None:
+    if min_ranks > size:
+        _refuse(f"--min-ranks is {min_ranks}, but the job has only {size}" + "; pass -n" * (size == 1))
     if (backend := os.environ.get("RANKGROUP_BACKEND", "").strip()).lower() not in ("", "torch"):
         _refuse(f"--min-ranks needs the torch backend, but RANKGROUP_BACKEND is {backend!r}; unset it")
 

@@ -34,7 +34,7 @@ _SECONDS_FOR_A_SLOW_STORE = 10.0
 
 class Options(NamedTuple):
     command: Sequence[str]  # of each rank
-    least: int | None  # `--min-ranks`
+    min_ranks: int | None
     grace: float
     timeout: float
 
@@ -51,8 +51,10 @@ def run_inside(launch: Launch, options: Options) -> int:
 
     own, listener = agree(launch, options.timeout)
     rank, size = int(own["RANK"]), int(own["WORLD_SIZE"])
-    if options.least and options.least > size:  # the command has checked that, unless the launcher hides the size
-        say(f"--min-ranks is {options.least}, but the job has only {size} ranks")
+    if (
+        options.min_ranks and options.min_ranks > size
+    ):  # the command has checked that, unless the launcher hides the size
+        say(f"--min-ranks is {options.min_ranks}, but the job has only {size} ranks")
         return 2
     if is_torchrun_worker():  # its own variables stay, except for the store's address
         own = {name: value for name, value in own.items() if name.startswith(("MASTER_", "HOROVOD_"))}
@@ -76,7 +78,7 @@ def _run(by_rank: Mapping[int, Mapping[str, str]], size: int, listener: socket.s
 
         connection: store.Client = store.serve(listener) if listener else store.connect(host, port, options.timeout)
         client = StoreClient(StoreConnector(lambda: connection))
-        judge = Judge(size, options.least, store.under) if listener else None
+        judge = Judge(size, options.min_ranks, store.under) if listener else None
         status = _Watch(supervisor, client, judge, [*by_rank]).until_the_end()
         if len(by_rank) < size:
             _await_other_supervisors(supervisor, client, size, status)

@@ -35,9 +35,9 @@ def say(message: str) -> None:
 
 
 class Judge:
-    def __init__(self, size: int, least: int | None, under: Callable[[str, Store], Store]) -> None:
-        """Without `least`, the first failure ends the job. `under` gives the part of a store that has a prefix."""
-        self._size, self._least, self._under = size, least, under
+    def __init__(self, size: int, min_ranks: int | None, under: Callable[[str, Store], Store]) -> None:
+        """Without `min_ranks`, the first failure ends the job. `under` gives the part of a store that has a prefix."""
+        self._size, self._min_ranks, self._under = size, min_ranks, under
         self._statuses: dict[int, int] = {}  # by rank, in the order in which they ended
         self._lost: dict[int, str] = {}  # by rank, why
         self._silent_since: dict[int, float] = {}
@@ -55,16 +55,16 @@ class Judge:
             for job in jobs:
                 losses.post_exit(job, rank, _explain(status) if status else None)
         if self._outcome is None:
-            if self._least is None:
-                self._outcome = self._judge_strictly(jobs, is_signalled)
+            if self._min_ranks is None:
+                self._outcome = self._judge_all(jobs, is_signalled)
             else:
-                self._outcome = self._judge_survivors(store, jobs, self._least)
+                self._outcome = self._judge_survivors(store, jobs, self._min_ranks)
         return self._outcome
 
     def _failed(self) -> dict[int, int]:
         return {rank: status for rank, status in self._statuses.items() if status}
 
-    def _judge_strictly(self, jobs: list[Store], is_signalled: bool) -> int | None:
+    def _judge_all(self, jobs: list[Store], is_signalled: bool) -> int | None:
         if not (failed := self._failed()):
             return 0 if len(self._statuses) == self._size else None
         # The ranks that a failure makes raise may exit sooner than the one that has caused it.
@@ -79,7 +79,7 @@ class Judge:
             say(f"the job has failed, since rank {first} {_explain(failed[first])}")
         return exit_status.as_in_a_shell(failed[first])
 
-    def _judge_survivors(self, store: Store, jobs: list[Store], least: int) -> int | None:
+    def _judge_survivors(self, store: Store, jobs: list[Store], min_ranks: int) -> int | None:
         failed = self._failed()
         lost = self._left_behind(store, jobs[-1]) if jobs else {}
         lost |= {rank: _explain(status) for rank, status in failed.items()}
@@ -90,11 +90,11 @@ class Judge:
         left = self._size - len(lost)
         if lost and not store.check([losses.STARTED]):
             say("the job has failed, since that rank was lost before all had started")
-        elif left < least:
-            say(f"the job has failed, with {left} of {self._size} ranks left and --min-ranks {least}")
+        elif left < min_ranks:
+            say(f"the job has failed, with {left} of {self._size} ranks left and --min-ranks {min_ranks}")
         elif len(self._statuses.keys() | lost) < self._size:
             return None
-        elif unnoticed := [rank for rank in lost if not any(losses.is_dropped(job, rank) for job in jobs)]:
+        elif unnoticed := [rank for rank in lost if not (jobs and losses.is_dropped(jobs[-1], rank))]:
             say(f"the job has failed, since no rank called recover after rank {unnoticed[0]} was lost")
             return exit_status.as_in_a_shell(failed.get(unnoticed[0], 1))
         else:

@@ -81,7 +81,7 @@ def job() -> Job:
 def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
     """Join the job, unless this process has. `explicit` means that the backend is an argument of `init`."""
     api = settings.started_by
-    has_arguments = api == "init" and (explicit or settings != Settings())
+    has_arguments = api == "rankgroup" and (explicit or settings != Settings())
     settings = settings.overridden()
     with _process.lock:
         if settings.manual:
@@ -89,9 +89,10 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
         if running := _process.joined:
             if has_arguments:
                 _init_again(running, backend if explicit else None, settings)
-            if api == "init" and running.settings.started_by == "horovod" and api not in _process.users:
+            if api == "rankgroup" and running.settings.started_by == "horovod" and api not in _process.users:
                 startup.take_over_from_horovod(running)
-            if api != "init" or "torch" not in _process.users:  # then `destroy_process_group` ends it, not `shutdown`
+            # A job that torch's default group uses ends with that group, even after a later `init`.
+            if api != "rankgroup" or "torch" not in _process.users:
                 _process.users.add(api)
             if _process.found_no_peers:
                 _warn_if_world_has_started()
@@ -119,7 +120,7 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
 
 def _init_again(running: Job, backend: str | None, settings: Settings) -> None:
     allowed, remedy = running.settings, "Call shutdown() before an init with other arguments."
-    if allowed.started_by != "init":  # this is the program's own first `init`. It may set what needs no agreement
+    if allowed.started_by != "rankgroup":  # this is the program's own first `init`. It may set what needs no agreement
         settings = replace(settings, manual=allowed.manual, started_by=allowed.started_by)
         checks = settings.checks or allowed.checks
         allowed = replace(allowed, timeout=settings.timeout, allow_pickle=settings.allow_pickle, checks=checks)
@@ -168,7 +169,7 @@ def release(api: Api, propagating: BaseException | None) -> None:
             is_interrupted = running.communicators.is_in_a_call()
             _depart(running, None if is_interrupted else propagating)
             if not (is_interrupted or propagating):
-                running.communicators.release()
+                running.communicators.close_connections()
                 _close_departed(may_wait=False)
 
 
@@ -201,9 +202,15 @@ def _depart(running: Job, handling: BaseException | None) -> None:
 
 
 def _close_departed(*, may_wait: bool) -> None:
-    """A job that `init` did not start stays for as long as it has calls pending, or its peers need its store."""
+    """Close what can be closed without waiting. With `may_wait`, also the jobs whose ranks must leave together."""
     for job in [job for job in _process.departed if not job.is_forked]:
-        if may_wait if job.communicators.leaves_together else job.communicators.is_finished():
+        communicators = job.communicators
+        if communicators.leaves_together:
+            can_close = may_wait
+        else:
+            communicators.close_connections(seconds=0)
+            can_close = communicators.is_disconnected and not communicators.status.hosts_store_in_use()
+        if can_close:
             _close(job, None)
 
 
@@ -225,6 +232,7 @@ def _warn_if_world_has_started() -> None:
 
 def _forget_parents_job() -> None:
     """A forked child may start a job of its own, unless it has inherited a backend that it cannot stop."""
+    _process.departed = [job for job in _process.departed if not (job.is_forked and job.communicators.is_disconnected)]
     inherited = next(iter(_process.unclosed()), None) or _job_on_torch_world()
     if inherited is None or not inherited.is_forked:
         return

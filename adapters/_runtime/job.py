@@ -64,7 +64,7 @@ class Job:
             topology.local_rank,
             shared_memory=settings.shared_memory,
             # MPI and Horovod cannot close a group without all of its members.
-            leaves_together=settings.started_by == "init" or backend.name not in ("torch", "single"),
+            leaves_together=settings.started_by == "rankgroup" or backend.name not in ("torch", "single"),
         )
         self.process_groups = Registry(self.rank, self.world, settings.name, connector.dedicated)
         self.hosted_store: object = None  # on rank 0, keeps the store's server alive

@@ -24,7 +24,11 @@ class OutsideStore:
         if is_supervised(launch):
             host, port, _ = bootstrap.supervisors_address()
             return cls(partial(store.connect, host, port, settings.timeout), has_supervisor=True)
-        if settings.manual and settings.started_by == "init" and isinstance(settings.manual.address, store.TorchStore):
+        if (
+            settings.manual
+            and settings.started_by == "rankgroup"
+            and isinstance(settings.manual.address, store.TorchStore)
+        ):
             return cls(partial(store.connect_like, settings.manual.address), has_supervisor=False)
         return None
 

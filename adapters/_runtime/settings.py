@@ -16,7 +16,7 @@ from .._values.scalars import read_flag
 from .manual_launch import ManualLaunch
 from .ranks import check_range, read_group, read_ranks
 
-Api: TypeAlias = Literal["init", "torch", "horovod"]
+Api: TypeAlias = Literal["rankgroup", "torch", "horovod"]
 """What can start a job: `rankgroup.init`, `init_process_group("rankgroup")` and `hvd.init`."""
 
 overrides: dict[str, Any] = {}
@@ -36,7 +36,7 @@ class Settings:
     job_ranks: tuple[int, ...] | None = None
     manual: ManualLaunch | None = None
     shared_memory: bool = field(default_factory=_environment_allows_shared_memory)
-    started_by: Api = "init"
+    started_by: Api = "rankgroup"
     is_timeout_given: bool = field(default=False, compare=False)  # Horovod's operations have no default deadline
 
     @classmethod

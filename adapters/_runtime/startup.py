@@ -119,7 +119,7 @@ def _join(
     name: str, launch: Launch, settings: Settings, outside: OutsideStore | None, deadline: StartupDeadline
 ) -> Job:
     borrowed = backend_choice.is_running(name)
-    is_for_init = settings.started_by == "init"  # the other APIs leave torch.distributed and CUDA to the program
+    is_for_init = settings.started_by == "rankgroup"  # the other APIs leave torch.distributed and CUDA to the program
     if name == "single":
         if is_for_init:
             _select_device(0)
@@ -148,7 +148,9 @@ def _join(
             raise BackendUnavailableError(f"init: {short}.")
         differing = all_gather(arguments) if len(set(digests)) > 1 else [arguments]
         # Open a new store, since the launcher's may hold keys from before a restart.
-        address = store_address.agree(all_gather, bootstrap.rank, hosts, _given_host(launch, settings, bootstrap.size))
+        address = store_address.open_port(
+            all_gather, bootstrap.rank, hosts, _given_host(launch, settings, bootstrap.size)
+        )
         bootstrap.close(deadline.wait)
         check_agreement(differing)
         settings.check_against(bootstrap.size)
@@ -234,7 +236,7 @@ def _make_room(name: str, rank: int, size: int) -> str:
 
 def _given_host(launch: Launch, settings: Settings, size: int) -> str | None:
     """What the user or the launcher calls rank 0's host, if the job that they started is this one."""
-    if settings.manual and settings.started_by == "init":
+    if settings.manual and settings.started_by == "rankgroup":
         return getattr(settings.manual.address, "host", None)
     variable = "HOROVOD_HOSTNAME" if launch.launcher == "horovodrun" else "MASTER_ADDR"
     return os.environ.get(variable) if (launch.rank, launch.size) == (0, size) else None

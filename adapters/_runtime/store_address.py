@@ -28,7 +28,9 @@ class StoreAddress(NamedTuple):
             )
 
 
-def agree(all_gather: Callable[[Any], list[Any]], rank: int, hosts: Sequence[str], given: str | None) -> StoreAddress:
+def open_port(
+    all_gather: Callable[[Any], list[Any]], rank: int, hosts: Sequence[str], given: str | None
+) -> StoreAddress:
     """Every rank calls it. `hosts` has each rank's host, and `given` is the user's or launcher's name for rank 0's."""
     if len(set(hosts)) == 1:
         listener = network.listen(network.LOOPBACK) if rank == 0 else None
@@ -37,9 +39,11 @@ def agree(all_gather: Callable[[Any], list[Any]], rank: int, hosts: Sequence[str
     # Rank 0 first listens on every interface, without reading anything, to learn where the other hosts arrive.
     probe = network.listen(network.EVERYWHERE) if rank == 0 else None
     names, port = all_gather(probe and [network.own_addresses(given), probe.getsockname()[1]])[0]
-    is_remote = hosts[rank] != hosts[0]
-    route = network.find_route(names, port) if is_remote else None
-    routes = all_gather(route)
+    # One rank tries for each host, since the connections wait in the probe's backlog.
+    firsts = {host: peer for peer, host in reversed([*enumerate(hosts)])}
+    found = all_gather(network.find_route(names, port) if 0 < rank == firsts[hosts[rank]] else None)
+    routes = [found[firsts[host]] for host in hosts]
+    route = routes[rank]
     listener = bound = None
     if probe:
         with probe:

@@ -104,7 +104,7 @@ def open_on_loopback(
     is_within_job = not dist.is_initialized() and size <= int(launched["WORLD_SIZE"])
     if _has_launchers_store() and str(port) == launched["MASTER_PORT"]:
         return dist.TCPStore(launched["MASTER_ADDR"], port, size, False, timeout)
-    if not (network.names_loopback(host) or (is_within_job and network.names_this_host(host))):
+    if not (is_within_job and network.names_this_host(host)):
         return None
     server = None
     if rank == 0:

@@ -33,6 +33,6 @@ def lent(tensors: Sequence[torch.Tensor], *, with_contents: bool) -> Iterator[li
         storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors if each.nbytes}
         _given_up.extend(private.move(each) for each in storages.values() if private.can_move(each))
         raise
-    for tensor, loan, moves in zip(tensors, loans, movable, strict=True):
-        if not moves:
+    for tensor, loan in zip(tensors, loans, strict=True):
+        if tensor.nbytes and tensor.data_ptr() != loan.data_ptr():  # a copy, or another call has moved the storage
             tensor.copy_(loan)

@@ -166,15 +166,61 @@ def test_ranks_may_make_their_backward_passes_in_different_orders():
         assert [weight.item() for weight in weights] == [-MEAN, -MEAN]
 
 
-def test_clipping_without_a_gradient_that_only_other_ranks_have_is_refused():
+@pytest.mark.parametrize("rank_0_makes_a_backward", [True, False])
+def test_clipping_without_a_gradient_that_only_other_ranks_have_is_refused(rank_0_makes_a_backward):
     with initialized():
         weight, rare = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight, rare], lr=1))
-        backward(weight, rare) if hvd.rank() else backward(weight)
-        nn.utils.clip_grad_norm_([weight, rare], 1.0)
-        refusal = pytest.raises(RuntimeError, match=r"call optimizer\.synchronize\(\) before clipping")
-        with contextlib.nullcontext() if hvd.rank() else refusal:
+        if hvd.rank() or rank_0_makes_a_backward:
+            backward(weight, rare) if hvd.rank() else backward(weight)
+            nn.utils.clip_grad_norm_([weight, rare], 1.0)
+            with pytest.raises(RuntimeError, match=r"Call optimizer\.synchronize\(\) before clipping"):
+                optimizer.step()
+        else:
             optimizer.step()
+
+
+def test_gradients_of_an_unfinished_accumulation_may_be_changed():
+    with initialized():
+        weight, optimizer = weight_and_optimizer(backward_passes_per_step=4)
+        for _ in range(2):
+            backward(weight)
+        weight.grad /= 2
+        optimizer.step()
+        assert weight.item() == -MEAN
+
+
+def test_backward_stops_waiting_for_a_peer_that_waits_where_we_cannot_see_it():
+    with initialized():
+        weight, optimizer = weight_and_optimizer()
+        optimizer._reducer._seconds_to_wait = 0.1
+        for _ in range(2):
+            optimizer.zero_grad()
+            if hvd.rank():
+                backward(weight)
+            sync()
+            optimizer.step()
+            assert hvd.rank() == 0 or optimizer._reducer._seconds_to_wait == 0
+        assert weight.item() == -2 * MEAN
+
+
+class Wrapping(torch.optim.Optimizer):
+    param_groups = property(lambda self: self.inner.param_groups)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def step(self):
+        self.inner.step()
+
+
+def test_an_optimizer_that_wraps_another():
+    with initialized():
+        weight = nn.Parameter(torch.zeros(1))
+        optimizer = hvd.DistributedOptimizer(Wrapping(torch.optim.SGD([weight], lr=1)))
+        backward(weight)
+        optimizer.step()
+        assert weight.item() == -MEAN
 
 
 def test_a_second_reduction_is_warned_of():

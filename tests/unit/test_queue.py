@@ -12,6 +12,7 @@ from rankgroup._communicator import watchdog
 from rankgroup._communicator.call_queue import CallQueue
 from rankgroup._communicator.identity import CommunicatorId
 from rankgroup._concurrency import thread_pool
+from rankgroup._concurrency.locks import Doorbell
 
 from ..internals import communicator_of
 
@@ -96,3 +97,11 @@ def test_a_message_to_oneself_has_the_same_number_at_both_ends(tmp_path):
         rg.send(1, 0)
         rg.recv(0)
     assert [call["number"] for call in json.loads(rg.dump_trace(tmp_path).read_text())["calls"]] == [1, 1, 2, 2]
+
+
+def test_a_doorbell_times_out_however_short_the_wait():
+    doorbell = Doorbell()
+    for step in range(2000):
+        doorbell.ring()
+        doorbell.ring()
+        assert (doorbell.wait(0), doorbell.wait(1e-7 * (step % 20))) == (True, False)
