@@ -81,7 +81,7 @@ def run(name):
 
 if __name__ == "__main__":
     if sys.argv[1] == "rankgroup":
-        private.redirect_backends(rg.__name__)
+        private.redirect_backends(rg.__name__, lambda size: True)
     for name in unittest.TestLoader().getTestCaseNames(Tests):
         if re.search("".join(sys.argv[2:]), name):
             print(f"\n{name} {run(name)}", flush=True)
