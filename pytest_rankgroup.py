@@ -38,7 +38,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 
 def _plugin(config: pytest.Config) -> ModuleType:
-    plugin = importlib.import_module("rankgroup._testing.plugin")
+    plugin = importlib.import_module("rankgroup._tools.pytest_plugin")
     if not config.pluginmanager.is_registered(plugin):
         config.pluginmanager.register(plugin)
     return plugin

@@ -15,5 +15,5 @@ def main() -> int:
     spec = importlib.util.find_spec("rankgroup")
     assert spec is not None
     sys.modules.setdefault("rankgroup", importlib.util.module_from_spec(spec))
-    status: int = importlib.import_module("rankgroup._cli").main()
+    status: int = importlib.import_module("rankgroup._tools.cli").main()
     return status

@@ -36,7 +36,7 @@ from ._api.process_group import as_process_group
 from ._api.publishing import publish
 from ._api.redistribute import redistribute
 from ._communicator.work import Work
-from ._errors.classes import (
+from ._errors import (
     AlreadyInitializedError,
     BackendUnavailableError,
     Error,
@@ -49,7 +49,7 @@ from ._errors.classes import (
     PeerTimeoutError,
     UndeclaredGroupError,
 )
-from ._layouts.placements import Partial, Replicate, Shard
+from ._values.placements import Partial, Replicate, Shard
 
 __all__ = [
     "AlreadyInitializedError",

@@ -7,7 +7,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from rankgroup._launching.launchers import Launcher, named
+from rankgroup._tools.launchers import Launcher, named
 from tests.matrix import NATURAL
 from tests.whole_jobs import run
 

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 import rankgroup as rg
-from rankgroup._runtime import current
+from rankgroup._api import current
 from tests.resources import python_calls
 
 from . import bare

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 import rankgroup as rg
-from rankgroup._launching.launchers import PYTHON
+from rankgroup._tools.launchers import PYTHON
 from tests.whole_jobs import run
 
 from .measuring import medians

@@ -10,7 +10,7 @@ import time
 import torch
 
 import rankgroup as rg
-from rankgroup._launching.launchers import PYTHON, TORCHRUN
+from rankgroup._tools.launchers import PYTHON, TORCHRUN
 from tests.whole_jobs import run
 
 _RUNS = 3

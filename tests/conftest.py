@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 
-from rankgroup._operations.channel import STAGING_WARNING
-from rankgroup._testing import plugin
+from rankgroup._collectives.channel import STAGING_WARNING
+from rankgroup._tools import pytest_plugin
 
 from . import routine
 from .devices import selection
@@ -41,7 +41,7 @@ def pytest_configure(config):
 
 @pytest.fixture
 def placement(request):
-    return plugin.placement_of(request.node)
+    return pytest_plugin.placement_of(request.node)
 
 
 @pytest.fixture
@@ -57,11 +57,11 @@ def fits_hosts(item, where):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    chosen, kept = {each.name for each in plugin.chosen(config)}, []
+    chosen, kept = {each.name for each in pytest_plugin.chosen(config)}, []
     chosen |= {"python"} if config.getoption("two_hosts") else set()  # the tests there that start ranks one by one
     device = config.option.device
     for item in items:
-        where = plugin.placement_of(item)
+        where = pytest_plugin.placement_of(item)
         if not selection.runs_on(device, item, where):
             continue
         if item.path.parent.name == "shared_memory" and not routine.USES_SHARED_MEMORY:

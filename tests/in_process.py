@@ -12,14 +12,14 @@ from unittest import mock
 
 import torch
 
+from rankgroup._api import current, startup
+from rankgroup._api.settings import Settings
 from rankgroup._communicator import watchdog
-from rankgroup._concurrency.waiting import polled
-from rankgroup._control import store_client
-from rankgroup._environment.launcher import Launch
-from rankgroup._runtime import current, startup
-from rankgroup._runtime.settings import Settings
+from rankgroup._membership import store_client
+from rankgroup._membership.launcher import Launch
 from rankgroup._transport.backend import Backend, Bootstrap, Connection, NativeGroup
 from rankgroup._transport.interface import Transport
+from rankgroup._waiting import polled
 
 _here = threading.local()
 _REDUCTIONS = {"sum": torch.sum, "prod": torch.prod, "min": torch.amin, "max": torch.amax}

@@ -1,7 +1,7 @@
 """Reaching into the library, for the few tests that count what a call asks of its transport."""
 
+from rankgroup._api import current
 from rankgroup._communicator.identity import CommunicatorId
-from rankgroup._runtime import current
 
 
 def communicator_of(ranks, context=""):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rankgroup._launching.launchers import ALL
+from rankgroup._tools.launchers import ALL
 
 ROOT = Path(__file__).parents[1]
 

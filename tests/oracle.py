@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import rankgroup as rg
-from rankgroup._cli import main
-from rankgroup._operations import limits
+from rankgroup._collectives import limits
+from rankgroup._tools.cli import main
 
 from .matrix import groups_for
 

@@ -12,11 +12,10 @@ from typing import NamedTuple
 import psutil
 
 import rankgroup as rg
-from rankgroup import _cache
+from rankgroup import _cache, _thread_pool
+from rankgroup._api import current
 from rankgroup._communicator.recorder import RING
-from rankgroup._concurrency import thread_pool
-from rankgroup._runtime import current
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 LONG_LIVED_WORKERS = 3  # they last as long as the job
 MAX_WORKERS = 8 + LONG_LIVED_WORKERS  # for calls on one group or pair, however many
@@ -79,9 +78,9 @@ def held():
     for _ in range(RING):
         rg.barrier(group=[rg.rank()])
     # On Horovod each busy group can take two threads, so heavy traffic may leave as many as the pool keeps.
-    assert len(workers()) <= thread_pool._MAX_IDLE + LONG_LIVED_WORKERS
+    assert len(workers()) <= _thread_pool._MAX_IDLE + LONG_LIVED_WORKERS
     rg.barrier()  # on Horovod, by now non-members too have done their part
-    thread_pool.stop()  # how many idle threads it has by now is a matter of chance
+    _thread_pool.stop()  # how many idle threads it has by now is a matter of chance
     sync()
     _cache.clear_all()  # they fill slowly, up to a bound that has its own test
     for communicator in current.job().communicators.current():

@@ -3,7 +3,7 @@
 `make test` runs twice: with shared memory, and with `RANKGROUP_SHARED_MEMORY=0` on the backends themselves.
 """
 
-from rankgroup._runtime.settings import Settings
+from rankgroup._api.settings import Settings
 
 USES_SHARED_MEMORY = Settings().shared_memory
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._operations.limits import MAX_SMALL_GROUP
+from rankgroup._collectives.limits import MAX_SMALL_GROUP
 
 from .oracle import OPS, assert_same, reduced, sample, tiny_limits
 

@@ -1,1 +1,1 @@
-"""The public functions and classes."""
+"""The public functions and classes, their gradients, and the job that `init` starts."""

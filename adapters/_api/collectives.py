@@ -10,16 +10,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from .._collectives.barrier import Barrier
+from .._collectives.data_movement import AllToAll, Broadcast, Gather, Scatter
+from .._collectives.in_place import AllReduceInPlace, BroadcastInPlace
+from .._collectives.reduce import Reduce, ReduceScatter
 from .._communicator.identity import ResolvedGroup
-from .._concurrency.waiting import Timeout
-from .._operations.barrier import Barrier
-from .._operations.data_movement import AllToAll, Broadcast, Gather, Scatter
-from .._operations.in_place import AllReduceInPlace, BroadcastInPlace
-from .._operations.reduce import Reduce, ReduceScatter
-from .._runtime.settings import Settings
 from .._values.scalars import read_flag
+from .._waiting import Timeout
 from .dispatch import dispatch
 from .group import GroupLike
+from .settings import Settings
 
 
 def all_reduce(

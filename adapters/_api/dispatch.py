@@ -8,27 +8,25 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+from .._call_site import Site, calling_line
+from .._collectives.arguments import read_op, read_root
+from .._collectives.barrier import Free, Refusal
+from .._collectives.operation import Operation
+from .._collectives.pass_through import PassThrough
 from .._communicator.identity import ResolvedGroup, resolve
+from .._communicator.trace_files import REDUCTIONS
 from .._communicator.watchdog import Watchdog
 from .._communicator.work import finished, ignore_error
-from .._concurrency.waiting import Timeout, to_seconds
-from .._environment.signals import reraise_if_from_handler
-from .._errors.call_site import Site, calling_line
-from .._errors.classes import NotInitializedError
-from .._errors.wording import name_the_call, show_group
-from .._gradients import node
-from .._operations.arguments import read_op, read_root
-from .._operations.barrier import Free, Refusal
-from .._operations.operation import Operation
-from .._operations.pass_through import PassThrough
-from .._runtime import current
-from .._runtime.job import Job
-from .._runtime.settings import Settings
-from .._trace.files import REDUCTIONS
+from .._errors import NotInitializedError, name_the_call, show_group
+from .._signals import reraise_if_from_handler
 from .._transport.interface import EngineCall
 from .._values import transforms
 from .._values.scalars import read_flag
+from .._waiting import Timeout, to_seconds
+from . import autograd, current
 from .group import GroupLike, ranks_of
+from .job import Job
+from .settings import Settings
 
 _SUM = "sum"
 
@@ -104,7 +102,7 @@ def dispatch(
     call.describe_leaves = None if agreed else operation.describe_leaves
     call.inspect_wait = operation.inspect_wait
     if operation.is_differentiable:
-        return node.run(job, call, operation, async_op)
+        return autograd.run(job, call, operation, async_op)
     queue = job.communicators.queue_for(call)
     if transforms.are_active():
         with transforms.suspended():

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from .._concurrency.waiting import Timeout
-from .._errors.classes import InvalidGroupError
-from .._operations.barrier import Free
-from .._runtime import current
-from .._runtime.job import Job
-from .._runtime.ranks import read_group, remember
-from .._runtime.settings import Settings
-from . import recovery
+from .._collectives.barrier import Free
+from .._communicator.ranks import read_group, remember
+from .._errors import InvalidGroupError
+from .._waiting import Timeout
+from . import current, recovery
+from .job import Job
+from .settings import Settings
 
 GroupLike: TypeAlias = Any
 """None for the world, a `Group`, integers in any iterable, or a torch, Horovod or MPI group."""

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._errors.classes import InvalidGroupError
-from .._layouts import placements as placing
-from .._layouts.placements import Grid, Partial, Placement, Placements, Replicate, Shard
-from .._operations.dtensors import from_torch
-from .._operations.pieces import Side
-from .._runtime.ranks import read_ranks
+from .._communicator.ranks import read_ranks
+from .._errors import InvalidGroupError
+from .._redistribute.dtensors import from_torch
+from .._redistribute.pieces import Side
+from .._values import placements as placing
+from .._values.placements import Grid, Partial, Placement, Placements, Replicate, Shard
 from ..torch import arguments, dtensor
 from .group import Group
 from .mesh import Mesh

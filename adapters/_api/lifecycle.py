@@ -10,12 +10,12 @@ from typing import Literal
 
 import torch
 
-from .._concurrency.waiting import Timeout
-from .._runtime import backend_choice, current
-from .._runtime.manual_launch import ManualLaunch
-from .._runtime.settings import Settings
+from .._waiting import Timeout
 from ..torch.store import TorchStore
+from . import backend_choice, current
 from .group import GroupLike
+from .manual_launch import ManualLaunch
+from .settings import Settings
 
 
 def init(

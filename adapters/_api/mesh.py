@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._errors.classes import InvalidGroupError
-from .._errors.wording import show_group
-from .._runtime import current
+from .._errors import InvalidGroupError, show_group
 from .._values.scalars import MAX_RANKS, as_integer
+from . import current
 from .group import Group, GroupLike
 
 

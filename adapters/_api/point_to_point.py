@@ -8,22 +8,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .._collectives.arguments import read_peer, read_tag
+from .._collectives.operation import Operation
+from .._collectives.point_to_point import Receive, Send
 from .._communicator.call import Call, Direction, Envelope
 from .._communicator.identity import ResolvedGroup, resolve
 from .._communicator.message_queue import MessageQueue
 from .._communicator.work import JointWork, Work, failed, finished, ignore_error
-from .._concurrency.waiting import Timeout, to_seconds
-from .._environment.signals import reraise_if_from_handler
-from .._errors.classes import Error
-from .._errors.wording import name_the_call
-from .._operations.arguments import read_peer, read_tag
-from .._operations.operation import Operation
-from .._operations.point_to_point import Receive, Send
-from .._runtime import current
-from .._runtime.job import Job
+from .._errors import Error, name_the_call
+from .._signals import reraise_if_from_handler
 from .._transport.link import TAGS
 from .._values import transforms
 from .._values.scalars import read_flag
+from .._waiting import Timeout, to_seconds
+from . import current
+from .job import Job
 
 
 def send(value: Any, dst: int, *, tag: int = 0, timeout: Timeout | None = None, async_op: bool = False) -> Any:

@@ -10,18 +10,17 @@ from typing import Any
 
 import torch
 
+from .._collectives.into import AllGatherInto, ReduceScatterInto
 from .._communicator.identity import ResolvedGroup
-from .._concurrency.waiting import to_seconds
-from .._operations.into import AllGatherInto, ReduceScatterInto
-from .._runtime import current, settings
-from .._runtime.job import Job
-from .._runtime.manual_launch import ManualLaunch
+from .._waiting import to_seconds
 from ..torch.native_group import running_world
 from ..torch.process_group import Adapter, Api, Identity
 from ..torch.registry import DEFAULT_TIMEOUT, register_backend
-from . import collectives, point_to_point
+from . import collectives, current, point_to_point, settings
 from .dispatch import InContext, dispatch, free_later
 from .group import Group, GroupLike
+from .job import Job
+from .manual_launch import ManualLaunch
 
 
 def as_process_group(group: GroupLike = None) -> Any:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 
+from .._collectives.barrier import Barrier
 from .._communicator.recovery import Recovery
-from .._concurrency.waiting import Timeout, to_seconds
-from .._errors.classes import ExcludedError, GroupBrokenError, NotInitializedError, PeerFailedError, PeerTimeoutError
-from .._operations.barrier import Barrier
-from .._runtime import current
-from .._runtime.job import Job
+from .._errors import ExcludedError, GroupBrokenError, NotInitializedError, PeerFailedError, PeerTimeoutError
 from .._transport.backend import Members
+from .._waiting import Timeout, to_seconds
+from . import current
+from .job import Job
 
 # A survivor may first wait a few seconds for its own pending calls to end.
 _LEAST_SECONDS_TO_CONNECT = 5.0

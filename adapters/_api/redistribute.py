@@ -8,20 +8,19 @@ import torch
 
 from .._communicator.identity import ResolvedGroup
 from .._communicator.work import finished
-from .._concurrency.waiting import Timeout
-from .._errors.classes import InvalidGroupError
-from .._errors.wording import name_the_call
-from .._operations.dtensors import local_tensor
-from .._operations.places import take_apart
-from .._operations.redistribution import Redistribution
-from .._runtime import current
-from .._runtime.settings import Settings
+from .._errors import InvalidGroupError, name_the_call
+from .._redistribute.dtensors import local_tensor
+from .._redistribute.places import take_apart
+from .._redistribute.redistribution import Redistribution
 from .._transport.interface import CPU
 from .._values import tensors
 from .._values.scalars import read_flag
+from .._waiting import Timeout
+from . import current
 from .dispatch import dispatch
 from .group import GroupLike
 from .layout import Layout, side_of, side_on
+from .settings import Settings
 
 
 def redistribute(

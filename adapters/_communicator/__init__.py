@@ -1,1 +1,1 @@
-"""Communicators: running calls in order, with a deadline on every wait and a diagnosis when one passes."""
+"""Running calls in order: queues, deadlines, diagnosis, recovery, and the flight recorder with its traces."""

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .._concurrency.waiting import polled
-from .._errors.classes import PeerFailedError, PeerTimeoutError
+from .._errors import PeerFailedError, PeerTimeoutError
+from .._waiting import polled
 from .communicator import Communicator, SharedState
 from .identity import CommunicatorId
 

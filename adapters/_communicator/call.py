@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
-from .._errors.call_site import Site
-from .._errors.wording import show_group
-from .._trace.files import State
+from .._call_site import Site
+from .._errors import show_group
 from .identity import ResolvedGroup
 from .signature import Fields, Signature
+from .trace_files import State
 
 if TYPE_CHECKING:
     from .watchdog import Watchdog

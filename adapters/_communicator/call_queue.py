@@ -15,10 +15,10 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
-from .._concurrency import thread_pool
-from .._concurrency.locks import Lock
-from .._environment.signals import reraise_if_from_handler
-from .._errors.classes import MismatchError, NotInitializedError
+from .. import _thread_pool
+from .._errors import MismatchError, NotInitializedError
+from .._locks import Lock
+from .._signals import reraise_if_from_handler
 from .._transport import devices
 from . import creation
 from .call import Call
@@ -135,7 +135,7 @@ class CallQueue:
         """Start one if calls are pending without one."""
         first = self._first_pending
         if self._pending and self._worker_started_for is not first:
-            thread_pool.submit(self._work)  # if an interrupt makes this happen twice, the second finds nothing to do
+            _thread_pool.submit(self._work)  # if an interrupt makes this happen twice, the second finds nothing to do
             self._worker_started_for = first
 
     def _run_next(self) -> bool:

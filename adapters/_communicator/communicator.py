@@ -6,11 +6,10 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from .._concurrency.locks import Lock, RLock
-from .._control.control_plane import ControlPlane
-from .._control.records import Failure
-from .._errors.classes import GroupBrokenError, MismatchError, PeerTimeoutError
-from .._trace.files import State
+from .._errors import GroupBrokenError, MismatchError, PeerTimeoutError
+from .._locks import Lock, RLock
+from .._membership.control_plane import ControlPlane
+from .._membership.records import Failure
 from .._transport.backend import Connection, Members
 from .._transport.row_buffer import RowBuffer
 from .call import Call, Direction
@@ -19,6 +18,7 @@ from .launch_monitor import LaunchMonitor
 from .matching import Matcher
 from .recorder import Recorder
 from .signature import REFUSED
+from .trace_files import State
 
 if TYPE_CHECKING:
     from .call_queue import CallQueue

@@ -6,14 +6,14 @@ import json
 from contextlib import closing
 from typing import Any, ClassVar, NamedTuple
 
-from .._concurrency.waiting import Ready, polled
-from .._control.rendezvous import Rendezvous
-from .._control.store import Store
-from .._environment import descriptors
-from .._shared_memory import negotiation
+from .. import _process
+from .._membership.rendezvous import Rendezvous
+from .._membership.store import Store
+from .._transport import shm_negotiation
 from .._transport.backend import Connection, GroupSpec
 from .._transport.interface import PointToPointTransport
 from .._transport.link import BackendLink
+from .._waiting import Ready, polled
 from .matching import Matcher, PeerMatcher, SelfMatcher
 from .watchdog import Watchdog
 from .work import Runnable
@@ -44,9 +44,9 @@ class _Introduction(NamedTuple):
 def connect(watchdog: Watchdog) -> Connection:
     communicator, shared = watchdog.communicator, watchdog.communicator.shared
     needed = communicator.creator.backend.descriptors_needed(len(communicator.members))
-    shortage = descriptors.make_room(needed, "a new group", wanted=negotiation.DESCRIPTORS)
+    shortage = _process.reserve_descriptors(needed, "a new group", wanted=shm_negotiation.DESCRIPTORS)
     is_wanted = shared.wants_shared_memory and len(communicator.members) > 1
-    sharing = negotiation.Negotiation(shared.control.rank, is_wanted=is_wanted)
+    sharing = shm_negotiation.Negotiation(shared.control.rank, is_wanted=is_wanted)
     with closing(sharing), watchdog.translating_errors():
         connection, offers = _create_on_backend(watchdog, _Introduction(shortage, sharing.offer))
         sharing.conclude(connection, offers, watchdog.wait, is_pair=communicator.is_pair)

@@ -6,9 +6,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .._control.records import Departure, Failure
-from .._control.store_client import StoreLostError
-from .._errors.wording import name_ranks, summarize
+from .._errors import name_ranks, summarize
+from .._membership.records import Departure, Failure
+from .._membership.store_client import StoreLostError
 from .._transport.interface import PeerGoneError
 from . import wait_graph
 from .call import Call

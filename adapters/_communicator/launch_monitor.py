@@ -13,10 +13,9 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from .._concurrency import thread_pool
-from .._concurrency.locks import Lock
-from .._environment import exit_status
-from .._environment.signals import reraise_if_from_handler
+from .. import _exit_status, _thread_pool
+from .._locks import Lock
+from .._signals import reraise_if_from_handler
 from .._transport.interface import DeviceTransport, Launch
 
 if TYPE_CHECKING:
@@ -56,7 +55,7 @@ class LaunchMonitor:
             self._watched[watched] = None
             try:
                 if not self._has_thread:
-                    thread_pool.submit(self._run, long_lived=True)  # if an interrupt repeats this, the second waits
+                    _thread_pool.submit(self._run, long_lived=True)  # if an interrupt repeats this, the second waits
                     self._has_thread = True
             except RuntimeError as error:  # no thread can start during exit on Python 3.12
                 reraise_if_from_handler(error)
@@ -131,4 +130,4 @@ def _end_process(watchdog: Watchdog, error: Exception) -> None:
             f"at {call.site}, has failed after the call returned: {error}\n"
         )
         communicator.shared.recorder.dump_on_failure()
-    exit_status.at_once(1)
+    _exit_status.at_once(1)

@@ -11,9 +11,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Set
 
-from .._concurrency.locks import Doorbell
-from .._concurrency.waiting import Wait
+from .._locks import Doorbell
 from .._transport.link import TAG, Link
+from .._waiting import Wait
 
 
 class Matcher(ABC):

@@ -10,9 +10,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from .._environment.signals import reraise_if_from_handler
-from .._errors.call_site import main_thread_site
-from .._trace import files
+from .._call_site import main_thread_site
+from .._signals import reraise_if_from_handler
+from . import trace_files
 from .call import Call
 
 RING = 2000
@@ -32,7 +32,7 @@ class Recorder:
     def dump(self, folder: Path) -> Path:
         """Unfinished calls are written even if the ring has moved past them."""
         unfinished, recent = self.unfinished_calls(), dict.fromkeys(self._ring.copy())
-        return files.write(self._trace([*(call for call in unfinished if call not in recent), *recent]), folder)
+        return trace_files.write(self._trace([*(call for call in unfinished if call not in recent), *recent]), folder)
 
     def start_keeping_all(self) -> None:
         """Also keep the calls that the ring has no room for, until `stop_keeping_all` returns them."""
@@ -43,15 +43,15 @@ class Recorder:
 
         self.add = add
 
-    def stop_keeping_all(self) -> files.Trace:
+    def stop_keeping_all(self) -> trace_files.Trace:
         self.add, kept, self._kept = self._ring.append, self._kept, []
         return self._trace(kept)
 
-    def _trace(self, calls: Sequence[Call]) -> files.Trace:
+    def _trace(self, calls: Sequence[Call]) -> trace_files.Trace:
         to_epoch = time.time() - time.monotonic()
-        return files.Trace(
-            format=files.FORMAT,
-            version=files.VERSION,
+        return trace_files.Trace(
+            format=trace_files.FORMAT,
+            version=trace_files.VERSION,
             job=self._job,
             backend=self._backend,
             host=socket.gethostname(),
@@ -76,18 +76,18 @@ def failure_folder() -> Path | None:
     return Path(folder).expanduser() if folder else None
 
 
-def _record(call: Call, to_epoch: float) -> files.Record:
+def _record(call: Call, to_epoch: float) -> trace_files.Record:
     def when(moment: float) -> float | None:
         return moment + to_epoch if moment else None
 
-    return files.Record(
+    return trace_files.Record(
         group=call.sequence,
         making=call.generation,
         number=call.number if call.is_numbered or call.state != "completed" else 0,
         ranks=list(call.group.ranks),
         operation=call.name,
         arguments=dict(call.signature.arguments),
-        leaves=[files.Leaf(kind=kind, dtype=dtype, shape=list(shape)) for kind, dtype, shape in call.leaves],
+        leaves=[trace_files.Leaf(kind=kind, dtype=dtype, shape=list(shape)) for kind, dtype, shape in call.leaves],
         leaf_count=call.leaf_count,
         file=call.site.file,
         line=call.site.line,

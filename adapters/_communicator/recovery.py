@@ -6,15 +6,14 @@ import time
 from collections.abc import Mapping
 from functools import partial
 
-from .._concurrency.waiting import Deadline, polled
-from .._control.losses import write_off
-from .._control.records import Activity, Failure
-from .._control.roll_call import CheckIn, Decision, RollCall
-from .._control.store import Store
-from .._control.store_client import StoreLostError
-from .._errors.classes import ExcludedError, GroupBrokenError, NotInitializedError
-from .._errors.wording import name_ranks, show_group
+from .._errors import ExcludedError, GroupBrokenError, NotInitializedError, name_ranks, show_group
+from .._membership.losses import write_off
+from .._membership.records import Activity, Failure
+from .._membership.roll_call import CheckIn, Decision, RollCall
+from .._membership.store import Store
+from .._membership.store_client import StoreLostError
 from .._transport.backend import Members
+from .._waiting import Deadline, polled
 from .communicator import Communicator
 from .identity import CommunicatorId
 from .registry import Communicators

@@ -10,16 +10,16 @@ import traceback
 from collections.abc import Callable, Sequence
 from weakref import WeakSet, WeakValueDictionary
 
-from .._concurrency.locks import RLock
-from .._concurrency.waiting import polled
-from .._control.control_plane import ControlPlane
-from .._control.records import Departure, Report
-from .._control.status_store import StatusStore
-from .._control.store import Store, StoreConnector
-from .._environment.exit_status import FailedExit
-from .._errors.call_site import main_thread_site
-from .._errors.wording import summarize
+from .._call_site import main_thread_site
+from .._errors import summarize
+from .._exit_status import FailedExit
+from .._locks import RLock
+from .._membership.control_plane import ControlPlane
+from .._membership.records import Departure, Report
+from .._membership.status_store import StatusStore
+from .._membership.store import Store, StoreConnector
 from .._transport.backend import Backend, Connection, Members
+from .._waiting import polled
 from .any_source import Source, find_sender
 from .call import Call, Envelope
 from .call_queue import CallQueue

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from .._control.records import Activity, Report
-from .._errors.wording import name_ranks
+from .._errors import name_ranks
+from .._membership.records import Activity, Report
 from .call import Call
 from .communicator import Communicator
 

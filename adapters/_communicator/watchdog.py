@@ -8,11 +8,10 @@ from operator import attrgetter
 
 import msgspec
 
-from .._concurrency.waiting import Ready, polled
-from .._control.records import Failure
-from .._environment.signals import reraise_if_from_handler
-from .._errors.classes import Error, GroupBrokenError, PeerFailedError, PeerTimeoutError
-from .._errors.wording import summarize
+from .._errors import Error, GroupBrokenError, PeerFailedError, PeerTimeoutError, summarize
+from .._membership.records import Failure
+from .._signals import reraise_if_from_handler
+from .._waiting import Ready, polled
 from .call import Call
 from .communicator import Communicator
 from .diagnosis import Diagnosis, advice_for

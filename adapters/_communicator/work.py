@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import torch
 
-from .._concurrency.future import Future, completed, drop_tracebacks
-from .._concurrency.locks import RLock
-from .._environment import process
-from .._errors.classes import NotInitializedError
+from .. import _process
+from .._errors import NotInitializedError
+from .._future import Future, completed, drop_tracebacks
+from .._locks import RLock
 from .._values.nest import leaves_of
 from .call import Call
 from .streams import CallStreams, on_accelerator
@@ -65,7 +65,7 @@ class PendingCall:
         self._finish = finish
         self._finishing = RLock()
         self._finished: list[Any] = []
-        self._pid = process.pid
+        self._pid = _process.pid
 
     def execute(self, run: Callable[[Call, Runnable], Any]) -> Any:
         operation, streams = self._operation, self.streams
@@ -91,7 +91,7 @@ class PendingCall:
 
     def note_waiter(self) -> None:
         """This thread is about to block on the call, which a timeout's diagnosis needs to know."""
-        if self._pid != process.pid and not self.future.is_done:
+        if self._pid != _process.pid and not self.future.is_done:
             raise NotInitializedError("this process is a forked child, and the call goes on in its parent only")
         self.call.waiter = threading.get_ident()
 

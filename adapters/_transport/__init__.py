@@ -1,1 +1,1 @@
-"""The interface that a backend implements, and the byte buffers that are passed through it."""
+"""Moving bytes: the interfaces that a backend implements, and shared memory (`shm_*`) within a host."""

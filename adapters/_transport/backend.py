@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from .._concurrency.waiting import Wait
+from .._waiting import Wait
 from .interface import Transport
 from .link import Link
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
-from .._concurrency.waiting import Wait
+from .._waiting import Wait
 
 CPU = torch.device("cpu")
 EMPTY = torch.empty(0, dtype=torch.uint8, device=CPU)

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import torch
 
-from .._concurrency.waiting import Wait
+from .._waiting import Wait
 from . import buffers
 from .interface import CPU, PointToPointTransport, Transfer
 

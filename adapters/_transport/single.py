@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._concurrency.waiting import Wait
+from .._waiting import Wait
 from .backend import Backend, Connection, GroupSpec, NativeGroup
 from .interface import Transport
 

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from .._environment.signals import reraise_if_from_handler
+from .._signals import reraise_if_from_handler
 from .._transport import buffers
 from .._transport.interface import EMPTY
 from . import transforms

@@ -24,7 +24,7 @@ from typing import Any, Protocol
 import msgspec
 import numpy as np
 
-from .._environment.signals import reraise_if_from_handler
+from .._signals import reraise_if_from_handler
 from .arrays import SHORT
 
 MANY = 128

@@ -12,9 +12,8 @@ import msgspec
 import numpy as np
 import torch
 
-from .._environment.signals import reraise_if_from_handler
-from .._errors.classes import MalformedError, OutOfMemoryError
-from .._errors.wording import summarize
+from .._errors import MalformedError, OutOfMemoryError, summarize
+from .._signals import reraise_if_from_handler
 from .._transport import buffers, devices
 from .._transport.interface import CPU
 from . import arrays, columns, pickling, tensors

@@ -21,8 +21,8 @@ import msgspec
 import numpy as np
 import torch
 
-from .._environment.signals import reraise_if_from_handler
-from .._errors.wording import summarize
+from .._errors import summarize
+from .._signals import reraise_if_from_handler
 from . import arrays, columns, pickling, tensors, transforms
 from .message import NO_PAYLOAD, Message, Payload
 from .nest import MAX_DEPTH

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._environment.signals import reraise_if_from_handler
+from .._signals import reraise_if_from_handler
 from .attributes import DISTINCT
 from .containers import Branch, put_together, take_apart
 

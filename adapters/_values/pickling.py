@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from .._environment.signals import reraise_if_from_handler
+from .._signals import reraise_if_from_handler
 from . import attributes
 from .containers import Branch, items_of
 from .nest import Nest, leaves_of

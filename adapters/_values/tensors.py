@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import torch
 
-from .._environment.signals import reraise_if_from_handler
+from .._signals import reraise_if_from_handler
 from . import transforms
 from .transforms import forward_level
 

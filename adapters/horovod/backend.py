@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import horovod.torch as hvd
 
-from .._environment.launcher import Launch
+from .._membership.launcher import Launch
 from .._transport.backend import Backend, Connection, GroupSpec, Members
 from . import engine, rendezvous
 from .native_group import SharedProcessSet

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import horovod.torch as hvd
 
-from .._concurrency.waiting import Wait
 from .._transport import buffers
 from .._transport.backend import Bootstrap
+from .._waiting import Wait
 from . import rendezvous
 from .engine import all_to_all
 

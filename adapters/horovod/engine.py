@@ -12,14 +12,12 @@ from typing import Any
 import horovod.torch as hvd
 import torch
 
-from .._concurrency import thread_pool
-from .._concurrency.waiting import Wait, polled
-from .._environment import descriptors, exit_status
-from .._environment.launcher import Launch
-from .._errors.classes import BackendUnavailableError
-from .._errors.hints import GET_HOROVOD
+from .. import _exit_status, _process, _thread_pool
+from .._errors import GET_HOROVOD, BackendUnavailableError
+from .._membership.launcher import Launch
 from .._transport.backend import Members
 from .._transport.interface import CPU
+from .._waiting import Wait, polled
 
 _DYNAMIC = "HOROVOD_DYNAMIC_PROCESS_SETS"
 _MPI_THREAD_MULTIPLE = 3
@@ -44,7 +42,7 @@ def start(launch: Launch, groups: Sequence[Members] | None) -> None:
         )
     if hvd.mpi_built() and os.environ.get("HOROVOD_CONTROLLER", "mpi").lower() == "mpi":
         _start_mpi()
-    elif shortage := descriptors.make_room(descriptors_for_gloo(launch.size), f"a job of {launch.size} ranks"):
+    elif shortage := _process.reserve_descriptors(descriptors_for_gloo(launch.size), f"a job of {launch.size} ranks"):
         raise BackendUnavailableError(f"init: rank {launch.rank} {shortage}.")
     before = os.environ.get(_DYNAMIC)
     os.environ[_DYNAMIC] = "1" if groups is None else "0"
@@ -113,7 +111,7 @@ def _await_unlocked(wait: Wait) -> None:
 
     Starting an operation would block on that lock with the GIL held, so a helper thread tries the lock first.
     """
-    wait(thread_pool.submit(hvd.mpi_ops._basics.MPI_LIB_CTYPES.horovod_number_of_process_sets).wait)
+    wait(_thread_pool.submit(hvd.mpi_ops._basics.MPI_LIB_CTYPES.horovod_number_of_process_sets).wait)
 
 
 def _start_mpi() -> None:
@@ -133,5 +131,5 @@ def _start_mpi() -> None:
     def finalize() -> None:
         # Finalize waits for every rank. Leaving without it makes mpirun end the job.
         mpi.MPI_Finalized(ctypes.byref(finalized))
-        if os.getpid() == owner and not finalized.value and exit_status.failure() is None:
+        if os.getpid() == owner and not finalized.value and _exit_status.failure() is None:
             mpi.MPI_Finalize()

@@ -7,8 +7,8 @@ import os
 from http import HTTPStatus
 from http.client import HTTPConnection
 
-from .._concurrency.waiting import Wait, polled
 from .._transport.backend import Bootstrap
+from .._waiting import Wait, polled
 
 
 def has_server() -> bool:

@@ -11,10 +11,10 @@ from typing import Any
 import horovod.torch as hvd
 import torch
 
-from .._concurrency.waiting import Wait
 from .._transport import buffers
 from .._transport.backend import GroupSpec
 from .._transport.interface import CPU, Transport
+from .._waiting import Wait
 from ..torch.lending import lent
 from . import engine
 

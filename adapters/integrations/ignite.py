@@ -10,9 +10,8 @@ from ignite.distributed import utils
 from ignite.distributed.comp_models.base import ComputationModel
 
 from .. import Group, all_gather, all_reduce, all_reduce_, as_process_group, barrier, broadcast_
-from .._api import lifecycle
+from .._api import current, lifecycle
 from .._api.group import ranks_of
-from .._runtime import current
 
 __all__ = ["install"]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
-from .._concurrency.waiting import Wait
-from .._errors.classes import BackendUnavailableError
+from .._errors import BackendUnavailableError
 from .._transport.backend import Backend, Connection, GroupSpec, NativeGroup
+from .._waiting import Wait
 from .bootstrap import duplicate_world
 from .native_group import MpiNativeGroup
 from .transport import MpiTransport

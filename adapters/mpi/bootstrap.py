@@ -7,8 +7,8 @@ from itertools import accumulate
 import numpy as np
 from mpi4py import MPI
 
-from .._concurrency.waiting import Wait
 from .._transport.backend import Bootstrap
+from .._waiting import Wait
 from .requests import run
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mpi4py import MPI
 
-from .._errors.classes import InvalidGroupError
+from .._errors import InvalidGroupError
 from .._transport.backend import GroupInfo, NativeGroup
 
 

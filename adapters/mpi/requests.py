@@ -7,7 +7,7 @@ from functools import partial
 
 from mpi4py import MPI
 
-from .._concurrency.waiting import Wait, polled
+from .._waiting import Wait, polled
 
 SPIN = 0.002
 

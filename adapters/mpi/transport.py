@@ -10,8 +10,8 @@ from itertools import repeat
 import torch
 from mpi4py import MPI
 
-from .._concurrency.waiting import Wait, polled
 from .._transport.interface import PointToPointTransport, Transfer
+from .._waiting import Wait, polled
 from ..torch.lending import lent
 from .requests import SPIN, MpiTransfer, in_flight, test_all
 

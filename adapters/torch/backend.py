@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 
-from .._concurrency.waiting import to_timedelta
-from .._control.store import StoreConnector
-from .._environment import network
+from .. import _network
+from .._membership.store import StoreConnector
 from .._transport.backend import Backend, Connection, GroupSpec, NativeGroup
+from .._waiting import to_timedelta
 from . import private, store
 from .group_store import GroupStore
 from .native_group import TorchNativeGroup, WorldGroup, running_world
@@ -36,14 +36,14 @@ def bare_all_reduce(tensor: torch.Tensor) -> None:
 
 def steer_gloo(address: str) -> None:
     """Gloo listens at the address of this host's name. If that is loopback, make it listen at `address` instead."""
-    if not network.has_outward_name() and (interface := network.interface_of(address)):
+    if not _network.has_outward_name() and (interface := _network.interface_of(address)):
         os.environ.setdefault(_GLOO_INTERFACE, interface)
 
 
 @contextlib.contextmanager
 def _gloo_on_loopback() -> Iterator[None]:
     """Only meanwhile, since the program may later make a group with another job, on other hosts."""
-    os.environ[_GLOO_INTERFACE] = network.interface_of(network.LOOPBACK) or "lo"
+    os.environ[_GLOO_INTERFACE] = _network.interface_of(_network.LOOPBACK) or "lo"
     try:
         yield
     finally:
@@ -78,7 +78,7 @@ class TorchBackend(Backend):
         addresses = GroupStore(self._connector, spec.generation, timeout, self._closed)
 
         def connect_gloo(prefix: str, beside: private.Engine = None) -> private.Engine:
-            own, address = dist.PrefixStore(prefix, addresses), network.LOOPBACK if self._is_on_loopback else None
+            own, address = dist.PrefixStore(prefix, addresses), _network.LOOPBACK if self._is_on_loopback else None
             return private.gloo(own, spec.members, self.rank, spec.name, timeout, address, beside)
 
         native = WorldGroup() if spec.has_native else NativeGroup()

@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from .._concurrency.waiting import Wait, polled
-from .._control.rendezvous import Rendezvous
-from .._environment import descriptors, network
-from .._environment.launcher import SUPERVISOR, Launch, is_supervised
-from .._environment.signals import reraise_if_from_handler
-from .._errors.classes import BackendUnavailableError, MismatchError, PeerTimeoutError
-from .._errors.wording import name_ranks
+from .. import _network, _process
+from .._errors import BackendUnavailableError, MismatchError, PeerTimeoutError, name_ranks
+from .._membership.launcher import SUPERVISOR, Launch, is_supervised
+from .._membership.rendezvous import Rendezvous
+from .._signals import reraise_if_from_handler
 from .._transport.backend import Bootstrap
+from .._waiting import Wait, polled
 from . import private, store
 
 _DEFAULT_PORT = "29500"
@@ -88,8 +87,8 @@ def from_environment(launch: Launch, seconds: float, wait: Wait) -> Bootstrap:
 def from_address(address: Address | dist.Store, launch: Launch, seconds: float, wait: Wait) -> Bootstrap:
     if not isinstance(address, Address):
         return StoreBootstrap(address, launch.rank, launch.size)
-    if network.names_loopback(address.host):
-        address = address._replace(host=network.LOOPBACK)
+    if _network.names_loopback(address.host):
+        address = address._replace(host=_network.LOOPBACK)
     client = _serve(address, launch.size) if launch.rank == 0 else connect(address, seconds, wait)
     return StoreBootstrap(client, launch.rank, launch.size)
 
@@ -104,13 +103,13 @@ def open_on_loopback(
     is_within_job = not dist.is_initialized() and size <= int(launched["WORLD_SIZE"])
     if _has_launchers_store() and str(port) == launched["MASTER_PORT"]:
         return dist.TCPStore(launched["MASTER_ADDR"], port, size, False, timeout)
-    if not (is_within_job and network.names_this_host(host)):
+    if not (is_within_job and _network.names_this_host(host)):
         return None
     server = None
     if rank == 0:
         with contextlib.suppress(OSError):  # if an earlier store of this process has the port, torch shares that
-            server = store.serve(network.listen(network.LOOPBACK, port))
-    opened = dist.TCPStore(network.LOOPBACK, port, size, rank == 0, timeout, multi_tenant=True)
+            server = store.serve(_network.listen(_network.LOOPBACK, port))
+    opened = dist.TCPStore(_network.LOOPBACK, port, size, rank == 0, timeout, multi_tenant=True)
     del server  # `opened` now keeps it alive
     return opened
 
@@ -135,11 +134,11 @@ def _master_address() -> Address:
 
 
 def _serve(address: Address, size: int) -> dist.Store:
-    if shortage := descriptors.make_room(size + 16, f"a job of {size} ranks"):
+    if shortage := _process.reserve_descriptors(size + 16, f"a job of {size} ranks"):
         raise BackendUnavailableError(f"init: rank 0 {shortage}.")
     try:
-        local = network.LOOPBACK if address.host == network.LOOPBACK else network.EVERYWHERE
-        return store.serve(network.listen(local, address.port))
+        local = _network.LOOPBACK if address.host == _network.LOOPBACK else _network.EVERYWHERE
+        return store.serve(_network.listen(local, address.port))
     except OSError as error:
         raise BackendUnavailableError(
             f"init: rank 0 cannot listen on port {address.port} ({error.strerror}). "

@@ -6,9 +6,9 @@ import contextlib
 
 import torch
 
-from .._concurrency import thread_pool
-from .._concurrency.waiting import to_timedelta
+from .. import _thread_pool
 from .._transport.interface import CPU
+from .._waiting import to_timedelta
 from .private import Engine
 
 _UNUSED_TAG = 1 << 15
@@ -31,4 +31,4 @@ def destroy(last_references: list[Engine]) -> None:
     Gloo's destructor waits for its collectives. One whose data was half sent or half received is not told that its
     connection has closed, and waits for its timeout.
     """
-    thread_pool.submit(last_references.clear).wait(_SECONDS_TO_DESTROY)
+    _thread_pool.submit(last_references.clear).wait(_SECONDS_TO_DESTROY)

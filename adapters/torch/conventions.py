@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .._concurrency.waiting import FOREVER
 from .._transport.interface import EngineCall
+from .._waiting import FOREVER
 from .arguments import BitwiseOp, read_op
 
 Tensors = Sequence[torch.Tensor]

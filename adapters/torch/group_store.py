@@ -9,8 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._concurrency.waiting import polled
-from .._control.store import StoreConnector
+from .._membership.store import StoreConnector
+from .._waiting import polled
 from .store import Client
 
 _Store: Any = dist.Store  # whose stubs differ between versions of torch

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._concurrency import thread_pool
-from .._concurrency.future import Future
-from .._concurrency.locks import Lock
-from .._concurrency.waiting import Wait
-from .._environment.signals import reraise_if_from_handler
+from .. import _thread_pool
+from .._future import Future
+from .._locks import Lock
+from .._signals import reraise_if_from_handler
 from .._transport import buffers
 from .._transport.interface import DeviceTransport, EngineCall
+from .._waiting import Wait
 from . import private
 from .options import all_reduce_options, all_to_all_options, broadcast_options
 
@@ -77,7 +77,7 @@ class NcclTransport(DeviceTransport):
             with self._module.device(self.device), self._module.stream(stream):
                 self.all_reduce(torch.zeros(1, dtype=torch.float32, device=self.device), "sum", wait)
 
-        connected = thread_pool.submit(launch_first)
+        connected = _thread_pool.submit(launch_first)
         wait(connected.wait)
         connected.result()
 
@@ -110,7 +110,7 @@ class NcclTransport(DeviceTransport):
         """On a thread of its own: it waits for the GPU, where a kernel of another group may be stuck too."""
         with self._lock:
             self.is_aborted = True
-            self._aborting = self._aborting or thread_pool.submit(
+            self._aborting = self._aborting or _thread_pool.submit(
                 partial(private.close_nccl, self._engine, broken=True)
             )
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._concurrency.waiting import FOREVER
+from .._waiting import FOREVER
 
 _OPS = {
     "sum": dist.ReduceOp.SUM,

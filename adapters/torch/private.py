@@ -24,8 +24,8 @@ from torch.distributed import c10d_logger, distributed_c10d
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree
 
-from .._environment.signals import reraise_if_from_handler
-from .._errors.classes import BackendUnavailableError
+from .._errors import BackendUnavailableError
+from .._signals import reraise_if_from_handler
 
 NEWEST_TESTED = "2.16"
 

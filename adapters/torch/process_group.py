@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from .._concurrency.future import Future
-from .._errors.classes import GroupBrokenError, PeerTimeoutError
+from .._errors import GroupBrokenError, PeerTimeoutError
+from .._future import Future
 from .._transport.interface import EngineCall
 from . import private
 from .arguments import read_op

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._concurrency.locks import RLock
-from .._errors.classes import BackendUnavailableError
+from .._errors import BackendUnavailableError
+from .._locks import RLock
 from .._transport.backend import Members
 from . import private
 from .process_group import NAME, Adapter, Api, Identity

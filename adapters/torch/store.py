@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
-from .._concurrency.waiting import to_timedelta
-from .._environment.network import LOOPBACK
+from .._network import LOOPBACK
+from .._waiting import to_timedelta
 
 TorchStore: TypeAlias = dist.Store
 

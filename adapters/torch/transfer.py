@@ -12,9 +12,9 @@ from threading import get_ident
 
 import torch.distributed as dist
 
-from .._concurrency import thread_pool
-from .._concurrency.future import Future
-from .._concurrency.waiting import FOREVER
+from .. import _thread_pool
+from .._future import Future
+from .._waiting import FOREVER
 
 
 class GlooTransfer:
@@ -32,7 +32,7 @@ class GlooTransfer:
     def ready(self, seconds: float) -> bool:
         if self.waiter is None:
             caller = get_ident()
-            self.waiter = thread_pool.submit(
+            self.waiter = _thread_pool.submit(
                 lambda: self.finish(self._last_resort if get_ident() == caller else FOREVER)
             )
         if not self.waiter.wait(seconds):

@@ -10,12 +10,12 @@ from itertools import accumulate, chain
 import torch
 import torch.distributed as dist
 
-from .._concurrency.thread_pool import JOIN_SECONDS
-from .._concurrency.waiting import FOREVER, Deadline, Ready, Wait, to_timedelta
-from .._environment.signals import reraise_if_from_handler
+from .._signals import reraise_if_from_handler
+from .._thread_pool import JOIN_SECONDS
 from .._transport import buffers
 from .._transport.backend import GroupSpec
 from .._transport.interface import CPU, DeviceTransport, PointToPointTransport, Transfer
+from .._waiting import FOREVER, Deadline, Ready, Wait, to_timedelta
 from . import closing, nccl, private
 from .group_store import GroupStore
 from .options import all_reduce_options, all_to_all_options, broadcast_options

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._concurrency import thread_pool
-from .._concurrency.future import Future, completed, drop_tracebacks
-from .._environment.signals import reraise_if_from_handler
-from .._errors.call_site import caller_of, site_of
-from .._errors.classes import DistTimeoutError, PeerTimeoutError
+from .. import _thread_pool
+from .._call_site import caller_of, site_of
+from .._errors import DistTimeoutError, PeerTimeoutError
+from .._future import Future, completed, drop_tracebacks
+from .._signals import reraise_if_from_handler
 from .._transport.devices import running_module
 
 # Comparing versions is slow, so it is done once.
@@ -77,7 +77,7 @@ class Work(dist.Work):
             else:
                 stored.set_result([(gpu, _current_stream(gpu).record_event()) for gpu in _gpus(outputs)])
 
-        thread_pool.submit(run)
+        _thread_pool.submit(run)
         return work
 
     def keep_if_for_cpp(self) -> Work:
@@ -139,7 +139,7 @@ class Work(dist.Work):
         if self._stored.is_done:
             complete()
         else:  # not on the queue's thread, since the program's callback may make a call on this group and wait for it
-            self._stored.add_done_callback(lambda: thread_pool.submit(complete))
+            self._stored.add_done_callback(lambda: _thread_pool.submit(complete))
         return future
 
 

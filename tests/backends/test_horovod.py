@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 from ..oracle import assert_usable
 
@@ -107,7 +107,7 @@ def test_a_running_static_horovod_means_static_mode():
 
 @pytest.mark.ranks(4, launchers=["horovodrun-mpi", "mpirun"], init=None)
 def test_ranks_on_several_hosts_agree_on_the_launcher(placement):
-    from rankgroup._runtime import backend_choice
+    from rankgroup._api import backend_choice
 
     # What ranks 2 and 3 would see on a second host.
     original, os.environ["OMPI_COMM_WORLD_LOCAL_SIZE"] = backend_choice.descends_from_horovodrun, "2"

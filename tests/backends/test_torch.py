@@ -19,8 +19,8 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, dist
 from torch.nn.parallel import DistributedDataParallel
 
 import rankgroup as rg
-from rankgroup._testing import rank as harness
-from rankgroup._testing.rank import sync
+from rankgroup._tools import pytest_rank as harness
+from rankgroup._tools.pytest_rank import sync
 
 from ..oracle import BULK, assert_same, assert_usable, rankgroup_trace
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import STATIC
 from ..oracle import BULK, assert_same, assert_usable, my_groups, reduced, sample

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._runtime import current
-from rankgroup._testing import rank as harness
-from rankgroup._testing.rank import sync
+from rankgroup._api import current
+from rankgroup._tools import pytest_rank as harness
+from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import STATIC
 from ..oracle import BULK, assert_usable

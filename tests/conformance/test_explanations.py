@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import rankgroup as rg
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import NATURAL
 from ..oracle import assert_usable

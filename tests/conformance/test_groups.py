@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import NATURAL, STATIC
 from ..natives import members_of, native_sum

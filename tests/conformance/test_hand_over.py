@@ -12,9 +12,8 @@ import torch
 
 import rankgroup as rg
 from rankgroup import Layout, Partial, Replicate, Shard
-from rankgroup._layouts import schedule
-from rankgroup._operations import shard_metadata
-from rankgroup._operations.channel import Channel
+from rankgroup._collectives.channel import Channel
+from rankgroup._redistribute import schedule, shard_metadata
 
 from ..layouts import MOVES, WORLD, numbered, pieces
 from ..matrix import NATURAL, STATIC

@@ -14,7 +14,7 @@ import torch
 
 import rankgroup as rg
 from rankgroup._api.dispatch import InContext
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import NATURAL
 from ..oracle import assert_usable

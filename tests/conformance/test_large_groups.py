@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._operations import limits
+from rankgroup._collectives import limits
 
 from ..matrix import NATURAL
 from ..oracle import BULK, OPS, assert_same, assert_usable, my_groups, reduced, reducible, sample

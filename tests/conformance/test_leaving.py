@@ -11,10 +11,10 @@ from unittest import mock
 import pytest
 
 import rankgroup as rg
-from rankgroup._control import status_store
-from rankgroup._runtime import current
-from rankgroup._testing import rank as harness
-from rankgroup._testing.rank import sync
+from rankgroup._api import current
+from rankgroup._membership import status_store
+from rankgroup._tools import pytest_rank as harness
+from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import NATURAL
 from ..oracle import assert_usable

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._testing import rank as harness
-from rankgroup._testing.rank import sync
+from rankgroup._tools import pytest_rank as harness
+from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import STATIC
 from ..natives import native_sum

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._runtime import current
-from rankgroup._testing.rank import sync
+from rankgroup._api import current
+from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import NATURAL
 from ..natives import native_sum

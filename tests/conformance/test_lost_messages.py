@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._runtime import current
-from rankgroup._testing import rank as harness
-from rankgroup._testing.rank import sync
+from rankgroup._api import current
+from rankgroup._tools import pytest_rank as harness
+from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import NATURAL
 from ..oracle import BULK, assert_same, assert_usable, sample

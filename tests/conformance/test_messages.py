@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._operations import limits
-from rankgroup._runtime import current
-from rankgroup._testing.rank import sync
+from rankgroup._api import current
+from rankgroup._collectives import limits
+from rankgroup._tools.pytest_rank import sync
 from rankgroup._values.encoding import encode
 
 from ..internals import communicator_of

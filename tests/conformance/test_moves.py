@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import STATIC, groups_for
 from ..oracle import BULK, DTYPES, Pair, assert_same, my_groups, noise, sample

@@ -12,8 +12,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import rankgroup as rg
-from rankgroup._runtime import current
-from rankgroup._testing.rank import sync
+from rankgroup._api import current
+from rankgroup._tools.pytest_rank import sync
 
 from ..internals import communicator_of
 from ..matrix import NATURAL

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import rankgroup as rg
+from rankgroup._api import current
 from rankgroup._communicator.recorder import RING
-from rankgroup._runtime import current
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import NATURAL
 from ..oracle import rankgroup_trace

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import rankgroup as rg
 from rankgroup._communicator.watchdog import Watchdog
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import STATIC
 from ..natives import native_sum

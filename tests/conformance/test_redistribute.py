@@ -12,7 +12,7 @@ import torch
 
 import rankgroup as rg
 from rankgroup import Layout, Partial, Replicate, Shard
-from rankgroup._operations.channel import Channel
+from rankgroup._collectives.channel import Channel
 
 from ..layouts import COLUMNS, MOVES, ROWS, WORLD, numbered, pieces, without_partial
 from ..matrix import NATURAL, STATIC

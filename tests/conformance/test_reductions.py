@@ -8,7 +8,7 @@ import torch
 from torch.distributed import ReduceOp
 
 import rankgroup as rg
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import STATIC
 from ..oracle import (

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._operations import limits
+from rankgroup._collectives import limits
 from rankgroup._transport.interface import Transport
 from rankgroup._values.encoding import encode
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._testing import rank as harness
+from rankgroup._tools import pytest_rank as harness
 
 from ..oracle import BULK, DTYPES, Pair, Record, assert_same, assert_usable, noise, reduced, sample
 

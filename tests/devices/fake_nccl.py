@@ -11,8 +11,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from rankgroup._concurrency.waiting import polled
 from rankgroup._transport import buffers
+from rankgroup._waiting import polled
 from rankgroup.torch import nccl, private
 
 from . import fake

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
-from rankgroup._errors.call_site import PACKAGE
+from rankgroup._call_site import PACKAGE
 from rankgroup.torch import nccl
 
 _FACTORIES = {*_device_constructors(), torch.randint, torch.randperm}

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._concurrency.waiting import polled
-from rankgroup._environment import exit_status
-from rankgroup._testing.rank import sync
+from rankgroup import _exit_status
+from rankgroup._tools.pytest_rank import sync
+from rankgroup._waiting import polled
 from rankgroup.torch.nccl import NcclTransport
 
 from ..internals import communicator_of
@@ -31,7 +31,7 @@ def ending_the_process(group):
         exits.append((status, transport.is_aborted))
         transport.abort()  # since this process lives on
 
-    with mock.patch.object(exit_status, "at_once", at_once), contextlib.redirect_stderr(io.StringIO()) as stderr:
+    with mock.patch.object(_exit_status, "at_once", at_once), contextlib.redirect_stderr(io.StringIO()) as stderr:
         yield stderr
         assert polled(lambda: exits and transport.is_aborted)(30)
     assert exits == [(1, False)]
@@ -101,7 +101,7 @@ def test_a_connection_that_does_not_come_about_times_out(monkeypatch):
 def test_a_timeout_names_the_earlier_call_that_holds_up_the_launch(monkeypatch):
     rg.all_reduce_(torch.ones(1), group=[0, 2])
     monkeypatch.setattr(fake_nccl, "hold", True)
-    monkeypatch.setattr(exit_status, "at_once", lambda _: communicator_of([0, 2]).connection.transport._nccl.abort())
+    monkeypatch.setattr(_exit_status, "at_once", lambda _: communicator_of([0, 2]).connection.transport._nccl.abort())
     earlier = rg.all_gather("late", group=[0, 1], async_op=True) if rg.rank() == 0 else None
     if rg.rank() in (0, 2):
         work = rg.all_reduce(torch.ones(1), group=[0, 2], async_op=True, timeout=30 if rg.rank() else 0.5)

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._concurrency.waiting import polled
-from rankgroup._operations import limits
-from rankgroup._runtime import current
+from rankgroup._api import current
+from rankgroup._collectives import limits
+from rankgroup._waiting import polled
 
 pytestmark = pytest.mark.ranks(4, launchers=["torchrun"])
 

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from rankgroup._launching.launchers import PYTHON
+from rankgroup._tools.launchers import PYTHON
 
 from ..whole_jobs import run
 

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import rankgroup as rg
-from rankgroup._concurrency.waiting import polled
-from rankgroup._operations import limits
-from rankgroup._testing.rank import sync
+from rankgroup._collectives import limits
+from rankgroup._tools.pytest_rank import sync
+from rankgroup._waiting import polled
 from rankgroup.torch import nccl
 
 from ..internals import communicator_of

@@ -1,7 +1,7 @@
 import contextlib
 
 import rankgroup.integrations.horovod as hvd
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 
 @contextlib.contextmanager

@@ -17,10 +17,10 @@ from torch import nn
 
 import rankgroup as rg
 import rankgroup.integrations.horovod as hvd
-from rankgroup._concurrency.waiting import polled
-from rankgroup._runtime import current
-from rankgroup._testing import rank as harness
-from rankgroup._testing.rank import sync
+from rankgroup._api import current
+from rankgroup._tools import pytest_rank as harness
+from rankgroup._tools.pytest_rank import sync
+from rankgroup._waiting import polled
 
 from . import initialized
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import rankgroup as rg
 import rankgroup.integrations.horovod as hvd
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 from . import initialized
 from .cases import assert_same, sgd, train

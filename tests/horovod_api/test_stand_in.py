@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from rankgroup._launching.launchers import PYTHON
+from rankgroup._tools.launchers import PYTHON
 
 from ..whole_jobs import run
 

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from rankgroup._launching import launchers
+from rankgroup._tools import launchers
 
 ADDRESSES = {"node-a": "10.77.0.1", "node-b": "10.77.0.2"}
 

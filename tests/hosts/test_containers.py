@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from rankgroup._launching.launchers import PYTHON
-from rankgroup._launching.processes import LaunchedProcess
+from rankgroup._tools.launched_process import LaunchedProcess
+from rankgroup._tools.launchers import PYTHON
 
 from ..matrix import ROOT
 

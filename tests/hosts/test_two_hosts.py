@@ -11,13 +11,13 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._launching.launchers import PYTHON
-from rankgroup._launching.processes import LaunchedProcess
-from rankgroup._runtime import current
-from rankgroup._testing import rank as harness
-from rankgroup._testing.job import WorkerJob
-from rankgroup._testing.rank import sync
-from rankgroup._testing.request import Place
+from rankgroup._api import current
+from rankgroup._tools import pytest_rank as harness
+from rankgroup._tools.launched_process import LaunchedProcess
+from rankgroup._tools.launchers import PYTHON
+from rankgroup._tools.pytest_job import WorkerJob
+from rankgroup._tools.pytest_rank import sync
+from rankgroup._tools.pytest_request import Place
 
 from ..matrix import NATURAL, ROOT
 from ..natives import native_sum

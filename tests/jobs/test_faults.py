@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from rankgroup._launching.processes import LaunchedProcess
+from rankgroup._tools.launched_process import LaunchedProcess
 
 from ..matrix import NATURAL, ROOT
 from ..oracle import rankgroup_trace

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from rankgroup._launching.launchers import PYTHON
+from rankgroup._tools.launchers import PYTHON
 
 from ..whole_jobs import run
 

@@ -9,8 +9,8 @@ import textwrap
 import psutil
 import pytest
 
-from rankgroup._launching.launchers import PYTHON
-from rankgroup._launching.processes import LaunchedProcess
+from rankgroup._tools.launched_process import LaunchedProcess
+from rankgroup._tools.launchers import PYTHON
 
 from ..matrix import LAUNCHERS
 from ..whole_jobs import expect
@@ -119,7 +119,7 @@ def test_a_rank_that_fails_after_the_last_call_fails_the_job(tmp_path):
 def test_a_last_save_that_holds_the_gil_is_not_ended_because_the_others_have_finished(tmp_path):
     script = """
         import rankgroup
-        rankgroup._control.status_store._LEAST_PATIENCE = 0
+        rankgroup._membership.status_store._LEAST_PATIENCE = 0
         rankgroup.init(timeout=5)
         if rank == 0:
             ctypes.PyDLL(None).sleep(15)

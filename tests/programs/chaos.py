@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 
 import rankgroup as rg
-from rankgroup._runtime import current
+from rankgroup._api import current
 
 from .checked_steps import step
 

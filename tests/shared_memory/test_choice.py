@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._shared_memory import mailbox, segment
-from rankgroup._testing import rank as harness
-from rankgroup._testing.rank import sync
+from rankgroup._tools import pytest_rank as harness
+from rankgroup._tools.pytest_rank import sync
+from rankgroup._transport import shm_mailbox, shm_segment
 
 from ..internals import communicator_of
 from ..matrix import NATURAL
@@ -98,14 +98,14 @@ def small_files():
 
 # The rank that meets the obstacle, and words from its reason. Rank 1 is the one that creates the memory.
 OBSTACLES = {
-    "no sockets": (2, "forbidden here", lambda: refusing(mailbox, "_new_socket")),
-    "no memfd": (1, "forbidden here", lambda: refusing(segment._libc, "memfd_create")),
+    "no sockets": (2, "forbidden here", lambda: refusing(shm_mailbox, "_new_socket")),
+    "no memfd": (1, "forbidden here", lambda: refusing(shm_segment._libc, "memfd_create")),
     "ulimit -f": (1, "File too large", small_files),
     "no passing of descriptors": (1, "forbidden here", lambda: refusing(socket, "send_fds")),
     "the creator is another user": (1, "another user", lambda: mock.patch("os.geteuid", return_value=12345)),
     "a peer is another user": (2, "has not arrived", lambda: mock.patch("os.geteuid", return_value=12345)),
-    "no address space": (2, "cannot be set up", lambda: mock.patch.object(segment._libc, "mmap", return_value=-1)),
-    "no locks": (2, "forbidden here", lambda: refusing(segment.fcntl, "lockf")),
+    "no address space": (2, "cannot be set up", lambda: mock.patch.object(shm_segment._libc, "mmap", return_value=-1)),
+    "no locks": (2, "forbidden here", lambda: refusing(shm_segment.fcntl, "lockf")),
 }
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._environment import network
-from rankgroup._operations import limits
-from rankgroup._shared_memory import transport
+from rankgroup import _network
+from rankgroup._collectives import limits
+from rankgroup._transport import shm_transport
 
 from ..internals import communicator_of
 from ..matrix import NATURAL
@@ -23,9 +23,9 @@ pytestmark = pytest.mark.ranks(4, launchers=NATURAL, restart=True)
 def on_hosts(hosts, piece=128):
     """`hosts` has a letter for each rank. With small pieces, even a short slice takes several rounds."""
     with (
-        mock.patch.object(network, "host_identity", return_value=hosts[rg.rank()]),
-        mock.patch("rankgroup._runtime.startup.network", wraps=network, host_identity=lambda: "one"),
-        mock.patch.object(transport, "_PIECE", piece),
+        mock.patch.object(_network, "host_identity", return_value=hosts[rg.rank()]),
+        mock.patch("rankgroup._api.startup._network", wraps=_network, host_identity=lambda: "one"),
+        mock.patch.object(shm_transport, "_PIECE", piece),
     ):
         rg.shutdown()
         rg.init()
@@ -83,7 +83,7 @@ def test_what_each_rank_sends_to_the_other_host():
             call()
         return sum(rg.all_gather(sum(each.nbytes for c in spy.call_args_list for each in c.args[0]))) / x.nbytes
 
-    with on_hosts("aabb", transport._PIECE) as connection:
+    with on_hosts("aabb", shm_transport._PIECE) as connection:
         backend, x = connection.transport, torch.ones(limits.LEAST_BY_HOST)
         assert sent_by(lambda: rg.all_reduce_(x)) == 2
         assert sent_by(lambda: rg.all_reduce_(x, deterministic=True)) == 3

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 from ..internals import communicator_of
 from ..oracle import assert_usable

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._shared_memory import link, transport
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
+from rankgroup._transport import shm_link, shm_transport
 from rankgroup._transport.link import TAGS
 
 from ..oracle import assert_same, noise, reduced, sample
@@ -30,40 +30,40 @@ def test_collectives_around_whole_pieces(beyond):
             (torch.int16, "mean"),
             (torch.uint8, "max"),
         ]:
-            count = 2 * len(ranks) * transport._PIECE // max(dtype.itemsize, 8 * (dtype is torch.int16)) + beyond
+            count = 2 * len(ranks) * shm_transport._PIECE // max(dtype.itemsize, 8 * (dtype is torch.int16)) + beyond
             inputs = [sample(rank, (count,), dtype) for rank in ranks]
             expected = reduced(inputs, op)
             assert_same(rg.all_reduce(inputs[me], op, group=ranks), expected)
             assert_same(rg.reduce_scatter(inputs[me], op, group=ranks), expected.chunk(len(ranks))[me])
             if expected.dtype is dtype:
                 assert_same(rg.all_reduce_(inputs[me], op, group=ranks), expected)
-        inputs = [noise(rank, (rank * transport._PIECE + beyond + 1,), torch.uint8) for rank in ranks]
+        inputs = [noise(rank, (rank * shm_transport._PIECE + beyond + 1,), torch.uint8) for rank in ranks]
         assert_same(rg.all_gather(inputs[me], group=ranks), inputs)
         assert_same(rg.broadcast(inputs[me], ranks[0], group=ranks), inputs[0])
 
 
 def test_rounds_in_which_some_members_have_nothing():
     def value(sender, receiver):
-        return noise(sender, (3 * transport._PIECE + 5 if (sender, receiver) == (1, 2) else sender,), torch.uint8)
+        return noise(sender, (3 * shm_transport._PIECE + 5 if (sender, receiver) == (1, 2) else sender,), torch.uint8)
 
     me = rg.rank()
     assert_same(rg.all_to_all([value(me, peer) for peer in range(4)]), [value(peer, me) for peer in range(4)])
-    sizes = [0, transport._PIECE, 1, 0]
+    sizes = [0, shm_transport._PIECE, 1, 0]
     inputs = [sample(rank, (sum(sizes),)) for rank in range(4)]
     assert_same(rg.reduce_scatter(inputs[me], sizes=sizes), reduced(inputs, "sum").split(sizes)[me])
 
 
 def test_a_large_deterministic_sum_keeps_the_group_order():
     ranks = [2, 0, 3, 1]
-    x = torch.full((transport._PIECE + 1,), [1e8, 1.0, -1e8, 1.0][ranks.index(rg.rank())])
+    x = torch.full((shm_transport._PIECE + 1,), [1e8, 1.0, -1e8, 1.0][ranks.index(rg.rank())])
     assert rg.all_reduce_(x, group=ranks, deterministic=True).unique().tolist() == [1]
 
 
 @pytest.mark.parametrize("beyond", [-1, 0, 1])
 def test_messages_around_whole_slots_and_the_whole_ring(beyond):
     after, before = (rg.rank() + 1) % 4, (rg.rank() - 1) % 4
-    for slots, count in itertools.product([1, link._DATA_SLOTS, 2 * link._DATA_SLOTS + 1], [1, 5]):
-        size = slots * link._DATA_SLOT // count + beyond
+    for slots, count in itertools.product([1, shm_link._DATA_SLOTS, 2 * shm_link._DATA_SLOTS + 1], [1, 5]):
+        size = slots * shm_link._DATA_SLOT // count + beyond
         sent, expected = ([noise(r + n, (size,), torch.uint8) for n in range(count)] for r in (rg.rank(), before))
         assert_same(rg.send_recv(sent, after, before), expected)
 

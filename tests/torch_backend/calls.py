@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _coalescing_manager, _get_default_store
 
-from rankgroup._testing.rank import sync
+from rankgroup._tools.pytest_rank import sync
 
 from ..oracle import assert_same, reduced, sample
 

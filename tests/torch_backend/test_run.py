@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from rankgroup._launching.launchers import PYTHON
+from rankgroup._tools.launchers import PYTHON
 
 from ..matrix import LAUNCHERS
 from ..whole_jobs import run

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from rankgroup._launching.launchers import PYTHON
+from rankgroup._tools.launchers import PYTHON
 
 from ..whole_jobs import run
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._cli import main
+from rankgroup._tools.cli import main
 
 from ..matrix import ROOT
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import rankgroup as rg
-from rankgroup._environment.launcher import Launch, detect
-from rankgroup._runtime import backend_choice
+from rankgroup._api import backend_choice
+from rankgroup._membership.launcher import Launch, detect
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
 HOROVODRUN = {"HOROVOD_RANK": "1", "HOROVOD_SIZE": "2"}

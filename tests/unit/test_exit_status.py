@@ -12,7 +12,7 @@ PRELUDE = f"""
 import atexit, contextlib, sys, threading, types
 sys.modules["base"] = types.ModuleType("base")
 sys.modules["base"].__path__ = [{str(ROOT / "adapters")!r}]
-from base._environment import exit_status
+from base import _exit_status as exit_status
 exit_status.watch_exits()
 atexit.register(lambda: print(repr(exit_status.failure())))
 """

@@ -7,8 +7,8 @@ import tarfile
 import pytest
 import torch
 
-from rankgroup._cli import main
-from rankgroup.horovod import install, recipe
+from rankgroup._tools import horovod_install, horovod_recipe
+from rankgroup._tools.cli import main
 
 
 def test_every_missing_prerequisite_is_named_before_anything_is_done(tmp_path, monkeypatch, capsys):
@@ -43,29 +43,33 @@ def test_a_download_with_another_hash_is_not_run(tmp_path, monkeypatch, capsys):
 
 def test_a_failed_build_shows_the_compilers_error(tmp_path):
     error = "a.h:12:10: fatal error: b.h: No such file or directory"
-    with pytest.raises(install.InstallError, match=f"failed:\n{error}\nThe whole log"):
-        install._Log(tmp_path / "log").run(["sh", "-c", "echo $ERROR; seq 100; exit 1"], {"ERROR": error})
+    with pytest.raises(horovod_install.InstallError, match=f"failed:\n{error}\nThe whole log"):
+        horovod_install._Log(tmp_path / "log").run(["sh", "-c", "echo $ERROR; seq 100; exit 1"], {"ERROR": error})
 
 
 def test_the_cache_is_keyed_by_python_torch_and_mpi(monkeypatch):
-    keys = {install.cache_key("openmpi-4.1.4"), install.cache_key("openmpi-5.0.0"), install.cache_key(None)}
+    keys = {
+        horovod_install.cache_key("openmpi-4.1.4"),
+        horovod_install.cache_key("openmpi-5.0.0"),
+        horovod_install.cache_key(None),
+    }
     monkeypatch.setattr(torch, "__version__", "9.9.9")
-    keys.add(install.cache_key(None))
-    monkeypatch.setattr(install.sysconfig, "get_config_var", lambda name: "cpython-399")
-    keys.add(install.cache_key(None))
+    keys.add(horovod_install.cache_key(None))
+    monkeypatch.setattr(horovod_install.sysconfig, "get_config_var", lambda name: "cpython-399")
+    keys.add(horovod_install.cache_key(None))
     monkeypatch.setenv("HOROVOD_GPU_OPERATIONS", "NCCL")
-    keys.add(install.cache_key(None))
+    keys.add(horovod_install.cache_key(None))
     assert len(keys) == 6
     monkeypatch.setenv("HOROVOD_GPU_OPERATIONS", " nccl")
     monkeypatch.setenv("HOROVOD_CYCLE_TIME", "5")  # read when it runs
-    assert install.cache_key(None) in keys
+    assert horovod_install.cache_key(None) in keys
 
 
 def test_the_users_build_variables_replace_our_defaults(monkeypatch):
     given = {"HOROVOD_GPU_OPERATIONS": "nccl ", "HOROVOD_NCCL_HOME": "~/nccl", "HOROVOD_WITHOUT_MPI": "1", "HOME": "/h"}
     for name, value in {**given, "HOROVOD_WITH_TENSORFLOW": "1", "HOROVOD_GPU": ""}.items():
         monkeypatch.setenv(name, value)
-    assert recipe.variables(has_mpi=True) == {
+    assert horovod_recipe.variables(has_mpi=True) == {
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_NCCL_HOME": "/h/nccl",
         "HOROVOD_WITHOUT_MPI": "1",
@@ -74,7 +78,7 @@ def test_the_users_build_variables_replace_our_defaults(monkeypatch):
         "HOROVOD_WITH_PYTORCH": "1",
         "HOROVOD_WITH_TENSORFLOW": "1",
     }
-    assert not any("Pytorch_CUDA FALSE" in new for _, _, new in recipe._patches())
+    assert not any("Pytorch_CUDA FALSE" in new for _, _, new in horovod_recipe._patches())
 
 
 def test_a_gpu_build_beside_a_cpu_torch_is_refused_at_once(tmp_path, monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """The rules of the package's structure."""
 
 import ast
+import importlib.util
 import re
 import subprocess
 import sys
@@ -14,62 +15,55 @@ from ..matrix import ROOT
 PACKAGE = ROOT / "adapters"
 HOMES = {"torch.distributed": "torch", "horovod": "horovod", "mpi4py": "mpi", "ignite": "integrations"}
 
-# From the bottom up. A folder may import from those on earlier lines.
+# From the bottom up. A folder may import from those on earlier lines, and from the modules beside the folders.
 LAYERS = [
-    ["_cache", "_errors"],
-    ["_environment"],
-    ["_concurrency"],
-    ["_launching", "_trace", "_transport"],
-    ["_control", "_shared_memory"],
+    ["_transport"],
+    ["_membership"],
     ["torch"],
-    ["horovod", "mpi"],
-    ["_values"],
-    ["_layouts"],
+    ["horovod", "mpi", "_values"],
     ["_communicator"],
-    ["_runtime"],
-    ["_operations"],
-    ["_gradients"],
+    ["_collectives"],
+    ["_redistribute"],
     ["_api"],
-    ["_horovod_api"],
-    ["_doctor", "_run", "_stand_in", "_testing", "integrations"],
+    ["_tools", "integrations"],
 ]
 HEIGHT = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
 
 
 def imports():
-    """(folder, level, module) for every import in the package's folders."""
-    for file in PACKAGE.glob("*/*.py"):
+    """(folder, module) for every import in the package. Our own modules are named from `rankgroup` down."""
+    for file in {*PACKAGE.rglob("*.py")} - {PACKAGE / "__init__.py", PACKAGE / "__main__.py"}:
+        package = ".".join(["rankgroup", *file.parent.relative_to(PACKAGE).parts])
+        folder = file.relative_to(PACKAGE).parts[0]
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
-                yield from ((file.parent.name, 0, alias.name) for alias in node.names)
+                yield from ((folder, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                yield from ((file.parent.name, node.level, f"{node.module}.{alias.name}") for alias in node.names)
+                module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from ((folder, f"{module}.{alias.name}") for alias in node.names)
 
 
 @pytest.mark.parametrize("library", HOMES)
 def test_only_a_backends_folder_imports_its_library(library):
-    assert {folder for folder, level, name in imports() if not level and name.startswith(library)} == {HOMES[library]}
+    assert {folder for folder, name in imports() if name.startswith(library)} == {HOMES[library]}
 
 
 def test_imports_point_downwards():
-    edges = {
-        (folder, name.partition(".")[0])
-        for folder, level, name in imports()
-        if level == 2 and not name.startswith("None.")
-    }
-    assert [(source, target) for source, target in edges if HEIGHT[target] >= HEIGHT[source]] == []
+    edges = {(folder, name.split(".")[1]) for folder, name in imports() if name.startswith("rankgroup.")}
+    between_folders = [(source, target) for source, target in edges if target in HEIGHT and target != source]
+    assert [(source, target) for source, target in between_folders if HEIGHT[target] >= HEIGHT.get(source, 0)] == []
 
 
 def test_every_lock_is_safe_from_interrupts():
     users = [
         file.name for file in PACKAGE.rglob("*.py") if re.search(r"threading(\.| import .*)R?Lock", file.read_text())
     ]
-    assert users == ["locks.py"]
+    assert users == ["_locks.py"]
 
 
 def test_every_folder_is_packaged():
-    listed = set(re.findall(r'"rankgroup\.(\w+)",', (ROOT / "pyproject.toml").read_text()))
-    assert listed == {file.parent.name for file in PACKAGE.glob("*/__init__.py")}
+    listed = set(re.findall(r'"rankgroup\.([\w.]+)",', (ROOT / "pyproject.toml").read_text()))
+    assert listed == {".".join(file.parent.relative_to(PACKAGE).parts) for file in PACKAGE.glob("*/**/__init__.py")}
 
 
 def test_every_public_name_is_documented():
@@ -98,7 +92,7 @@ for _ in range(300):  # nor do calls that are pending at exit abort it
 
 
 def test_the_manuals_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         for target, anchor in re.findall(r"\]\((?!https:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             file = page.parent / target if target else page
             assert file.exists(), f"{page.name}: {target}"

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rankgroup as rg
-from rankgroup._errors.classes import MalformedError
+from rankgroup._errors import MalformedError
 from rankgroup._values.decoding import Decoder
 from rankgroup._values.encoding import encode
 
@@ -137,5 +137,7 @@ def test_a_lack_of_memory_is_not_blamed_on_the_header(spec):
 
 def test_only_the_value_codec_can_unpickle():
     users = {file.name for file in (ROOT / "adapters").rglob("*.py") if "import pickle" in file.read_text()}
-    users -= {file.name for file in (ROOT / "adapters" / "_testing").glob("*.py")}  # between pytest and its own ranks
+    users -= {
+        file.name for file in (ROOT / "adapters" / "_tools").glob("pytest_*.py")
+    }  # between pytest and its own ranks
     assert users == {"pickling.py"}

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rankgroup as rg
-from rankgroup._layouts import boxes, tiling
-from rankgroup._layouts.placements import Grid
-from rankgroup._layouts.schedule import Route, schedule
-from rankgroup._layouts.shard_order import in_cutting_order
-from rankgroup._layouts.transfers import transfers
+from rankgroup._redistribute import boxes, tiling
+from rankgroup._redistribute.schedule import Route, schedule
+from rankgroup._redistribute.shard_order import in_cutting_order
+from rankgroup._redistribute.transfers import transfers
+from rankgroup._values.placements import Grid
 
 from ..layouts import numbered, pieces
 

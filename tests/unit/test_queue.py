@@ -8,11 +8,11 @@ from unittest import mock
 import pytest
 
 import rankgroup as rg
+from rankgroup import _thread_pool
 from rankgroup._communicator import watchdog
 from rankgroup._communicator.call_queue import CallQueue
 from rankgroup._communicator.identity import CommunicatorId
-from rankgroup._concurrency import thread_pool
-from rankgroup._concurrency.locks import Doorbell
+from rankgroup._locks import Doorbell
 
 from ..internals import communicator_of
 
@@ -30,7 +30,7 @@ def test_each_part_of_an_id_gives_another_name():
 
 
 def test_a_call_gets_a_worker_when_the_previous_caller_is_slow_to_record_its_own():
-    submit, ensure_worker = thread_pool.submit, CallQueue.ensure_worker
+    submit, ensure_worker = _thread_pool.submit, CallQueue.ensure_worker
     second_is_queued, first_has_returned, works = threading.Event(), threading.Event(), []
     second = threading.Thread(target=lambda: works.append(rg.all_reduce(2, async_op=True)))
 
@@ -49,7 +49,7 @@ def test_a_call_gets_a_worker_when_the_previous_caller_is_slow_to_record_its_own
         ensure_worker(queue)
 
     with (
-        mock.patch.object(thread_pool, "submit", submit_and_stall),
+        mock.patch.object(_thread_pool, "submit", submit_and_stall),
         mock.patch.object(CallQueue, "ensure_worker", ensure_worker_late),
     ):
         assert rg.all_reduce(1, async_op=True).wait() == 1
@@ -71,14 +71,14 @@ def test_a_handlers_error_is_not_taken_for_a_thread_that_cannot_start():
     def handler(*_):
         raise RuntimeError("preempted")
 
-    thread_pool.stop()
+    _thread_pool.stop()
     previous, task = signal.signal(signal.SIGUSR2, handler), mock.Mock()
     try:
         with (
             mock.patch.object(threading.Thread, "start", side_effect=lambda: signal.raise_signal(signal.SIGUSR2)),
             pytest.raises(RuntimeError, match="preempted"),
         ):
-            thread_pool.submit(task)
+            _thread_pool.submit(task)
     finally:
         signal.signal(signal.SIGUSR2, previous)
     task.assert_not_called()

@@ -5,8 +5,8 @@ from datetime import timedelta
 
 import pytest
 
-from rankgroup._control.store import dequeue, enqueue
-from rankgroup._environment import network
+from rankgroup import _network
+from rankgroup._membership.store import dequeue, enqueue
 from rankgroup.torch import store
 
 from ..resources import heap
@@ -14,8 +14,8 @@ from ..resources import heap
 
 @pytest.fixture
 def clients():
-    host = store.serve(network.listen(network.LOOPBACK))
-    both = host, store.connect(network.LOOPBACK, host.port, 20)
+    host = store.serve(_network.listen(_network.LOOPBACK))
+    both = host, store.connect(_network.LOOPBACK, host.port, 20)
     for each in both:
         each.set_timeout(timedelta(seconds=20))  # so that a lost entry fails the test
     return both

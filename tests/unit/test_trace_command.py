@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from rankgroup._cli import main
+from rankgroup._tools.cli import main
 
 from ..matrix import ROOT
 from ..oracle import rankgroup_trace

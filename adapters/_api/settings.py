@@ -1,0 +1,108 @@
+"""The arguments of `init`, checked, and what must hold between ranks' arguments."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+from .._communicator.ranks import check_range, read_group, read_ranks
+from .._errors import InvalidGroupError, MismatchError, name_ranks
+from .._transport.backend import Members
+from .._values.scalars import read_flag
+from .._waiting import DEFAULT_TIMEOUT, Timeout, to_seconds
+from .manual_launch import ManualLaunch
+
+Api: TypeAlias = Literal["rankgroup", "torch", "horovod"]
+"""What can start a job: `rankgroup.init`, `init_process_group("rankgroup")` and `hvd.init`."""
+
+overrides: dict[str, Any] = {}
+"""From the options of `rankgroup run`, which win over the script's own settings."""
+
+
+def _environment_allows_shared_memory() -> bool:
+    return read_flag(os.environ.get("RANKGROUP_SHARED_MEMORY", "").strip() or True, "RANKGROUP_SHARED_MEMORY")
+
+
+@dataclass(frozen=True)
+class Settings:
+    groups: tuple[Members, ...] | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    checks: bool | Literal["strict"] = True
+    allow_pickle: bool = True
+    job_ranks: tuple[int, ...] | None = None
+    manual: ManualLaunch | None = None
+    shared_memory: bool = field(default_factory=_environment_allows_shared_memory)
+    started_by: Api = "rankgroup"
+    is_timeout_given: bool = field(default=False, compare=False)  # Horovod's operations have no default deadline
+
+    @classmethod
+    def read(
+        cls,
+        groups: Any,
+        timeout: Timeout | None,
+        checks: Any,
+        allow_pickle: Any,
+        job_ranks: Any,
+        manual: ManualLaunch | None,
+        shared_memory: Any,
+    ) -> Settings:
+        return cls(
+            None if groups is None else _read_groups(groups),
+            cls.timeout if timeout is None else to_seconds(timeout),
+            _read_checks(checks),
+            read_flag(allow_pickle, "allow_pickle"),
+            None if job_ranks is None else read_ranks(job_ranks, "job_ranks"),
+            manual,
+            read_flag(shared_memory, "shared_memory") and _environment_allows_shared_memory(),
+            is_timeout_given=timeout is not None,
+        )
+
+    def overridden(self) -> Settings:
+        return replace(self, **overrides)
+
+    def shared(self, size: int) -> dict[str, str]:
+        """What all ranks must agree on."""
+        return {
+            "groups": str(None if self.groups is None else [list(members) for members in self.groups]),
+            "checks": str(self.checks),
+            "job_ranks": str(list(self.job_ranks or range(size))),
+        }
+
+    def check_against(self, size: int) -> None:
+        for members in self.groups or ():
+            check_range(members, size)
+        if self.job_ranks is not None and len(self.job_ranks) != size:
+            raise InvalidGroupError(f"job_ranks needs one id for each of {size} ranks, got {len(self.job_ranks)}")
+
+    def name(self, ranks: Sequence[int]) -> str:
+        """A group's name. Users keep these in logs, so the formula must never change."""
+        if self.job_ranks is not None:
+            check_range(tuple(ranks), len(self.job_ranks))
+            ranks = [self.job_ranks[rank] for rank in ranks]
+        return "rg-" + hashlib.sha256(",".join(map(str, ranks)).encode()).hexdigest()[:16]
+
+
+def check_agreement(by_rank: Sequence[Mapping[str, str]]) -> None:
+    for argument in by_rank[0]:
+        passed: dict[str, list[int]] = {}
+        for rank, shared in enumerate(by_rank):
+            passed.setdefault(shared[argument], []).append(rank)
+        if len(passed) > 1:
+            listing = "".join(f"\n  {name_ranks(ranks)}: {argument}={value}" for value, ranks in passed.items())
+            raise MismatchError(f"init: the ranks disagree on {argument}.{listing}\nPass the same on every rank.")
+
+
+def _read_checks(checks: Any) -> bool | Literal["strict"]:
+    if isinstance(checks, str) and checks.strip().lower() == "strict":
+        return "strict"
+    return read_flag(checks, "checks", "True, False or 'strict'")
+
+
+def _read_groups(groups: Any) -> tuple[Members, ...]:
+    if isinstance(groups, str) or not isinstance(groups, Iterable):
+        raise InvalidGroupError(f"groups must be a list of groups, such as [[0, 2], [1, 3]], got {groups!r}")
+    listed = (read_group(group, None) for group in groups if group is not None)
+    return tuple(sorted({tuple(sorted(ranks)) for ranks in listed if ranks is not None}))

@@ -1,0 +1,1 @@
+"""Each collective, send and recv: the handshake, the arithmetic and the algorithms."""

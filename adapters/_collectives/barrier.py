@@ -1,0 +1,42 @@
+"""The calls that carry no value: `barrier`, `free`, and the placeholder for a call whose arguments were refused."""
+
+from __future__ import annotations
+
+from .._communicator import creation
+from .._communicator.signature import REFUSED
+from .._communicator.watchdog import Watchdog
+from .._errors import summarize
+from . import handshake
+from .channel import Channel
+from .operation import Operation
+
+
+class Barrier(Operation):
+    def communicate(self, watchdog: Watchdog) -> None:
+        handshake.check_signatures(Channel(watchdog))
+
+
+class Free(Barrier):
+    connects = False
+
+    def communicate(self, watchdog: Watchdog) -> None:
+        communicator = watchdog.communicator
+        if communicator.connection is not None:
+            super().communicate(watchdog)
+            creation.release(watchdog)
+        communicator.stop_retaining()
+
+
+class Refusal(Operation):
+    """Takes the place of a call whose arguments were refused, so that the peers learn why instead of waiting."""
+
+    def __init__(self, reason: Exception, *, peers_handshake: bool) -> None:
+        self._reason = summarize(reason)
+        self._peers_handshake = peers_handshake
+        self.fields = ((REFUSED, self._reason),)
+
+    def communicate(self, watchdog: Watchdog) -> None:
+        channel = Channel(watchdog)
+        if not self._peers_handshake:
+            raise RuntimeError(f"{self._reason} (with checks=False, this breaks the group)")
+        handshake.check_signatures(channel)

@@ -1,0 +1,214 @@
+"""A call's view of its transport: ranks in the caller's order, data of any length, and a watchdog on every wait."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+
+from .._communicator.streams import current_device
+from .._communicator.watchdog import Watchdog
+from .._transport import buffers
+from .._transport.buffers import Parts
+from .._transport.interface import CPU, Collectives, DeviceTransport, EngineCall, Reducer, Slicing, Transport
+from .._transport.single import SingleTransport
+from .._waiting import Wait
+from . import limits
+
+T = TypeVar("T")
+
+STAGING_WARNING = "rankgroup is copying GPU tensors through host memory"
+
+_NO_NCCL = "NCCL is not available, or two of the group's ranks share a GPU. Give each rank its own."
+_NO_PEERS = SingleTransport()
+_MOST_REMEMBERED = 1024
+
+
+class Channel:
+    """Members are given as positions in the caller's order."""
+
+    has_compared_fingerprints = False  # a large group compares them once, before its first handshake
+    _device_transport: DeviceTransport | None = None  # once it is this call's turn to launch
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
+        self.call = watchdog.call
+        group = self.call.group
+        self.size = size = len(group.ranks)
+        self.position: int = group.position  # type: ignore[assignment]
+        connection = watchdog.communicator.connection if size > 1 else None
+        self.backend: Transport = connection.transport if connection else _NO_PEERS
+        self.transport: Transport = (connection and connection.shared_memory) or self.backend  # for CPU data
+        self.is_on_one_host = self.transport.is_on_one_host
+        self.is_large = size > limits.MAX_SMALL_GROUP and not self.is_on_one_host  # see MAX_SMALL_GROUP
+        self.eager_bytes = limits.eager_bytes(size)
+        # A call with at most this many bytes is one exchange between all members. A large group avoids those.
+        self.max_eager_call = -1 if self.is_large else self.eager_bytes
+        self.row_buffer = watchdog.communicator.row_buffer
+        self._order = group.order
+
+    def accelerator(self) -> torch.device:
+        return current_device(self._watchdog.communicator.shared.local_rank)
+
+    def staging_device(self, *, on_device: bool, nbytes: int = 0) -> torch.device:
+        """Where that many bytes must be in order to be sent. For accelerator data this is a collective."""
+        if not on_device:
+            return CPU
+        if self.size == 1:
+            return self.accelerator()
+        watchdog, shared = self._watchdog, self._watchdog.communicator.shared
+        reason = shared.control.backend.staging_reason
+        if self._device_transport is None and reason is None:
+            watchdog.wait_to_launch()
+            with watchdog.translating_errors():
+                self._device_transport = self.backend.device_transport(self.accelerator, watchdog.wait)
+        if self._device_transport:
+            return self._device_transport.device
+        if nbytes >= limits.LARGE_TO_STAGE and not shared.has_warned_of_staging:
+            shared.has_warned_of_staging = True
+            self.call.warning = f"{STAGING_WARNING}, which is slow, because {reason or _NO_NCCL}"
+        return CPU
+
+    def launch_as_it_is(self, call: EngineCall) -> bool:
+        """Returns False, on all members alike, if they have no transport for their accelerators."""
+        self.staging_device(on_device=True)
+        if (transport := self._device_transport) is not None:
+            self._run(call.tensors[0], lambda *_: transport.launch_as_it_is(call))
+        return transport is not None
+
+    def note_only_launches(self) -> None:
+        """The call has sent only accelerator data, with no handshake. If none was staged, a repeat will never block.
+
+        The first one can, because NCCL sets up each of its algorithms with the peers when it is first used.
+        """
+        if self._device_transport:
+            never_blocking = self._watchdog.communicator.never_blocking
+            if len(never_blocking) >= _MOST_REMEMBERED:
+                never_blocking.clear()
+            never_blocking.add(self.call.signature.fingerprint)
+
+    def exchange(self, messages: Sequence[bytearray], capacity: int) -> list[memoryview]:
+        """See `Transport.exchange`."""
+        try:  # not `with`: this is the path of every small call
+            if self._order is None:
+                return [*self.transport.exchange(messages, capacity, self._watchdog.wait)]
+            received = self.transport.exchange(self._sorted(messages), capacity, self._watchdog.wait)
+        except Exception as error:
+            self._watchdog.translate(error)
+            raise
+        return self.in_group_order(received)
+
+    def all_reduce(self, buffer: torch.Tensor, op: str) -> None:
+        """One chunk, on the staging device."""
+        self._run(buffer, lambda transport, wait: transport.all_reduce(buffer, op, wait))
+
+    def all_to_all(self, sends: Parts, receives: Parts) -> None:
+        """One chunk of bytes, on the staging device. This rank's own entries are ignored."""
+        sends, receives = list(sends), list(receives)
+        sends[self.position] = receives[self.position] = buffers.buffer_for((), sends[self.position].device)
+        self._run(
+            sends[0], lambda transport, wait: transport.all_to_all(self._sorted(sends), self._sorted(receives), wait)
+        )
+
+    def all_gather(self, parts: Parts) -> None:
+        """One chunk of bytes, on the staging device. Each member has filled its own part."""
+        parts, own = self._sorted(parts), self._index(self.position)
+        self._run(parts[0], lambda transport, wait: transport.all_gather(parts, own, wait))
+
+    def reduce_slices(self, slices: Parts, out: torch.Tensor, parts: Parts, reducer: Reducer) -> None:
+        """One chunk, on the staging device; see `Slicing`. The reducer's rows have to be put `in_group_order`."""
+        slicing = Slicing(slices, self.position, out, parts)
+        if self._order is not None:
+            slicing = Slicing(self._sorted(slices), self._index(self.position), out, parts and self._sorted(parts))
+        self._run(out, lambda transport, wait: transport.reduce_slices(slicing, reducer, wait))
+
+    def in_group_order(self, items: Sequence[T]) -> list[T]:
+        """From the transport's order."""
+        if self._order is None:
+            return [*items]
+        by_position = dict(zip(self._order, items, strict=True))
+        return [by_position[position] for position in range(self.size)]
+
+    def all_to_all_in_chunks(
+        self,
+        sends: Sequence[Parts],
+        receives: Sequence[Parts],
+        longest: int,
+        *,
+        on_device: bool = False,
+        is_gather: bool = False,
+        are_lone: bool = False,
+    ) -> None:
+        """An all-to-all of any size. All members pass the same `longest`: the most bytes that one sends to another.
+
+        `is_gather` means that each member sends the same data to all peers, and `are_lone` that none sends one peer
+        more than one tensor.
+        """
+        if longest == 0:
+            return
+        staging, me = self.staging_device(on_device=on_device, nbytes=longest), self.position
+        step = max(limits.chunk(staging) // (self.size - 1), 1)
+        if staging != CPU:
+            step = longest if are_lone else step  # lone tensors are sent from where they are, with no scratch memory
+            # NCCL's own all-gather needs the parts side by side: in the result, or else in scratch memory.
+            lone = [each[0] for each in self._sorted(receives)] if are_lone and all(receives) else None
+            is_in_result = lone is not None and buffers.joined(lone) is not None
+            is_gather &= is_in_result or min(step, longest) * self.size <= limits.DEVICE_CHUNK
+        peers = [peer for peer in range(self.size) if peer != me]
+        # The same list often goes to every peer, and is then packed only once.
+        outgoing = {id(sends[peer]): buffers.chunks(sends[peer], step) for peer in peers}
+        incoming = [buffers.chunks(() if peer == me else receives[peer], step) for peer in range(self.size)]
+        nothing = buffers.buffer_for((), staging)
+        for _ in range(0, longest, step):
+            packed = {key: buffers.packed(next(chunks, ()), staging) for key, chunks in outgoing.items()}
+            targets = [next(chunks, []) for chunks in incoming]
+            inboxes = [buffers.buffer_for(target, staging) for target in targets]
+            if is_gather:
+                self.all_gather([*inboxes[:me], packed[id(sends[peers[0]])], *inboxes[me + 1 :]])
+            else:
+                self.all_to_all([packed.get(id(parts), nothing) for parts in sends], inboxes)
+            for inbox, target in zip(inboxes, targets, strict=True):
+                buffers.unpack(inbox, target)
+            del packed, inboxes, inbox  # before the next chunk's scratch memory is allocated
+
+    def broadcast(self, parts: Parts, root: int, *, on_device: bool = False) -> None:
+        """A sequence of bytes of any length, which is the same on every member."""
+        if not (nbytes := buffers.length(parts)):
+            return
+        staging = self.staging_device(on_device=on_device, nbytes=nbytes)
+        for chunk in buffers.chunks(parts, limits.chunk(staging)):
+            buffer = (buffers.packed if self.position == root else buffers.buffer_for)(chunk, staging)
+            self._broadcast_chunk(buffer, root)
+            if self.position != root:
+                buffers.unpack(buffer, chunk)
+
+    def _broadcast_chunk(self, buffer: torch.Tensor, root: int) -> None:
+        self._run(buffer, lambda transport, wait: transport.broadcast(buffer, self._index(root), wait))
+
+    def _run(self, buffer: torch.Tensor, collective: Callable[[Collectives, Wait], None]) -> None:
+        """On the transport for that buffer. A launch on the GPU is watched from before it is made to its end."""
+        watchdog, on_device = self._watchdog, self._device_transport
+        try:  # not `with`, which would take as long as a round through shared memory
+            if buffer.is_cpu or on_device is None:
+                collective(self.transport, watchdog.wait)
+                return
+            monitor = watchdog.communicator.shared.launch_monitor
+            watched = monitor.watch(watchdog, on_device)
+            collective(on_device, watchdog.wait)
+            watched.launch = on_device.latest
+            if watched.launch is None:
+                monitor.forget(watched)
+            if on_device.is_aborted:
+                raise RuntimeError("the launch was aborted")
+        except Exception as error:
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError):  # as from a reduction's scratch memory
+                watchdog.translate(error)
+            raise
+
+    def _index(self, position: int) -> int:
+        """A member's rank in the transport, which numbers the members in ascending order."""
+        return position if self._order is None else self._order.index(position)
+
+    def _sorted(self, items: Sequence[T]) -> Sequence[T]:
+        return items if self._order is None else [items[position] for position in self._order]

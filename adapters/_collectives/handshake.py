@@ -1,0 +1,241 @@
+"""The exchange with which every collective starts.
+
+Each member sends each other member a prefix with the call's fingerprint. The prefix has the same form for every
+collective, so members that disagree still complete the exchange, and all of them find out. After the prefix come the
+member's metadata (the same for all peers), and the header and payload of its message for that peer. They are sent
+eagerly if they fit, so that a small call takes one round. What does not fit follows in further rounds.
+
+That costs a message for each member. So a large group first all-reduces the fingerprint, and goes on to the exchange
+only in calls that need to hear from every member.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from collections.abc import Sequence
+from time import monotonic
+from typing import NoReturn
+
+import torch
+
+from .._errors import MalformedError, read_json
+from .._transport import buffers
+from .._transport.buffers import Parts
+from .._transport.interface import CPU
+from .._values.message import NO_MESSAGE, Message, Payload
+from .channel import Channel
+from .mismatch import CallDescription, disagreement
+
+# The fingerprint; the lengths of the metadata and of the header; and the most bytes that the sender has for any peer of
+# text (metadata and header), host payload and device payload. From those three all members derive the further rounds.
+# Last comes whether it has several device tensors for any peer.
+_PREFIX = struct.Struct("<16s5Q?7x")
+_START = _PREFIX.size
+
+# Payloads are reduced where they arrive, so each part of a message is padded to the widest dtype.
+_ALIGNMENT = 16
+_PADDING = [bytes(-size % _ALIGNMENT) for size in range(_ALIGNMENT)]
+_NO_BYTES = memoryview(b"")
+_OVERHEAD = _START + 3 * _ALIGNMENT
+
+
+def check_signatures(channel: Channel) -> None:
+    """The handshake of a call that has nothing to send with it."""
+    compare_fingerprints(channel) if channel.is_large else exchange_payloads(channel, (), 0)
+
+
+def exchange_payloads(channel: Channel, parts: Parts, size: int) -> Sequence[memoryview]:
+    """The handshake of a small group that also sends every peer `parts`: none, or the `size` in the signature.
+
+    Members that agree then send identical prefixes. Returns each member's payload.
+    """
+    prefix = _PREFIX.pack(channel.call.signature.fingerprint, 0, 0, 0, size, 0, False)
+    data = bytearray(prefix)
+    buffers.append(data, parts)
+    data += _PADDING[size % _ALIGNMENT]
+    payloads = channel.exchange([data] * channel.size, _OVERHEAD + channel.eager_bytes)
+    payloads[channel.position] = memoryview(data)
+    channel.call.met = monotonic()
+    for member, received in enumerate(payloads):
+        if received[:_START].tobytes() != prefix:
+            _raise_mismatch(channel)
+        payloads[member] = received[_START:]
+    return payloads
+
+
+def compare_fingerprints(channel: Channel, *lengths: int) -> Sequence[int]:
+    """How a large group starts a call. Also returns the maximum, over the members, of each of up to two `lengths`."""
+    words = struct.unpack("<2q", channel.call.signature.fingerprint)
+    mine = [*words, *(~word for word in words), *lengths, 0, 0][:6]
+    greatest = torch.tensor(mine, dtype=torch.int64, device=CPU)
+    channel.all_reduce(greatest, "max")
+    channel.has_compared_fingerprints, channel.call.met = True, monotonic()
+    found = greatest.tolist()
+    # The complements give the minimum. If any two members differ, no member has both the maximum and the minimum.
+    if found[:4] != mine[:4]:
+        _raise_mismatch(channel)
+    return found[4:]
+
+
+def _raise_mismatch(channel: Channel) -> NoReturn:
+    """All members know by now that they disagree, so they take one more round to tell each other what they called."""
+    call = channel.call
+    leaves = call.describe_leaves() if call.describe_leaves else {}
+    mine = json.dumps([call.name, call.group.ranks, dict(call.fields), str(call.site), leaves]).encode()
+    everyones = Handshake(channel, metadata=mine, compares=False).metadata
+    raise disagreement(call, [read_json(each, CallDescription, "a member's call") for each in everyones])
+
+
+class Handshake:
+    """The constructor communicates, and raises `MismatchError` on every member unless all have the same signature.
+
+    Afterwards `metadata` and `headers` hold each member's, and `receive_payloads` completes the transfer.
+    All lists are in group order.
+    """
+
+    has_payloads = False  # whether any member sends one to a peer
+
+    # Deferred data did not fit in the exchange. These are the most such bytes that any member has for one peer.
+    _deferred_text = _deferred_host = _deferred_device = 0
+
+    def __init__(
+        self, channel: Channel, messages: Sequence[Message] = (), metadata: bytes = b"", *, compares: bool = True
+    ) -> None:
+        if channel.is_large and not channel.has_compared_fingerprints:
+            compare_fingerprints(channel)
+        self._channel = channel
+        self._messages = messages or (NO_MESSAGE,) * channel.size
+        fingerprint = channel.call.signature.fingerprint if compares else bytes(16)
+        agrees = self._read(self._exchange(fingerprint, metadata), fingerprint)
+        channel.call.met = monotonic()
+        if not agrees:
+            _raise_mismatch(channel)
+        if self._deferred_text:
+            self._receive_deferred_texts(metadata)
+        self.metadata[channel.position] = metadata
+        self.headers[channel.position] = self._messages[channel.position].header
+
+    def max_bytes_from(self, member: int) -> float:
+        """The largest payload that a header from this member may describe."""
+        return math.inf if member == self._channel.position else sum(self._prefixes[member][4:6])
+
+    def receive_payloads(self, sinks: Sequence[Payload], root: int | None = None, *, is_gather: bool = False) -> None:
+        """Fill `sinks[i]` with peer i's payload.
+
+        Pass `root` if only that member sends, or `is_gather` if all do. Either way, all peers get the same payload.
+        In a gather, this rank's own sink must be filled already, so that NCCL can gather in place.
+        """
+        channel, me, eager = self._channel, self._channel.position, self._eager_payloads
+        for peer, payload in enumerate(eager):
+            if payload is not None and peer != me and sinks[peer].host:
+                buffers.fill(sinks[peer].host, payload)
+        if not (self._deferred_host or self._deferred_device):
+            return
+        sources = [message.payload for message in self._messages]
+        if root is not None:
+            shared = sources[root] if me == root else sinks[root]
+            channel.broadcast(shared.host if eager[root] is None else (), root)
+            channel.broadcast(shared.device, root, on_device=True)
+            return
+        channel.all_to_all_in_chunks(
+            [source.host if eager[me] is None else () for source in sources],
+            [sink.host if payload is None else () for payload, sink in zip(eager, sinks, strict=True)],
+            self._deferred_host,
+            is_gather=is_gather,
+        )
+        channel.all_to_all_in_chunks(
+            [source.device for source in ([sinks[me]] * channel.size if is_gather else sources)],
+            [sink.device for sink in sinks],
+            self._deferred_device,
+            on_device=True,
+            is_gather=is_gather,
+            are_lone=not any(prefix[6] for prefix in self._prefixes),
+        )
+
+    def payloads(self, size: int) -> list[memoryview]:
+        """Return every member's payload, if each is `size` bytes on the host. Use it instead of `receive_payloads`."""
+        me, eager = self._channel.position, self._eager_payloads
+        payloads = [payload or memoryview(bytearray(size * (member != me))) for member, payload in enumerate(eager)]
+        if self._deferred_host:
+            deferred = [[buffers.from_bytes(each)] * (eager[member] is None) for member, each in enumerate(payloads)]
+            self.receive_payloads([Payload(parts, []) for parts in deferred])
+        if not eager[me]:
+            buffers.append(own := bytearray(), self._messages[me].payload.host)
+            payloads[me] = memoryview(own)
+        return payloads
+
+    def _exchange(self, fingerprint: bytes, metadata: bytes) -> list[memoryview]:
+        channel, messages = self._channel, self._messages
+        me, limit = channel.position, channel.eager_bytes
+        text = host = device = 0
+        several = False
+        previous = NO_MESSAGE  # one message often goes to every peer, and is then measured and serialised once
+        for peer, message in enumerate(messages):
+            if message is not previous and peer != me:
+                previous, payload = message, message.payload
+                text = size if (size := len(message.header)) > text else text
+                host = max(host, buffers.length(payload.host)) if payload.host else host
+                device = max(device, buffers.length(payload.device)) if payload.device else device
+                several |= len(payload.device) > 1
+        text += len(metadata) if channel.size > 1 else 0
+
+        outgoing, data, serialised = [], bytearray(), None
+        for peer, message in enumerate(messages):
+            if message is not serialised and peer != me:
+                serialised, header = message, message.header
+                data = bytearray(_PREFIX.pack(fingerprint, len(metadata), len(header), text, host, device, several))
+                if 0 < text <= limit:
+                    data += metadata + header + _PADDING[(len(metadata) + len(header)) % _ALIGNMENT]
+                if host and text + host <= limit:
+                    buffers.append(data, message.payload.host)
+                    data += _PADDING[len(data) % _ALIGNMENT]
+            outgoing.append(data)
+
+        received = channel.exchange(outgoing, _OVERHEAD + limit)
+        is_reusable = messages[me] is serialised
+        received[me] = memoryview(data if is_reusable else _PREFIX.pack(fingerprint, 0, 0, text, host, device, several))
+        return received
+
+    def _read(self, received: Sequence[memoryview], fingerprint: bytes) -> bool:
+        """Take each member's message apart. Returns whether all have this fingerprint."""
+        limit, size, agrees = self._channel.eager_bytes, len(received), True
+        self.metadata, self.headers = [b""] * size, [b""] * size
+        self._prefixes = []
+        self._eager_payloads: list[memoryview | None] = [_NO_BYTES] * size  # None where it is still to come
+        for member, data in enumerate(received):
+            prefix = _PREFIX.unpack_from(data) if len(data) >= _START else None
+            if prefix is None or prefix[1] + prefix[2] > prefix[3]:
+                raise MalformedError("a member's handshake is malformed")
+            self._prefixes.append(prefix)
+            theirs, metadata, header, text, host, device, _ = prefix
+            agrees &= theirs == fingerprint
+            end = _START + metadata + header
+            if text > limit:
+                self._deferred_text = max(self._deferred_text, text)
+            elif text and member != self._channel.position:
+                if metadata:
+                    self.metadata[member] = data[_START : end - header].tobytes()
+                self.headers[member] = data[end - header : end].tobytes()
+            if host or device:
+                self.has_payloads, self._deferred_device = True, max(self._deferred_device, device)
+                if text + host <= limit:
+                    self._eager_payloads[member] = data[end + -end % _ALIGNMENT :]
+                else:
+                    self._eager_payloads[member], self._deferred_host = None, max(self._deferred_host, host)
+        return agrees
+
+    def _receive_deferred_texts(self, metadata: bytes) -> None:
+        channel = self._channel
+        deferred = {m: bytearray(p[1] + p[2]) for m, p in enumerate(self._prefixes) if p[3] > channel.eager_bytes}
+        sends = [[buffers.from_bytes(bytearray(metadata + each.header))] for each in self._messages]
+        receives = [
+            [buffers.from_bytes(deferred[member])] if member in deferred else [] for member in range(channel.size)
+        ]
+        channel.all_to_all_in_chunks(
+            sends if channel.position in deferred else [()] * len(sends), receives, self._deferred_text
+        )
+        for member, text in deferred.items():
+            middle = self._prefixes[member][1]
+            self.metadata[member], self.headers[member] = bytes(text[:middle]), bytes(text[middle:])

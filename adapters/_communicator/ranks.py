@@ -1,0 +1,91 @@
+"""From every accepted form of a group to a checked tuple of world ranks."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import reprlib
+import weakref
+from collections.abc import Iterable, Mapping, Set
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._errors import InvalidGroupError, show_group
+from .._process import is_imported
+from .._transport.backend import GroupInfo
+from .._values.scalars import MAX_RANKS, as_integer
+
+# A library's objects can exist only once the program has imported it, so we never import one to look.
+_READERS = {
+    "torch.distributed": "..torch.native_group",
+    "mpi4py.MPI": "..mpi.native_group",
+    "horovod.torch": "..horovod.native_group",
+}
+
+# On MPI and Horovod a destroyed group looks like a non-member's, so remember which ones were once valid.
+_seen_alive: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+
+
+def read_group(group: Any, world: tuple[int, int] | None) -> tuple[int, ...] | None:
+    """The ranks, or None for a library's "not a member". `world` is this job's rank and size, if known."""
+    native = None if type(group) in (list, tuple) else _read_native(group)
+    if native is None:
+        return read_ranks(group)
+    if native.alive:
+        remember(group)
+    elif _seen_alive.get(id(group)) is group or native.ranks == ():
+        raise InvalidGroupError(f"this {type(group).__name__} has been destroyed; make it again, or pass its ranks")
+    if world and native.world and native.world != world:
+        raise InvalidGroupError(
+            f"this {type(group).__name__} belongs to a world in which this process is rank {native.world[0]} "
+            f"of {native.world[1]}, but here it is rank {world[0]} of {world[1]}; pass a list of ranks"
+        )
+    return None if native.ranks is None else read_ranks(native.ranks)
+
+
+def remember(native: object) -> None:
+    if native is not None and not isinstance(native, int):
+        _seen_alive[id(native)] = native
+
+
+def read_ranks(ranks: Any, what: str = "a group") -> tuple[int, ...]:
+    """Distinct, non-negative integers, at least one."""
+    if isinstance(ranks, torch.Tensor | np.ndarray) and math.prod(ranks.shape) <= MAX_RANKS:
+        ranks = ranks.tolist()
+    if isinstance(ranks, str | bytes | bytearray | Mapping) or not isinstance(ranks, Iterable):
+        raise InvalidGroupError(f"{what} must be a list of ranks, such as [0, 2], got {reprlib.repr(ranks)}")
+    if isinstance(ranks, torch.Tensor | np.ndarray) or len(numbers := list(islice(ranks, MAX_RANKS + 1))) > MAX_RANKS:
+        raise InvalidGroupError(f"{what} may hold at most {MAX_RANKS:,} ranks, got {reprlib.repr(ranks)}")
+    if set(map(type, numbers)) != {int} or min(numbers) < 0:
+        numbers = [read_rank(rank, f"each rank of {what}") for rank in numbers]
+    if not numbers:
+        raise InvalidGroupError(f"{what} needs at least one rank, got none")
+    if len(set(numbers)) < len(numbers):
+        raise InvalidGroupError(f"{what} may hold each rank once, got {show_group(numbers)}")
+    return tuple(sorted(numbers) if isinstance(ranks, Set) else numbers)
+
+
+def read_rank(rank: Any, what: str) -> int:
+    number = as_integer(rank)
+    if number is None or number < 0:
+        raise InvalidGroupError(f"{what} must be an integer from 0 up, got {reprlib.repr(rank)}")
+    return number
+
+
+def check_range(ranks: tuple[int, ...], size: int) -> None:
+    if max(ranks) >= size:
+        raise InvalidGroupError(
+            f"the group {show_group(ranks)} holds rank {max(ranks)}, but this job's ranks are 0 to {size - 1}"
+        )
+
+
+def _read_native(group: object) -> GroupInfo | None:
+    for library, reader in _READERS.items():
+        if is_imported(library):
+            native: GroupInfo | None = importlib.import_module(reader, __package__).read_group(group)
+            if native is not None:
+                return native
+    return None

@@ -1,1 +1,0 @@
-"""Deadlines, futures, and the one pool from which every helper thread comes."""

@@ -1,1 +1,0 @@
-"""`rankgroup doctor`: what works here, found by running it."""

@@ -1,1 +1,0 @@
-"""Backward through the operations, built from the operations."""

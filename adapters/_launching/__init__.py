@@ -1,1 +1,0 @@
-"""Starting jobs on this host, for the pytest plugin and `rankgroup doctor`."""

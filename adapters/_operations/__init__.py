@@ -1,1 +1,0 @@
-"""The collectives, written once over the primitives of any backend."""

@@ -1,0 +1,1 @@
+"""Layouts of sharded tensors, and moving values between them."""

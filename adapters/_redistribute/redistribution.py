@@ -1,0 +1,255 @@
+"""From one layout of a value to another.
+
+The handshake tells every rank what the source's pieces and the tensors of `out` are. It also brings the skeleton, which
+is the value without its tensors: from the first rank of a layout, or from each rank of a plain group. If a function
+gives the placements of new results, a second handshake tells every rank what it returned.
+
+A small redistribution usually repeats the previous one between the same layouts. So each rank guesses that it does, and
+sends its data eagerly along the previous routes. If all have guessed right, the call is done in one round.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .._cache import Cache
+from .._collectives.channel import Channel
+from .._collectives.handshake import Handshake
+from .._collectives.mismatch import mismatch
+from .._collectives.operation import Operation
+from .._communicator.call import LEAVES_RECORDED
+from .._communicator.watchdog import Watchdog
+from .._errors import summarize
+from .._signals import reraise_if_from_handler
+from .._transport.interface import EMPTY
+from .._values import tensors
+from .._values.decoding import Decoder
+from .._values.encoding import NOTHING, Encoded, encode
+from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
+from . import dtensors, places, shard_metadata, shard_routes
+from .pieces import Pieces, Side, refuse_partial
+from .shard_metadata import Target
+from .shard_routes import Routes
+from .shard_sources import SourceLayout, read_source_layout
+from .shard_transfer import eager_messages, transfer_shards
+from .shard_writing import write_shards
+
+_GUESS = b"guess"  # starts the header of a guessed message; no encoded value's header starts with it
+_SEPARATOR = b"\0"  # between the metadata of the value and of `out`; JSON never holds it
+
+_previous: Cache[tuple[bytes, Routes]] = Cache()
+
+
+class Redistribution(Operation):
+    is_differentiable = may_launch = True
+    _unreadable: Exception | None = None
+    _source: Pieces | None = None
+    _target: Pieces | None = None
+    _skeleton: Encoded = NOTHING
+    _results: Sequence[torch.Tensor] = ()
+    _in_skeletons: Sequence[torch.Tensor] = ()  # the accelerator tensors inside the objects that have arrived
+
+    def __init__(
+        self,
+        value: Any,
+        src: Side,
+        dst: Side,
+        grad: Side | None,
+        out: Any,
+        me: int,
+        *,
+        strict: bool,
+        allow_pickle: bool,
+    ) -> None:
+        self._src, self._dst, self._grad, self._out, self._me = src, dst, grad, out, me
+        self._strict, self._allow_pickle = strict, allow_pickle
+        fields = {"src": str(src), "dst": str(dst), "grad": str(grad) if grad else "", "strict": "False" * (not strict)}
+        self.fields = tuple((name, text) for name, text in fields.items() if text)
+        self._has_function = callable(dst.placements) or callable((grad or dst).placements)
+        if isinstance(dst.placements, tuple):
+            refuse_partial(dst.placements)
+        if out is not None and me in dst.grid.ranks:
+            self._target = Pieces(out, dst, src, me, is_out=True, may_track=False)
+        self.is_source = me in src.grid.ranks
+        may_track = dst.is_layout and not self._target
+        if self.is_source:
+            self._source = Pieces(value, src, src, me, is_out=False, may_track=may_track)
+            self.inputs = [*self._source.tensors.values()]
+            self._encode_skeleton(self._source)
+        elif may_track:  # even outside the source the value is an input: backward must reach the call that produced it
+            found = places.take_apart(value, is_layout=src.is_layout).map(_input)
+            self.inputs = [each for each in found if each is not None]
+        if recorded := self._source or self._target:
+            held = [*recorded.tensors.values()]
+            self.leaves, self.leaf_count = [*map(tensors.spec, held[:LEAVES_RECORDED])], len(held)
+        self._metadata = _SEPARATOR.join(side.metadata if side else b"" for side in (self._source, self._target))
+
+    def communicate(self, watchdog: Watchdog) -> None:
+        channel = Channel(watchdog)
+        # Guessing needs all placements to be known in advance, and no skeleton to occupy the handshake's messages.
+        may_guess = self._src.is_layout and not (self._skeleton.header or self._has_function or self._target)
+        key = (self._me, self._metadata, self.fields)
+        previous = _previous.get(key)
+        guess = self._guessed_messages(channel, *previous) if previous and may_guess else None
+        skeletons = self._skeleton_messages(channel)
+        handshake = Handshake(channel, guess or skeletons, self._metadata)
+        self._receive_skeletons(channel, handshake, skeletons[channel.position])
+        try:
+            self._found, self._routes = found, routes = self._plan(channel, handshake)
+        except shard_metadata.MisfitError as misfit:
+            had = [misfit.had.get(rank, "") for rank in watchdog.call.group.ranks]
+            raise mismatch(watchdog.call, misfit.problem, had) from None
+        pieces = _along(routes, self._source)
+        if self._is_in_place:
+            write_shards(channel, routes.there, pieces, _along(routes, self._target))
+            return
+        header = _GUESS + found.digest
+        if may_guess and previous != (header, routes):
+            _previous.put(key, (header, routes), routes.size)
+        all_guessed_right = set(handshake.headers) == {header}
+        self._results = transfer_shards(channel, routes.there, pieces, handshake if all_guessed_right else None)
+        if routes.tracked:
+            self._prepare_backward(routes)
+
+    def result(self) -> Any:
+        if self._is_in_place and not self._target:
+            return self._out
+        if self._unreadable:
+            raise self._unreadable
+        if self._target:
+            return self._out_with_other_leaves(self._target)
+        leaves, results = list(self._structure.leaves), self._routes.results
+        for index, route in zip(self._indices(self._found, results), results.values(), strict=True):
+            leaves[index] = self._results[route]
+        return (self._source.nest if self._source and self._src.is_layout else self._structure).rebuild(leaves)
+
+    def arguments(self) -> Iterable[torch.Tensor]:
+        return [*self.inputs, *self._skeleton.tensors, *(self._target.tensors.values() if self._target else ())]
+
+    def received(self) -> Iterable[torch.Tensor]:
+        return [*self._results, *self._in_skeletons]
+
+    def _encode_skeleton(self, source: Pieces) -> None:
+        nest, src, dst = source.nest, self._src, self._dst
+        all_know_it = src.is_layout and (nest.is_leaf or set(dst.grid.ranks) <= set(src.grid.ranks))
+        if len(source.tensors) < len(nest.leaves) or (dst.is_layout and not all_know_it):
+            skeleton = places.skeleton_of(nest, is_layout=src.is_layout)
+            self._skeleton = encode(skeleton, allow_pickle=self._allow_pickle)
+
+    def _skeleton_messages(self, channel: Channel) -> list[Message]:
+        if not self._skeleton.header or (self._src.is_layout and self._me != self._src.grid.ranks[0]):
+            return [NO_MESSAGE] * channel.size
+        message = self._skeleton.message()
+        if self._src.is_layout or self._dst.is_layout:
+            return [message] * channel.size
+        receivers = set(self._dst.grid.ranks)
+        return [message if rank in receivers else NO_MESSAGE for rank in channel.call.group.ranks]
+
+    def _receive_skeletons(self, channel: Channel, handshake: Handshake, own: Message) -> None:
+        """Sets `_structure` to the merged skeletons. None is sent where the receivers need none."""
+        positions = {rank: position for position, rank in enumerate(channel.call.group.ranks)}
+        senders = [positions[rank] for rank in self._src.grid.ranks[: 1 if self._src.is_layout else None]]
+        headers = {member: each for member in senders if (each := handshake.headers[member])}
+        decoders = {member: Decoder(each) for member, each in headers.items() if not each.startswith(_GUESS)}
+        for member, decoder in decoders.items():
+            decoder.allocate(handshake.max_bytes_from(member), channel.accelerator)
+            self._in_skeletons = [*self._in_skeletons, *decoder.payload.device]
+        if decoders or not self._src.is_layout:
+            sinks = [decoders[member].payload if member in decoders else NO_PAYLOAD for member in range(channel.size)]
+            handshake.receive_payloads(sinks, senders[0] if self._src.is_layout else None)
+        if channel.position in decoders:
+            decoders[channel.position].payload.copy_from(own.payload)
+        if self._source and not decoders:
+            self._structure = self._source.nest
+            return
+        # Most ranks send the same skeleton, and one without buffers is all in its header.
+        distinct = {member if decoder.specs else headers[member]: decoder for member, decoder in decoders.items()}
+        try:
+            values = [each.value(self._allow_pickle, self._skeleton.local_classes) for each in distinct.values()]
+            self._merged = functools.reduce(places.merged, values, None)
+            self._structure = places.take_apart(self._merged, is_layout=self._src.is_layout)
+        except Exception as error:  # raised later, once this rank has done its part for the others
+            reraise_if_from_handler(error)
+            self._unreadable = error
+
+    def _plan(self, channel: Channel, handshake: Handshake) -> tuple[SourceLayout, Routes]:
+        src, dst = self._src, self._dst
+        texts = zip(channel.call.group.ranks, handshake.metadata, strict=True)
+        metadata = {rank: text.partition(_SEPARATOR) for rank, text in texts}
+        found = read_source_layout(src.grid, src.is_layout, tuple(metadata[rank][0] for rank in src.grid.ranks))
+        outs = tuple(metadata[rank][2] for rank in dst.grid.ranks)
+        self._is_in_place = any(outs) or not dst.is_layout
+        if self._is_in_place:
+            return found, shard_routes.into_out(found, dst.grid, dst.is_layout, outs, self._strict)
+        return found, shard_routes.to_layout(found, dst.grid, self._targets(channel, found))
+
+    def _targets(self, channel: Channel, found: SourceLayout) -> tuple[Target, ...]:
+        if not self._has_function:
+            return ((self._dst.place((), 0), (self._grad or self._dst).place((), 0)),) * len(found.sources)
+        own = shard_metadata.describe_targets(self._own_targets(found)) if self._me in self._dst.grid.ranks else b""
+        metadata = zip(channel.call.group.ranks, Handshake(channel, metadata=own).metadata, strict=True)
+        return shard_metadata.agreed_targets([*found.sources], {rank: text for rank, text in metadata if text})
+
+    def _own_targets(self, found: SourceLayout) -> Sequence[Target] | str:
+        if self._unreadable:
+            return summarize(self._unreadable)
+        paths, targets = self._structure.paths(), []
+        try:
+            for index, source in zip(self._indices(found, found.sources), found.sources.values(), strict=True):
+                leaf = (paths[index], len(source.tiling.box))
+                wanted = refuse_partial(self._dst.place(*leaf))
+                targets.append((wanted, self._grad.place(*leaf) if self._grad else wanted))
+        except Exception as error:
+            reraise_if_from_handler(error)
+            return summarize(error)
+        return targets
+
+    def _guessed_messages(self, channel: Channel, header: bytes, routes: Routes) -> list[Message] | None:
+        payloads = eager_messages(channel, routes.there, _along(routes, self._source))
+        return [Message(header, Payload([payload], [])) for payload in payloads] if payloads else None
+
+    def _prepare_backward(self, routes: Routes) -> None:
+        """`tracked` gets the index in `inputs` to which each gradient goes back, or -1 where this rank has none."""
+        inputs = {place: index for index, place in enumerate(self._source.tensors if self._source else ())}
+        self.tracked = [
+            inputs[routes.places[index]] if self._me in back.target.held else -1
+            for index, back in zip(routes.tracked, routes.back, strict=True)
+        ]
+        self.there, self.back = tuple(routes.there[index] for index in routes.tracked), routes.back
+        self.outputs = [self._results[index] for index in routes.tracked]
+
+    def _out_with_other_leaves(self, target: Pieces) -> Any:
+        out, found = self._out, self._found
+        if (
+            others := (target.places.leaves.keys() - target.tensors.keys() - found.sources.keys())
+            & found.columns.keys()
+        ):
+            paths = target.nest.paths()
+            for place, index in zip(others, self._indices(found, others), strict=True):
+                out = places.replaced(out, paths[target.places.leaves[place]], self._structure.leaves[index])
+        return out
+
+    def _indices(self, found: SourceLayout, wanted: Collection[str]) -> list[int]:
+        """Where these of the source's places are among the leaves of `_structure`."""
+        known: Mapping[str, int]
+        if self._src.is_layout:
+            known = {place: index for index, place in enumerate(found.columns)}
+        else:
+            known = places.places_of(self._merged, self._structure).leaves
+        if lost := next((place for place in wanted if place not in known), None):
+            raise TypeError(f"a key of value{lost} reads otherwise on this rank; use strings or numbers as keys")
+        return [known[place] for place in wanted]
+
+
+def _along(routes: Routes, side: Pieces | None) -> list[torch.Tensor]:
+    """This rank's tensor for each route, or an empty one."""
+    held = side.tensors if side else {}
+    return [tensors.plain(held[place]) if place in held else EMPTY for place in routes.places]
+
+
+def _input(leaf: Any) -> torch.Tensor | None:
+    return dtensors.local_tensor(leaf, is_tracked=tensors.is_tracked(leaf)) if isinstance(leaf, torch.Tensor) else None

@@ -1,1 +1,0 @@
-"""`rankgroup run`: an unchanged torch.distributed script, on the "rankgroup" backend."""

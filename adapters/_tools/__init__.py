@@ -1,0 +1,1 @@
+"""The `rankgroup` command with its subcommands, and the pytest plugin."""

@@ -1,1 +1,0 @@
-"""Trace files: their format, and what `rankgroup trace` makes of them."""

@@ -1,0 +1,44 @@
+"""The package `horovod` under `rankgroup run`. Its modules for PyTorch all hold rankgroup's implementation."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+__version__ = "0.28.1"
+__path__: list[str] = []  # makes it a package
+
+_OURS = "rankgroup.integrations.horovod"
+
+# Each of Horovod's modules, and the one from which it gets its names.
+_SOURCES = {
+    **dict.fromkeys(["torch", "torch.mpi_ops", "torch.functions", "torch.optimizer", "torch.sync_batch_norm"], _OURS),
+    **dict.fromkeys(["common", "common.exceptions", "common.process_sets"], _OURS),
+    "torch.compression": f"{_OURS}.compression",
+    "torch.elastic": f"{_OURS}.elastic",
+}
+
+
+class _Importer(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        package, _, rest = name.partition(".")
+        is_known = package == __name__ and rest in _SOURCES
+        return ModuleSpec(name, self, origin=__file__, is_package=True) if is_known else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        source = importlib.import_module(_SOURCES[module.__name__.partition(".")[2]])
+        vars(module).update({name: value for name, value in vars(source).items() if not name.startswith("_")})
+        if module.__name__ == f"{__name__}.torch":  # Horovod's imports these, so scripts need not
+            for name in _SOURCES:
+                importlib.import_module(f"{__name__}.{name}")
+
+
+def run(*arguments: Any, **options: Any) -> NoReturn:
+    raise NotImplementedError("rankgroup does not implement horovod.run. Start the ranks with `rankgroup run -n N`.")
+
+
+sys.meta_path.insert(0, _Importer())
