@@ -1,8 +1,9 @@
-"""The library's errors, sorted by cause, and the phrases that their messages share."""
+"""The library's errors, sorted by cause, its logger, and the phrases that their messages share."""
 
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -86,6 +87,9 @@ class MalformedError(Error, ValueError):
 GET_OPEN_MPI = "apt-get install openmpi-bin libopenmpi-dev"
 GET_MPI4PY = "pip install mpi4py"
 GET_HOROVOD = "rankgroup install-horovod"
+
+
+log = logging.getLogger("rankgroup")
 
 
 def name_the_call(refusal: Exception, call: str) -> None:

@@ -100,7 +100,6 @@ def dispatch(
         fields += (("line", calling_line(sys._getframe())),)
     call = job.new_call(name, group, seconds, fields, operation.leaves, operation.leaf_count, site)
     call.describe_leaves = None if agreed else operation.describe_leaves
-    call.inspect_wait = operation.inspect_wait
     if operation.is_differentiable:
         return autograd.run(job, call, operation, async_op)
     queue = job.communicators.queue_for(call)
@@ -120,8 +119,9 @@ def free_later(job: Job, ranks: tuple[int, ...], context: str) -> None:
     with contextlib.suppress(NotInitializedError):  # `shutdown` has freed it
         job.require_own_process()
         call = job.new_call("free", resolve(ranks, context, job.rank), math.inf)
-        call.inspect_wait = give_up_if_leaving
-        ignore_error(job.communicators.queue_for(call).start(call, Free()))
+        operation = Free()
+        operation.inspect_wait = give_up_if_leaving
+        ignore_error(job.communicators.queue_for(call).start(call, operation))
 
 
 def _tell_peers(job: Job, name: str, group: ResolvedGroup, seconds: float | None, refusal: Refusal) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .. import _network, _process
-from .._errors import BackendUnavailableError, Error, PeerFailedError, PeerTimeoutError, name_ranks, summarize
+from .._errors import BackendUnavailableError, Error, PeerFailedError, PeerTimeoutError, log, name_ranks, summarize
 from .._membership import store_address
 from .._membership.launcher import Launch, detect
 from .._membership.status_store import BorrowedStatusStore, OutsideStatusStore, OwnedStatusStore
@@ -84,6 +84,7 @@ def join(name: str | None, launch: Launch, settings: Settings) -> Job:
     except BaseException as error:
         job.close(error)
         raise
+    log.debug("rank %d of %d has joined the job, on %s", job.rank, job.size, job.backend.name)
     return job
 
 

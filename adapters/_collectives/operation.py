@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from .._communicator.call import LeafSpec
 from .._communicator.signature import Fields
-from .._communicator.watchdog import Watchdog
 from .._communicator.work import Runnable
 
 
@@ -19,8 +18,6 @@ class Operation(Runnable):
     """
 
     fields: Fields = ()  # what the members must agree on, besides the collective, the root and the order of ranks
-
-    inspect_wait: Callable[[Watchdog], None] | None = None  # see `Call`
 
     # For the flight recorder: the first few leaves, and how many there are.
     leaves: Sequence[LeafSpec] = ()

@@ -50,7 +50,7 @@ def plan_for(nest: Nest | None, specs: tuple[Spec | str, ...], op: str = "", det
         return plan
     descriptions = _describe(specs)
     outline = nest.outline(descriptions) if nest else descriptions[0]
-    fields = {"value": outline, "op": op, "deterministic": "True" * deterministic}
+    fields = {"value": outline, "op": op, "deterministic": "True" if deterministic else ""}
     leaves = [_recorded(spec) for spec in specs if spec == NUMBER or not isinstance(spec, str)]
     buckets = buckets_of([spec for spec in specs if not isinstance(spec, str)], op)
     plan = Plan(

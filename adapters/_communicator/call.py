@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -12,9 +12,6 @@ from .._errors import show_group
 from .identity import ResolvedGroup
 from .signature import Fields, Signature
 from .trace_files import State
-
-if TYPE_CHECKING:
-    from .watchdog import Watchdog
 
 Direction: TypeAlias = Literal["send", "recv"]
 
@@ -62,8 +59,6 @@ class Call(msgspec.Struct, eq=False):
     met: float = 0.0  # when all members were known to have arrived
     ended: float = 0.0
     describe_leaves: Callable[[], dict[str, str]] | None = None  # for a mismatch; dropped when the call ends
-    # Called now and then while the call waits, and may raise. Dropped when the call ends.
-    inspect_wait: Callable[[Watchdog], None] | None = None
     warning: str | None = None  # issued once it has ended, since a warnings filter may turn it into an error
 
     @property

@@ -149,6 +149,7 @@ class CallQueue:
         if not call.number:
             communicator.begin(call)
         watchdog = Watchdog(communicator, call)
+        watchdog.inspect_wait = operation.inspect_wait
         if communicator.failure:
             raise watchdog.error_for(communicator.failure)
         if communicator.connection is None and operation.connects and len(communicator.members) > 1:

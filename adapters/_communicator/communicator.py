@@ -119,7 +119,7 @@ class Communicator:
                     count = 0  # it has been freed, or has never connected
                 self.begun[call.sequence] = self.finished[call.sequence] = count
             self.shared.launch_order.pop(call, None)
-            call.describe_leaves = call.inspect_wait = None
+            call.describe_leaves = None
             call.state, call.fields, call.ended = state, (), time.monotonic()
 
     def retain(self) -> None:

@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any, ClassVar, NamedTuple
 
 from .. import _process
+from .._errors import log, show_group
 from .._membership.rendezvous import Rendezvous
 from .._membership.store import Store
 from .._transport import shm_negotiation
@@ -52,6 +53,11 @@ def connect(watchdog: Watchdog) -> Connection:
         sharing.conclude(connection, offers, watchdog.wait, is_pair=communicator.is_pair)
     communicator.retain()
     communicator.connection = connection
+    route = "shared memory" if connection.shared_memory or connection.link else communicator.creator.backend.name
+    reason = f" (no shared memory, since {connection.obstacle_to_sharing})" if connection.obstacle_to_sharing else ""
+    log.debug(
+        "rank %d has connected to %s by %s%s", shared.control.rank, show_group(communicator.members), route, reason
+    )
     return connection
 
 
@@ -94,6 +100,7 @@ def release(watchdog: Watchdog) -> None:
         _wait_for_backend(watchdog, closed.wait)
         closed.result()
     communicator.connection = communicator.generation = None
+    log.debug("rank %d has freed %s", control.rank, show_group(spec.members))
 
 
 def _create_on_backend(watchdog: Watchdog, introduction: _Introduction) -> tuple[Connection, dict[int, str]]:

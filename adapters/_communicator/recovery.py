@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from functools import partial
 
-from .._errors import ExcludedError, GroupBrokenError, NotInitializedError, name_ranks, show_group
+from .._errors import ExcludedError, GroupBrokenError, NotInitializedError, log, name_ranks, show_group
 from .._membership.losses import write_off
 from .._membership.records import Activity, Failure
 from .._membership.roll_call import CheckIn, Decision, RollCall
@@ -54,6 +54,7 @@ class Recovery:
                 "it. End this process, or give recover a longer timeout."
             )
         if dropped := {*broken.members} - {*survivors}:
+            log.info("%s: %s went on without %s", self._title, name_ranks(survivors), name_ranks(sorted(dropped)))
             is_job = broken is self._what_remains_of(tuple(range(self._control.backend.size)))
             self._control.client.attempt(partial(write_off, dropped=dropped, late=decision.late, from_whole_job=is_job))
         open = self._communicators.open

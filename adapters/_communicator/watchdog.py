@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 import msgspec
@@ -47,6 +47,7 @@ class Watchdog:
     """
 
     non_members: Sequence[int] = ()  # non-members that the current wait depends on
+    inspect_wait: Callable[[Watchdog], None] | None = None  # the operation's own check, which may raise
     peers_may_leave = False  # True once a member's clean shutdown no longer fails the call
 
     def __init__(self, communicator: Communicator, call: Call) -> None:
@@ -76,8 +77,8 @@ class Watchdog:
             if ready and ready(0):  # the peer finished its part before it left
                 return None
             raise self._close_sequence(failure) if communicator.matcher else self.fail_with(failure)
-        if self.call.inspect_wait:
-            self.call.inspect_wait(self)
+        if self.inspect_wait:
+            self.inspect_wait(self)
         calls = communicator.queues[self.call.envelope and self.call.envelope.direction].calls() or [self.call]
         urgent = min(calls, key=attrgetter("deadline"))
         if urgent.deadline <= time.monotonic():

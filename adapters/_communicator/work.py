@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
@@ -16,9 +16,7 @@ from .._locks import RLock
 from .._values.nest import leaves_of
 from .call import Call
 from .streams import CallStreams, on_accelerator
-
-if TYPE_CHECKING:
-    from .watchdog import Watchdog
+from .watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -28,6 +26,7 @@ class Runnable(ABC):
 
     connects: ClassVar[bool] = True  # whether the communicator has to be connected first, if this is its first call
     may_launch = False  # on the GPU. A rank that only receives cannot know before the handshake
+    inspect_wait: Callable[[Watchdog], None] | None = None  # called now and then during a long wait; it may raise
     meanwhile: Callable[[], None] | None = None  # for a recv: run on the caller's thread, before it waits for the peer
 
     @abstractmethod

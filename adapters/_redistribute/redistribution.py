@@ -67,7 +67,12 @@ class Redistribution(Operation):
     ) -> None:
         self._src, self._dst, self._grad, self._out, self._me = src, dst, grad, out, me
         self._strict, self._allow_pickle = strict, allow_pickle
-        fields = {"src": str(src), "dst": str(dst), "grad": str(grad) if grad else "", "strict": "False" * (not strict)}
+        fields = {
+            "src": str(src),
+            "dst": str(dst),
+            "grad": str(grad) if grad else "",
+            "strict": "" if strict else "False",
+        }
         self.fields = tuple((name, text) for name, text in fields.items() if text)
         self._has_function = callable(dst.placements) or callable((grad or dst).placements)
         if isinstance(dst.placements, tuple):

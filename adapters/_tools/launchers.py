@@ -58,7 +58,7 @@ class Launcher:
             **_DEFAULTS,
             **{name: value for name, value in os.environ.items() if name not in _OF_AN_OUTER_JOB},
             "PATH": _path(),
-            "RANKGROUP_BACKEND": self.backend * (not self.is_natural),
+            "RANKGROUP_BACKEND": "" if self.is_natural else self.backend,
             **extra,
         }
 

@@ -25,7 +25,7 @@ class Placement(NamedTuple):
     init: Mapping[str, Any] | None
 
     def __str__(self) -> str:
-        return f"{self.launcher}-{self.size}{'-static' * self.is_static}"
+        return f"{self.launcher}-{self.size}" + ("-static" if self.is_static else "")
 
 
 def chosen(config: pytest.Config) -> list[Launcher]:

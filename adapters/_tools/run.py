@@ -51,7 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
     size = size if launch.size == 1 else None  # now, the number that this command starts
     if size and size > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does, but without its notice
-    options = ["--strict"] * arguments.strict + [f"--timeout={timeout}"] * bool(timeout) + ["-m"] * is_module
+    passed_on = {"--strict": arguments.strict, f"--timeout={timeout}": timeout, "-m": is_module}
+    options = [option for option, is_given in passed_on.items() if is_given]
     one_rank = [sys.executable, "-u", "-m", "rankgroup", "run", *options, *words]
 
     supervision = run_supervised.Options(
@@ -82,7 +83,8 @@ def _read_count(text: str | None, option: str) -> int | None:
 
 def _check_supervision(min_ranks: int, size: int) -> None:
     if min_ranks > size:
-        _refuse(f"--min-ranks is {min_ranks}, but the job has only {size}" + "; pass -n" * (size == 1))
+        hint = "; pass -n" if size == 1 else ""
+        _refuse(f"--min-ranks is {min_ranks}, but the job has only {size}{hint}")
     if (backend := os.environ.get("RANKGROUP_BACKEND", "").strip()).lower() not in ("", "torch"):
         _refuse(f"--min-ranks needs the torch backend, but RANKGROUP_BACKEND is {backend!r}; unset it")
 

@@ -14,7 +14,7 @@ from .._waiting import Wait
 from .buffers import memory_of
 from .link import FIRST_CAPACITY, TAGS, Link
 from .shm_segment import Segment
-from .shm_semaphores import Progress, Semaphore, Waiter
+from .shm_semaphores import TAKEN, Progress, Semaphore, Waiter
 from .shm_transport import read, write
 
 _FOR_SEMAPHORES = 4096
@@ -48,12 +48,12 @@ class _Arrivals:
         self._bell.post()
 
     def take(self, waiter: Waiter, seconds: float) -> bool:
-        if not self._count.try_wait():
+        if self._count.try_wait() == TAKEN:
             self._bell.try_wait()  # or the rings would pile up
             return True
         until = time.monotonic() + seconds
         while not self._is_woken and waiter.take([self._bell], until - time.monotonic()):
-            if not self._count.try_wait():
+            if self._count.try_wait() == TAKEN:
                 return True
         self._is_woken = False
         return False
@@ -129,7 +129,7 @@ class SharedMemoryLink(Link):
         ring = self._inbox.data
         for sink in map(memory_of, messages):
             for start in range(0, len(sink), _DATA_SLOT):
-                if ring.filled.try_wait():
+                if ring.filled.try_wait() != TAKEN:
                     wait(partial(self._receiver.take, [ring.filled]))
                 read(next(ring.slots), sink[start : start + _DATA_SLOT])
                 ring.emptied.post()
@@ -139,6 +139,6 @@ class SharedMemoryLink(Link):
         del self._inbox, self._outbox
 
     def _fill_slot(self, ring: _Ring, source: memoryview, wait: Wait) -> None:
-        if ring.emptied.try_wait():
+        if ring.emptied.try_wait() != TAKEN:
             wait(partial(self._sender.take, [ring.emptied]))
         write(next(ring.slots), source)

@@ -17,6 +17,8 @@ from .shm_segment import Segment
 SIZE = 64
 """The bytes that a semaphore takes: a cache line of its own."""
 
+TAKEN = 0
+
 # Falling asleep and being woken takes longer than a small call, so a wait polls for this many seconds first.
 # It yields the core between polls, since ranks may outnumber cores.
 _SPIN = 0.0004
@@ -39,14 +41,14 @@ class Semaphore:
         self._pointer = ctypes.byref(ctypes.c_char.from_buffer(memory, index * SIZE))  # it keeps the memory mapped
         self.post: Callable[[], int] = partial(_holding_gil.sem_post, self._pointer)
         self.try_wait: Callable[[], int] = partial(_holding_gil.sem_trywait, self._pointer)
-        """Takes a post if there is one. As in C, it returns 0 for success."""
+        """Takes a post if there is one, and then returns `TAKEN`. Wrapping it in Python would slow every small call."""
 
     def initialize(self, posts: int = 0) -> None:
         _holding_gil.sem_init(self._pointer, 1, posts)
 
     def spin(self, seconds: float) -> bool:
         until, try_wait = time.monotonic() + seconds, self.try_wait
-        while try_wait():
+        while try_wait() != TAKEN:
             if time.monotonic() >= until:
                 return False
             _yield_core()
@@ -89,6 +91,6 @@ class Waiter:
 
     def _check_presence(self, awaited: list[Semaphore]) -> None:
         for semaphore in [each for each in awaited if self._segment.has_left(each.peer)]:
-            if semaphore.try_wait():
+            if semaphore.try_wait() != TAKEN:
                 raise PeerGoneError(self._segment.ranks[semaphore.peer])
             awaited.remove(semaphore)  # it posted before it left

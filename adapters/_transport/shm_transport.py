@@ -20,7 +20,7 @@ from .._waiting import Wait
 from .buffers import memory_of
 from .interface import EMPTY, Reducer, Slicing, Transport
 from .shm_segment import Segment
-from .shm_semaphores import Semaphore, Waiter
+from .shm_semaphores import TAKEN, Semaphore, Waiter
 
 # A member's part of the segment holds the semaphores on which it waits, and then two buffers of each kind.
 # Messages have their own, because they must stay readable while the call goes on to move bulk data.
@@ -154,7 +154,7 @@ class SharedMemoryTransport(Transport):
             post()
         awaited = []
         for semaphore in self._arrivals:
-            if semaphore.try_wait():
+            if semaphore.try_wait() != TAKEN:
                 awaited.append(semaphore)
         if awaited:
             wait(partial(self._waiter.take, awaited))

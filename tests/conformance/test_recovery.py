@@ -3,7 +3,7 @@
 import contextlib
 import math
 import signal
-from unittest import mock
+from unittest import TestCase, mock
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ from rankgroup._tools.pytest_rank import sync
 from ..matrix import STATIC
 from ..natives import native_sum
 from ..oracle import BULK, assert_usable
+from ..routine import USES_SHARED_MEMORY
 
 pytestmark = pytest.mark.ranks(4, restart=True, groups=STATIC)
 
@@ -168,3 +169,16 @@ def test_mistakes_and_a_group_of_one():
     if rg.rank() > 0:
         with pytest.raises(rg.InvalidGroupError, match="only members"):
             rg.Group([0]).recover()
+
+
+@pytest.mark.ranks(4, restart=True, launchers=["torchrun"])
+def test_the_log_has_the_groups_their_routes_and_the_lost_ranks():
+    if rg.rank() in (2, 3):
+        with TestCase().assertLogs("rankgroup", "DEBUG") as logs:
+            TRIO.recover(timeout=SOON).free()
+        lost, connected, freed = (record.getMessage() for record in logs.records)
+        assert lost == "recover on [1, 2, 3]: ranks 2, 3 went on without rank 1"
+        assert connected.startswith(f"rank {rg.rank()} has connected to [2, 3] by ")
+        assert ("by shared memory" in connected) == USES_SHARED_MEMORY
+        assert freed == f"rank {rg.rank()} has freed [2, 3]"
+    sync()

@@ -5,7 +5,6 @@ An operation fails only in a deadlock, or at a deadline that the user has set.
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import time
@@ -15,11 +14,9 @@ from ..._api.settings import Settings
 from ..._communicator import wait_graph
 from ..._communicator.wait_graph import Reports, Step
 from ..._communicator.watchdog import Watchdog
-from ..._errors import name_ranks, show_group
+from ..._errors import log, name_ranks, show_group
 from ..._membership.records import Activity, Failure
 from .submission import Submission
-
-_log = logging.getLogger("rankgroup")
 
 # Asking costs the store a request for each rank, so the ranks of a large set begin one after another.
 _FIRST_LOOK = 1.0
@@ -112,7 +109,7 @@ class StallInspector:
             self._warned = now
             if self._rank == min({*self._ranks} - {*missing}):  # once for the whole set
                 message = "rankgroup: %s, at %s, has waited %.0f s for %s, and goes on waiting: %s."
-                _log.warning(message, own["title"], own["site"], now - since, name_ranks(missing), where)
+                log.warning(message, own["title"], own["site"], now - since, name_ranks(missing), where)
 
     def _confirm(self, cycle: list[Step]) -> list[Step]:
         """The ranks do not report at the same instant, so a cycle counts only if the same waits are seen twice."""
