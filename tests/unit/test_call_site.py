@@ -6,7 +6,7 @@ import sys
 # The collector runs at each allocation in turn, and finds an object whose finalizer needs the lock on all threads.
 PROGRAM = """
 import gc, threading
-from rankgroup._errors.call_site import main_thread_site
+from rankgroup._call_site import main_thread_site
 
 class Garbage:
     def __init__(self):
