@@ -32,7 +32,6 @@ from ._api.lifecycle import (
 )
 from ._api.mesh import Mesh
 from ._api.point_to_point import recv, send, send_recv
-from ._api.process_group import as_process_group
 from ._api.publishing import publish
 from ._api.redistribute import redistribute
 from ._communicator.work import Work
@@ -50,6 +49,7 @@ from ._errors import (
     UndeclaredGroupError,
 )
 from ._values.placements import Partial, Replicate, Shard
+from .integrations._torch_backend.groups import as_process_group
 
 __all__ = [
     "AlreadyInitializedError",

@@ -26,8 +26,17 @@ from .._membership.store import Store, StoreConnector
 from .._membership.topology import Topology
 from .._transport import devices
 from .._transport.backend import Backend, Members
-from ..torch.registry import Registry
 from .settings import Settings
+
+
+class ProcessGroups:
+    """The torch groups that run on a job. There are none until the torch backend puts a subclass in its place."""
+
+    def drop(self, members: Members) -> None:
+        pass
+
+    def clear(self) -> None:
+        pass
 
 
 class Job:
@@ -63,7 +72,8 @@ class Job:
             # MPI and Horovod cannot close a group without all of its members.
             leaves_together=settings.started_by == "rankgroup" or backend.name not in ("torch", "single"),
         )
-        self.process_groups = Registry(self.rank, self.world, settings.name, connector.dedicated)
+        self.connector = connector
+        self.process_groups = ProcessGroups()
         self.hosted_store: object = None  # on rank 0, keeps the store's server alive
         self._pid = _process.pid
 

@@ -17,8 +17,8 @@ from .._api import current, settings
 from .._call_site import PACKAGE
 from .._membership.launcher import Launch, is_supervised, is_torchrun_worker
 from .._waiting import DEFAULT_TIMEOUT
+from ..integrations._torch_backend.adapter import NAME
 from ..torch import bootstrap, private
-from ..torch.process_group import NAME
 from . import run_variables
 from .run_agreement import agree
 

@@ -1,1 +1,1 @@
-"""rankgroup under other libraries. Each module imports its library, so import only the one that you need."""
+"""rankgroup under other libraries. Each public module may import its library, so import only the one that you need."""

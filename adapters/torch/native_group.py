@@ -11,7 +11,6 @@ import torch.distributed as dist
 from .._transport.backend import GroupInfo, GroupSpec, NativeGroup
 from . import closing, private
 from .group_store import GroupStore
-from .process_group import Adapter
 
 
 def has_default_group() -> bool:
@@ -21,7 +20,7 @@ def has_default_group() -> bool:
 def running_world() -> dist.ProcessGroup | None:
     """torch's default group, unless there is none or its operations are rankgroup's."""
     world = dist.group.WORLD if has_default_group() else None
-    return None if isinstance(world, Adapter) else world
+    return None if getattr(world, "is_rankgroups", False) else world
 
 
 class WorldGroup(NativeGroup):

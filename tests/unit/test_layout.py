@@ -13,7 +13,12 @@ import rankgroup as rg
 from ..matrix import ROOT
 
 PACKAGE = ROOT / "adapters"
-HOMES = {"torch.distributed": "torch", "horovod": "horovod", "mpi4py": "mpi", "ignite": "integrations"}
+HOMES = {
+    "torch.distributed": {"torch", "integrations"},
+    "horovod": {"horovod"},
+    "mpi4py": {"mpi"},
+    "ignite": {"integrations"},
+}
 
 # From the bottom up. A folder may import from those on earlier lines, and from the modules beside the folders.
 LAYERS = [
@@ -25,7 +30,8 @@ LAYERS = [
     ["_collectives"],
     ["_redistribute"],
     ["_api"],
-    ["_tools", "integrations"],
+    ["integrations"],
+    ["_tools"],
 ]
 HEIGHT = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
 
@@ -45,7 +51,7 @@ def imports():
 
 @pytest.mark.parametrize("library", HOMES)
 def test_only_a_backends_folder_imports_its_library(library):
-    assert {folder for folder, name in imports() if name.startswith(library)} == {HOMES[library]}
+    assert {folder for folder, name in imports() if name.startswith(library)} == HOMES[library]
 
 
 def test_imports_point_downwards():

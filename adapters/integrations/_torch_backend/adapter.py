@@ -8,16 +8,20 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import chain
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 import torch.distributed as dist
 
-from .._errors import GroupBrokenError, PeerTimeoutError
-from .._future import Future
-from .._transport.interface import EngineCall
-from . import private
-from .arguments import read_op
+from ..._api import collectives, point_to_point
+from ..._api.dispatch import InContext, dispatch
+from ..._collectives.into import AllGatherInto, ReduceScatterInto
+from ..._communicator.identity import ResolvedGroup
+from ..._errors import GroupBrokenError, PeerTimeoutError
+from ..._future import Future
+from ..._transport.interface import EngineCall
+from ...torch import private
+from ...torch.arguments import read_op
 from .conventions import (
     Tensors,
     counts,
@@ -39,16 +43,8 @@ _UNCHANGED = contextlib.nullcontext()
 _ProcessGroup: Any = dist.ProcessGroup  # whose stubs lack the overloads that C++ calls
 
 
-class Api(NamedTuple):
-    """The library's calls, passed in because this folder may not import them."""
-
-    collectives: Any
-    all_gather_into: Callable[..., Any]
-    reduce_scatter_into: Callable[..., Any]
-    in_context: Callable[..., Any]  # makes the `group` argument for a communicator of its own
-    start_message: Callable[..., Any]
-    find_sender: Callable[..., int]
-    new_group: Callable[[Sequence[int], str, timedelta | None], Adapter]
+NewGroup: TypeAlias = Callable[[Sequence[int], str, timedelta | None], "Adapter"]
+"""Makes a group from its world ranks, its name and its timeout."""
 
 
 class Identity(NamedTuple):
@@ -65,15 +61,18 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
     """Ranks are positions in the group, as in torch. It is also its own backend, for callers that ask for that."""
 
     supports_coalescing = supports_splitting = False  # with these, torch takes paths that are meant for NCCL
+    is_rankgroups = True
     group_desc = "undefined"
     _is_destroyed = False
     _collectives_made = 0
 
-    def __init__(self, identity: Identity, api: Api, store: dist.Store, release: Callable[[], None] | None) -> None:
+    def __init__(
+        self, identity: Identity, new_group: NewGroup, store: dist.Store, release: Callable[[], None] | None
+    ) -> None:
         """`release` is called when the program destroys the group."""
         self._ranks, self._own_rank, self._name, self._context, self._message_context = identity
         super().__init__(self._ranks.index(self._own_rank), len(self._ranks))
-        self._api, self._calls, self._store, self._release = api, api.collectives, store, release
+        self._new_group, self._store, self._release = new_group, store, release
         self._timeout: float | None = None
         self._coalesced: list[Work] | None = None
         self._latest_search: dict[int, Future[None]] = {}  # for a sender, by tag
@@ -127,7 +126,7 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         self, ranks: Sequence[int], *, group_name: str, timeout: timedelta | None = None, **_: Any
     ) -> Adapter | None:
         """What `dist.new_group` calls on the default group."""
-        return self._api.new_group(ranks, group_name, timeout) if self._own_rank in ranks else None
+        return self._new_group(ranks, group_name, timeout) if self._own_rank in ranks else None
 
     def split_group(
         self, ranks: Sequence[int], timeout: timedelta | None = None, opts: Any = None, group_name: str = "", **_: Any
@@ -147,7 +146,7 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], opts, op_of(opts, op, ()))
         direct = for_nccl("allreduce", opts, tensors, tensors)
-        work = self._run_in_place(self._calls.all_reduce_, opts, tensors, op_of(opts, op, tensors), direct)
+        work = self._run_in_place(collectives.all_reduce_, opts, tensors, op_of(opts, op, tensors), direct)
         if getattr(opts, "asyncOp", True) and len(tensors) == 1 and tensors[0].numel() == 1:
             self._kept_for_join.append(work)
         return work
@@ -155,17 +154,17 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
         tensors = listed(tensors)
         direct = for_nccl("broadcast", opts, tensors, tensors)
-        return self._run_in_place(self._calls.broadcast_, opts, tensors, self._root(opts, root), direct)
+        return self._run_in_place(collectives.broadcast_, opts, tensors, self._root(opts, root), direct)
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = "sum", *, root: int = 0) -> dist.Work:
         tensors = listed(tensors)
         root, op = self._root(opts, root), op_of(opts, op, tensors)
         return self._run(
-            self._calls.reduce, opts, tensors, with_a_dim(tensors), root, op=op, agreed=_lone_count(tensors)
+            collectives.reduce, opts, tensors, with_a_dim(tensors), root, op=op, agreed=_lone_count(tensors)
         )
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
-        return self._run(self._calls.all_gather, opts, inner(outputs), listed(inputs)[0], agreed=counts(inner(outputs)))
+        return self._run(collectives.all_gather, opts, inner(outputs), listed(inputs)[0], agreed=counts(inner(outputs)))
 
     def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> dist.Work:
         everyones = [*chain.from_iterable(outputs)]
@@ -173,27 +172,27 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         def store(values: Any) -> None:
             fill("all_gather", everyones, [*chain.from_iterable(values)])
 
-        return self._run(self._calls.all_gather, opts, everyones, list(inputs), agreed=counts(everyones), store=store)
+        return self._run(collectives.all_gather, opts, everyones, list(inputs), agreed=counts(everyones), store=store)
 
     def all_gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> dist.Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
         if len(tensors) == len(outputs) == 1 and is_share_of(tensors[0], outputs[0], len(self._ranks)):
-            return self._run(self._api.all_gather_into, opts, outputs, *outputs, *tensors, agreed=counts(outputs))
+            return self._run(_all_gather_into, opts, outputs, *outputs, *tensors, agreed=counts(outputs))
         value, direct = with_a_dim(flat(tensors)), for_nccl("_allgather_base", opts, outputs, *outputs, *tensors)
-        return self._run(self._calls.all_gather, opts, outputs, value, dim=0, agreed=counts(outputs), direct=direct)
+        return self._run(collectives.all_gather, opts, outputs, value, dim=0, agreed=counts(outputs), direct=direct)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
-        return self._run(self._calls.gather, opts, inner(outputs), listed(inputs)[0], self._root(opts, root))
+        return self._run(collectives.gather, opts, inner(outputs), listed(inputs)[0], self._root(opts, root))
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
-        return self._run(self._calls.scatter, opts, listed(outputs), inner(inputs) or None, self._root(opts, root))
+        return self._run(collectives.scatter, opts, listed(outputs), inner(inputs) or None, self._root(opts, root))
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, *, op: Any = "sum") -> dist.Work:
         parts = flat(inner(inputs))
         op, sizes = op_of(opts, op, parts), map(len, parts)
-        return self._run(self._calls.reduce_scatter, opts, listed(outputs), torch.cat(parts), op, sizes=sizes)
+        return self._run(collectives.reduce_scatter, opts, listed(outputs), torch.cat(parts), op, sizes=sizes)
 
     def reduce_scatter_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> dist.Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -201,13 +200,12 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
     def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
         op = op_of(opts, "sum", tensors)
         if len(tensors) == len(outputs) == 1 and is_share_of(outputs[0], tensors[0], len(self._ranks)):
-            into = self._api.reduce_scatter_into
-            return self._run(into, opts, outputs, *outputs, *tensors, op, agreed=counts(tensors))
+            return self._run(_reduce_scatter_into, opts, outputs, *outputs, *tensors, op, agreed=counts(tensors))
         value, direct = with_a_dim(flat(tensors)), for_nccl("_reduce_scatter_base", opts, outputs, *outputs, *tensors)
-        return self._run(self._calls.reduce_scatter, opts, outputs, value, op, direct=direct)
+        return self._run(collectives.reduce_scatter, opts, outputs, value, op, direct=direct)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
-        return self._run(self._calls.all_to_all, opts, outputs, inputs)
+        return self._run(collectives.all_to_all, opts, outputs, inputs)
 
     def all_to_all_single(
         self, output: torch.Tensor, tensor: torch.Tensor, received: list[int], sent: list[int], opts: Any = None
@@ -217,10 +215,10 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         def store(values: Tensors) -> None:
             fill("all_to_all", parts, values)
 
-        return self._run(self._calls.all_to_all, opts, [output], self._split(tensor, sent), store=store)
+        return self._run(collectives.all_to_all, opts, [output], self._split(tensor, sent), store=store)
 
     def barrier(self, opts: Any = None) -> dist.Work:
-        return self._run(self._calls.barrier, opts, [])
+        return self._run(collectives.barrier, opts, [])
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """A timeout always names every missing rank, on every rank."""
@@ -250,12 +248,14 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> dist.Work:
         self._require_alive()
         value = [each.detach() for each in tensors]
-        pending = self._api.start_message(self._message_context, "send", self._ranks[dst], tag, self._timeout, value)
+        pending = point_to_point.start_message(
+            self._message_context, "send", self._ranks[dst], tag, self._timeout, value
+        )
         return self._started(Work.of(pending, [], lambda result: None))
 
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> dist.Work:
         self._require_alive()
-        pending = self._api.start_message(self._message_context, "recv", self._ranks[src], tag, self._timeout)
+        pending = point_to_point.start_message(self._message_context, "recv", self._ranks[src], tag, self._timeout)
         work = Work.of(pending, tensors, lambda result: fill("recv", tensors, result))
         work.source = src
         return self._started(work)
@@ -271,7 +271,9 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
                 stack.callback(search.set_result, None)
                 if previous:
                     previous.result()
-                work.source = self._ranks.index(self._api.find_sender(self._message_context, peers, tag, self._timeout))
+                work.source = self._ranks.index(
+                    point_to_point.find_sender(self._message_context, peers, tag, self._timeout)
+                )
                 receiving = self.recv(tensors, work.source, tag)
             receiving.wait()
 
@@ -287,7 +289,7 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
             fill_with_sparse_sum(tensor, parts)
 
         return self._run(
-            self._calls.all_gather, opts, [tensor], [summed.indices(), summed.values()], agreed=agreed, store=store
+            collectives.all_gather, opts, [tensor], [summed.indices(), summed.values()], agreed=agreed, store=store
         )
 
     def _run_in_place(
@@ -315,7 +317,7 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
 
         self._require_alive()
         self._collectives_made += 1
-        options["group"] = self._api.in_context(self._ranks, self._context, agreed, direct)
+        options["group"] = InContext(self._ranks, self._context, agreed, direct)
         options["timeout"] = _seconds(getattr(opts, "timeout", None)) or self._timeout
         async_op, store = getattr(opts, "asyncOp", True), store or fill_outputs
         try:
@@ -343,6 +345,19 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
 
     def _split(self, tensor: torch.Tensor, sizes: list[int]) -> Tensors:
         return tensor.detach().split_with_sizes(sizes or [len(tensor) // len(self._ranks)] * len(self._ranks))
+
+
+def _all_gather_into(output: torch.Tensor, source: torch.Tensor, *, group: Any, timeout: Any, async_op: bool) -> Any:
+    return dispatch("all_gather", lambda *_: AllGatherInto(output, source), group, timeout, async_op)
+
+
+def _reduce_scatter_into(
+    output: torch.Tensor, source: torch.Tensor, op: Any, *, group: Any, timeout: Any, async_op: bool
+) -> Any:
+    def build(resolved: ResolvedGroup, op: str, *_: object) -> ReduceScatterInto:
+        return ReduceScatterInto(output, source, op)
+
+    return dispatch("reduce_scatter", build, group, timeout, async_op, op=op)
 
 
 def _lone_count(tensors: Tensors) -> str:

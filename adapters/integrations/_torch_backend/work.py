@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import _thread_pool
-from .._call_site import caller_of, site_of
-from .._errors import DistTimeoutError, PeerTimeoutError
-from .._future import Future, completed, drop_tracebacks
-from .._signals import reraise_if_from_handler
-from .._transport.devices import running_module
+from ... import _thread_pool
+from ..._call_site import caller_of, site_of
+from ..._errors import DistTimeoutError, PeerTimeoutError
+from ..._future import Future, completed, drop_tracebacks
+from ..._signals import reraise_if_from_handler
+from ..._transport.devices import running_module
 
 # Comparing versions is slow, so it is done once.
 _CPP_DROPS_WORKS = torch.__version__ < "2.7"

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .._transport.interface import EngineCall
-from .._waiting import FOREVER
-from .arguments import BitwiseOp, read_op
+from ..._transport.interface import EngineCall
+from ..._waiting import FOREVER
+from ...torch.arguments import BitwiseOp, read_op
 
 Tensors = Sequence[torch.Tensor]
 

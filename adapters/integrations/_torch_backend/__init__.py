@@ -1,0 +1,1 @@
+"""The "rankgroup" backend of torch.distributed, and `as_process_group`."""
