@@ -10,7 +10,7 @@ from typing import Literal
 
 import torch
 
-from .._waiting import Timeout
+from .._waiting import DEFAULT_TIMEOUT, Timeout
 from ..torch.store import TorchStore
 from . import backend_choice, current
 from .group import GroupLike
@@ -22,7 +22,7 @@ def init(
     backend: str | None = None,
     *,
     groups: Iterable[GroupLike] | None = None,
-    timeout: Timeout | None = None,
+    timeout: Timeout | None = DEFAULT_TIMEOUT,
     checks: bool | Literal["strict"] = True,
     allow_pickle: bool = True,
     job_ranks: Iterable[int] | None = None,

@@ -57,7 +57,7 @@ class Settings:
             None if job_ranks is None else read_ranks(job_ranks, "job_ranks"),
             manual,
             read_flag(shared_memory, "shared_memory") and _environment_allows_shared_memory(),
-            is_timeout_given=timeout is not None,
+            is_timeout_given=timeout is not None and timeout is not DEFAULT_TIMEOUT,  # a program's 600.0 is its own
         )
 
     def overridden(self) -> Settings:
