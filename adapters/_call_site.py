@@ -18,6 +18,7 @@ PACKAGE = os.path.dirname(__file__) + os.sep
 
 _TORCH = f"{os.sep}torch{os.sep}"
 _PYTHON = ("<frozen ", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")))
+_WAITING = tuple(f"{os.sep}{name}.py" for name in ("threading", "selectors", "connection"))
 _TORCH_WRAPPERS = ("distributed_c10d.py", "c10d_logger.py", "typing_extensions.py", "warnings.py")
 
 # Whose code a file is, from the least to the most telling.
@@ -49,6 +50,21 @@ class Site(msgspec.Struct, frozen=True):
 
 
 def main_thread_frame() -> FrameType | None:
+    return _current_frames().get(threading.main_thread().ident)
+
+
+def has_other_threads() -> bool:
+    """Whether the program has threads that may yet make a call: any but daemons that wait in the standard library."""
+    frames = _current_frames()
+    for thread in threading.enumerate():
+        if thread is not threading.main_thread() and not thread.name.startswith("rankgroup"):
+            frame = frames.get(thread.ident)
+            if frame and not (thread.daemon and frame.f_code.co_filename.endswith(_WAITING)):
+                return True
+    return False
+
+
+def _current_frames() -> dict[int | None, FrameType]:
     """The collector is off meanwhile: inside `_current_frames` it can deadlock the process (CPython's gh-106883)."""
     results: list[Any] = []
     try:
@@ -57,8 +73,8 @@ def main_thread_frame() -> FrameType | None:
     finally:
         if results and results[0]:
             gc.enable()
-    frame: FrameType | None = results.pop().get(threading.main_thread().ident)
-    return frame
+    frames: dict[int | None, FrameType] = results.pop()
+    return frames
 
 
 def main_thread_site() -> Site:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import math
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Sequence
 from weakref import WeakSet, WeakValueDictionary
 
-from .._call_site import main_thread_site
+from .._call_site import has_other_threads, main_thread_site
 from .._errors import summarize
 from .._exit_status import FailedExit
 from .._locks import RLock
@@ -108,8 +107,8 @@ class Communicators:
             communicators = self.current()
             calls = [activity for each in communicators for activity in activities(each)]
             begun = {sequence: count for each in communicators for sequence, count in each.begun.copy().items()}
-        has_threads = sum(not thread.daemon for thread in threading.enumerate()) > 1
-        report = Report(calls=calls, begun=begun, joined=[], line=str(main_thread_site()), has_threads=has_threads)
+        line, has_threads = str(main_thread_site()), has_other_threads()
+        report = Report(calls=calls, begun=begun, joined=[], deferred=[], line=line, has_threads=has_threads)
         if self.extend_report:
             self.extend_report(report)
         return report
@@ -118,6 +117,11 @@ class Communicators:
         """See `any_source`. Each pair lists its sender first."""
         sources = [Source(pair.ranks[0], pair.id, self._sequence_of(pair.ranks, envelope)) for pair in pairs]
         return find_sender(self._shared, self._all.get, sources, envelope.tag, timeout)
+
+    def await_calls(self, id: CommunicatorId) -> None:
+        """Return once that communicator's pending calls have ended, as each does by its deadline."""
+        if communicator := self._all.get(id):
+            polled(lambda: all(queue.is_idle for queue in communicator.queues.values()), longest_sleep=0.05)(math.inf)
 
     def connection_of(self, members: Members) -> Connection | None:
         communicator = self._shared.retained.get(CommunicatorId(members))

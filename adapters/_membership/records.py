@@ -47,5 +47,6 @@ class Report(TypedDict):
     calls: list[Activity]
     begun: dict[str, int]  # for each sequence, how many calls it has begun
     joined: list[str]  # the communicators on which nobody waits for it, since it has called Horovod's `join`
+    deferred: list[str]  # the sequences of the gradients that its backward has missed, and that `step` will submit
     line: str  # where its main thread is
     has_threads: bool  # of the program's own, which may make a call while the main thread waits

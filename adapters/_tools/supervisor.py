@@ -29,6 +29,8 @@ class Supervisor:
         self.grace_period: Deadline | None = None  # set once the children have been asked to end
         self._grace = grace
         self._caught: set[int] = set()
+        self._has_forwarded = False
+        self._until_sigterm: Deadline | None = None
 
     @property
     def is_overdue(self) -> bool:
@@ -68,6 +70,8 @@ class Supervisor:
         """The exit status of each child that has ended since the last call. It is negative for a signal."""
         while self._caught:
             self._forward(self._caught.pop())
+        if self._until_sigterm and self._until_sigterm.expired:
+            self._ask_to_end(signal.SIGTERM)
         if self.is_overdue:
             self._send(signal.SIGKILL)
         ended = {}
@@ -81,7 +85,11 @@ class Supervisor:
 
     def terminate(self) -> None:
         """Ask the children to end, unless a signal already has. A second one could interrupt their checkpoints."""
-        if self.grace_period is None:
+        if self.grace_period is not None:
+            return
+        if self._has_forwarded:  # schedulers also announce preemption with SIGUSR1, so those get their grace first
+            self._until_sigterm, self.grace_period = Deadline(self._grace), Deadline(2 * self._grace)
+        else:
             self._ask_to_end(signal.SIGTERM)
 
     def kill(self) -> None:
@@ -91,6 +99,7 @@ class Supervisor:
             child.wait()
 
     def _forward(self, number: int) -> None:
+        self._has_forwarded = True
         if number in _ENDING:
             self.ending_signal = self.ending_signal or number
             self._ask_to_end(number)
@@ -99,6 +108,7 @@ class Supervisor:
 
     def _ask_to_end(self, number: int) -> None:
         self.grace_period = self.grace_period or Deadline(self._grace)
+        self._until_sigterm = None
         self._send(number)
         self._send(signal.SIGCONT)
 
@@ -109,7 +119,7 @@ class Supervisor:
 
     def _has_failed(self, result: os.waitid_result) -> bool:
         """A program that handles a scheduler's signal may exit with any status, and leave an upload running."""
-        return result.si_code != os.CLD_EXITED or (result.si_status != 0 and self.ending_signal is None)
+        return result.si_code != os.CLD_EXITED or (result.si_status != 0 and not self._has_forwarded)
 
 
 def _kill_group(child: subprocess.Popen[bytes]) -> None:

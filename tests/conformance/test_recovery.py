@@ -62,6 +62,8 @@ def test_a_late_member_is_excluded_and_the_others_keep_their_order():
         assert TRIO.recover(timeout=30) == survivors  # without waiting for rank 1 again
         dist.all_reduce(total := torch.ones(1), group=rg.as_process_group(survivors))
         assert total == 2
+        if dist.get_backend() == "gloo":
+            dist.monitored_barrier(rg.as_process_group(survivors))
         with pytest.raises(rg.MismatchError):
             dist.all_reduce(torch.ones(rg.rank()), group=rg.as_process_group(survivors))
     sync()

@@ -21,6 +21,7 @@ from rankgroup._api import current
 from rankgroup._tools import pytest_rank as harness
 from rankgroup._tools.pytest_rank import sync
 from rankgroup._waiting import polled
+from rankgroup.integrations.horovod import stall_inspector
 
 from . import initialized
 
@@ -75,6 +76,21 @@ def test_ranks_that_wait_for_each_other_get_an_error_without_a_timeout(across_se
         hvd.synchronize(hvd.allreduce_async(torch.ones(1), **options))
     hvd.shutdown()  # which ends the wait on the other process set
     assert any(re.search(r"deadlock:\n  rank \d waits for rank \d in", each) for each in sync(str(caught.value)))
+
+
+@pytest.mark.ranks(4, launchers=["torchrun"], init=None)
+def test_ranks_that_wait_for_a_thread_at_work_are_not_in_a_deadlock(monkeypatch):
+    def evaluate():
+        time.sleep(2)
+        hvd.broadcast(torch.ones(1), 0, name="score")
+
+    monkeypatch.setattr(stall_inspector, "_SECONDS_OF_DEADLOCK", 0)
+    with initialized():
+        if hvd.rank() == 0:
+            threading.Thread(target=evaluate, daemon=True).start()
+        else:
+            assert hvd.broadcast(torch.zeros(1), 0, name="score") == 1
+        assert hvd.allreduce(torch.ones(1), name="loss") == 1
 
 
 @pytest.mark.ranks(4, launchers=["torchrun"], init=None)

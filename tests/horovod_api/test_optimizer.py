@@ -166,14 +166,22 @@ def test_ranks_may_make_their_backward_passes_in_different_orders():
         assert [weight.item() for weight in weights] == [-MEAN, -MEAN]
 
 
+CLIPS = {
+    "in place": lambda parameter: parameter.grad.clamp_(max=0.1),
+    "through data": lambda parameter: parameter.grad.data.clamp_(max=0.1),
+    "by assignment": lambda parameter: setattr(parameter, "grad", parameter.grad.clamp(max=0.1)),
+}
+
+
+@pytest.mark.parametrize("how", CLIPS)
 @pytest.mark.parametrize("rank_0_makes_a_backward", [True, False])
-def test_clipping_without_a_gradient_that_only_other_ranks_have_is_refused(rank_0_makes_a_backward):
+def test_clipping_without_a_gradient_that_only_other_ranks_have_is_refused(rank_0_makes_a_backward, how):
     with initialized():
         weight, rare = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight, rare], lr=1))
         if hvd.rank() or rank_0_makes_a_backward:
             backward(weight, rare) if hvd.rank() else backward(weight)
-            nn.utils.clip_grad_norm_([weight, rare], 1.0)
+            CLIPS[how](weight)
             with pytest.raises(RuntimeError, match=r"Call optimizer\.synchronize\(\) before clipping"):
                 optimizer.step()
         else:
@@ -190,14 +198,18 @@ def test_gradients_of_an_unfinished_accumulation_may_be_changed():
         assert weight.item() == -MEAN
 
 
-def test_backward_stops_waiting_for_a_peer_that_waits_where_we_cannot_see_it():
+@pytest.mark.parametrize("rank_0_makes_a_backward", [True, False])
+def test_backward_stops_waiting_for_a_peer_that_waits_where_we_cannot_see_it(rank_0_makes_a_backward):
     with initialized():
-        weight, optimizer = weight_and_optimizer()
-        optimizer._reducer._seconds_to_wait = 0.1
+        weight, other = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight, other], lr=1))
+        optimizer._reducer._seconds_to_wait = 600 if rank_0_makes_a_backward else 0.1
         for _ in range(2):
             optimizer.zero_grad()
             if hvd.rank():
-                backward(weight)
+                backward(weight, other)
+            elif rank_0_makes_a_backward:
+                backward(other)
             sync()
             optimizer.step()
             assert hvd.rank() == 0 or optimizer._reducer._seconds_to_wait == 0

@@ -79,6 +79,18 @@ def test_after_a_signal_a_rank_has_its_grace_even_if_another_has_died(tmp_path):
         assert launch.output().count("rank 0 saves\nrank 0 has saved\nrankgroup run: rank 0 has been killed") == 1
 
 
+def test_a_rank_that_exits_to_be_requeued_does_not_cut_anothers_checkpoint_short(tmp_path):
+    script = """
+        signal.signal(signal.SIGUSR1, lambda *_: (rank or (time.sleep(4), say("has saved")), sys.exit(99)))
+        say("is ready")
+        time.sleep(600)
+    """
+    with running(tmp_path, script, "-n", 2) as launch:
+        expect_from_both(launch, "is ready")
+        os.kill(launch.pid, signal.SIGUSR1)
+        assert (launch.status(30), launch.output().count("has saved")) == (99, 1)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=soak)])
 def test_the_ranks_end_with_the_command(number, tmp_path):
     with running(tmp_path, "say('is ready'); time.sleep(600)", "-n", 2) as launch:

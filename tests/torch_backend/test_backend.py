@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from datetime import timedelta
 
 import numpy as np
@@ -65,6 +66,15 @@ def test_destroying_waits_for_no_peer_and_the_others_can_start_a_world_of_their_
         assert total == 3
     sync()
     dist.destroy_process_group()
+
+
+def test_a_pending_collective_has_its_result_once_its_group_is_destroyed(tmp_path):
+    dist.init_process_group("rankgroup", f"file://{tmp_path}/store", rank=harness.number, world_size=4)
+    for group in (dist.new_group(), None):
+        time.sleep(1.2 if harness.number == 3 else 0)
+        dist.all_reduce(total := torch.ones(1), group=group, async_op=True)
+        dist.destroy_process_group(group)
+        assert total == 4
 
 
 def test_what_is_pending_when_a_group_is_destroyed_still_arrives_and_its_store_stays(tmp_path):

@@ -18,6 +18,7 @@ from ..._api.dispatch import free_later
 from ..._api.group import Group, GroupLike
 from ..._api.job import Job, ProcessGroups
 from ..._api.manual_launch import ManualLaunch
+from ..._communicator.identity import resolve
 from ..._errors import BackendUnavailableError
 from ..._locks import RLock
 from ..._transport.backend import Members
@@ -89,7 +90,8 @@ class _Registry(ProcessGroups):
             name = private.unused_name(self._name(members))
             identity = Identity(members, self._rank, name, "", "" if members == self._world else self._name(members))
             self._adapters[members] = Adapter(identity, _new_group, store := self.store_for(identity), None)
-            private.add_to_world(self._adapters[members], store, members, name, NAME)
+            backend = dist.get_backend() if dist.is_initialized() else NAME  # torch's own checks go by this name
+            private.add_to_world(self._adapters[members], store, members, name, backend)
         return self._adapters[members]
 
 
@@ -146,15 +148,23 @@ def _with_timeout(group: Adapter, timeout: timedelta | None, job: Job) -> Adapte
 
 
 def _free(job: Job, identity: Identity) -> None:
-    """Like torch's `destroy_process_group`, it does not wait for the other members."""
+    """Like torch's `destroy_process_group`, it waits for this rank's pending collectives, and for nothing else."""
     if current.is_last_user("torch") and sys.exc_info()[1] is not None:
         return  # the peers must hear of the exception, and not of a `free` that does not match their call
+    _await_collectives(job, identity)
     free_later(job, identity.ranks, identity.context)
+
+
+def _await_collectives(job: Job, identity: Identity) -> None:
+    if sys.exc_info()[1] is None and not (job.is_forked or job.communicators.is_in_a_call()):
+        job.communicators.await_calls(resolve(identity.ranks, identity.context, job.rank).id)
 
 
 def _destroy_world(job: Job, world: Identity) -> None:
     if current.joined() is job:
-        if not current.is_last_user("torch"):
+        if current.is_last_user("torch"):
+            _await_collectives(job, world)
+        else:
             _free(job, world)
         current.release("torch", sys.exc_info()[1])
 

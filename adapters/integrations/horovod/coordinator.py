@@ -11,16 +11,19 @@ import contextlib
 import itertools
 import math
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from threading import get_ident
 from typing import Any, NamedTuple
 
+import torch
+
 from ... import _thread_pool
 from ..._api import current
 from ..._api.dispatch import InContext, dispatch, free_later
 from ..._api.job import Job
-from ..._call_site import Site
+from ..._call_site import Site, main_thread_frame
 from ..._collectives.operation import Operation
 from ..._communicator.streams import CallStreams, QueueStreams, current_device, on_accelerator
 from ..._communicator.watchdog import Watchdog
@@ -69,6 +72,7 @@ class Coordinator:
         self._pending: dict[str, Submission] = {}  # by key
         self._awaited: tuple[Submission, float] | None = None  # what the program waits for, and since when
         self._announced_wait: Submission | None = None  # what it waited for when the current round began
+        self.deferred: set[str] = set()  # keys that an optimizer will submit only in `step`
         self._doorbell = Doorbell()
         self._runner: int | None = None  # the thread that runs the rounds
         self._is_worker_due = False  # one has been started, and has not yet looked at `_runner`
@@ -91,6 +95,7 @@ class Coordinator:
             submission = Submission(self, key or f"unnamed operation {next(self._unnamed)}", request)
             submission.streams = streams
             self._pending[submission.key] = submission
+            self.deferred.discard(submission.key)
         return submission
 
     def wait_for(self, submission: Submission) -> None:
@@ -106,6 +111,8 @@ class Coordinator:
         with self._lock:
             keys = list(self._pending)
         report["begun"].update({f"{name}/{key}": 1 for key in keys})
+        if self.deferred and not _is_in_backward():  # a checkpoint's nested pass may be the one that has ended
+            report["deferred"] += [f"{name}/{key}" for key in self.deferred.copy()]
         if JOIN in keys:
             report["joined"].append(name)
         if (awaited := self._awaited) and awaited[0].key in keys:  # it says more than the round that runs for it
@@ -272,3 +279,8 @@ class Coordinator:
 
     def _accelerator(self) -> Any:
         return current_device(self._job.topology.local_rank)
+
+
+def _is_in_backward() -> bool:
+    frames = traceback.walk_stack(main_thread_frame())
+    return any(frame.f_code is torch.autograd.backward.__code__ for frame, _ in frames)

@@ -17,8 +17,9 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from ..._waiting import Deadline
-from ...torch.private import call_after_backward, running_backward, version_of
-from . import submitting
+from ...torch.private import call_after_backward, running_backward
+from . import session, submitting
+from .change_detector import ChangeDetector
 from .process_sets import ProcessSet
 from .reduction import Reduction
 from .submission import Submission, wait_for_all
@@ -44,7 +45,6 @@ class _Tracked:
     name: str
     bucket: _Bucket
     passes: int = 0  # of backward, since the last reduction
-    version: int | None = None  # of its gradient, when backward returned with it submitted
     is_sparse: bool = False  # as far as its earlier gradients have shown
 
 
@@ -68,6 +68,8 @@ class GradientReducer:
     _held_bytes: int = 0
     _complete: int = 0  # how many parameters are in complete buckets
     _backward: int | None = None  # the latest pass that has produced a gradient
+    _detector: ChangeDetector = field(default_factory=ChangeDetector)
+    _is_first_step: bool = True
     _has_late_member: bool = False  # in one of this step's reductions that backward has waited for
     _seconds_to_wait: float = _SECONDS_TO_WAIT
     _hooks: list[RemovableHandle] = field(default_factory=list)
@@ -97,7 +99,7 @@ class GradientReducer:
 
     def finish(self) -> None:
         """Submit what backward has not completed, since another rank may have gradients for it, and wait for all."""
-        changed, was_late = self._changed_since_backward(), self._has_late_member
+        changed, was_late = self._detector.finish(), self._has_late_member
         given_up = self._pending[0].submission if self._pending else None
         try:
             for tracked in self._tracked.values():
@@ -107,22 +109,23 @@ class GradientReducer:
             pending = self._wait()
         for each in pending:
             self._store(each)
-        self.is_finished = True
+        self.is_finished, self._is_first_step = True, False
 
-        if changed:
+        if changed is not None:
             self._seconds_to_wait = math.inf
             # A parameter that no rank has used makes no difference.
             unfinished = (parameter.grad for each in pending for parameter in each.parameters)
             if was_late or any(gradient is not None and gradient.any() for gradient in unfinished):
                 raise RuntimeError(
-                    f"the gradient of {changed} was changed before every rank had all the averages, so the ranks would "
-                    "differ. Call optimizer.synchronize() before clipping, and step inside skip_synchronize()."
+                    f"the gradient of {self._tracked[changed].name} was changed before every rank had all the "
+                    "averages, so the ranks would differ. Call optimizer.synchronize() before clipping."
                 )
         elif given_up and given_up.has_late_member and self._seconds_to_wait < math.inf:
             self._seconds_to_wait = 0.0
 
     def reset(self) -> None:
         """Forget the backward passes so far."""
+        self._detector.finish()
         self._wait()
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
@@ -161,6 +164,9 @@ class GradientReducer:
 
     def _end_backward(self) -> None:
         self._submit_held()
+        if 0 < self._complete < len(self._tracked):
+            missed = {tracked.bucket for tracked in self._tracked.values() if not tracked.bucket.is_submitted}
+            session.defer("allreduce", (self._name_of(bucket.parameters) for bucket in missed), self.process_set)
         call_after_backward(self._await_submitted)  # after the other optimizers have submitted too
 
     def _await_submitted(self) -> None:
@@ -169,10 +175,14 @@ class GradientReducer:
         while self._pending and self._pending[0].submission.wait_unless_deadlocked(deadline):
             reduced = self._pending.pop(0)
             self._has_late_member |= reduced.submission.has_late_member
+            self._detector.forget(reduced.parameters)
             self._store(reduced)
+        in_flight = {parameter for each in self._pending for parameter in each.parameters}
+        is_safe = self._complete == len(self._tracked) and not (in_flight or self._has_late_member)
         for parameter, tracked in self._tracked.items():
-            if tracked.bucket.is_submitted and tracked.version is None and parameter.grad is not None:
-                tracked.version = version_of(parameter.grad)
+            if tracked.bucket.is_submitted:
+                exactly = self._is_first_step or not is_safe
+                self._detector.watch(parameter, exactly=exactly, is_in_flight=parameter in in_flight)
 
     def _submit(self, bucket: _Bucket, *, is_late: bool) -> None:
         bucket.is_submitted = True
@@ -189,9 +199,13 @@ class GradientReducer:
             # `data` has its own version counter, so the gradient's counts only what the program writes.
             compressed = [self.compression.compress(each.data.to_dense()) for each in dense.values()]
             tensors, contexts = zip(*compressed, strict=True)
-            name = self._tracked[next(iter(dense))].name + (f" and {len(dense) - 1} more" if len(dense) > 1 else "")
+            name = self._name_of([*dense])
             submission = submitting.gradients(tensors, name, self.reduction, self.process_set, is_late=is_late)
             self._pending.append(_Pending(submission, [*dense], contexts))
+
+    def _name_of(self, parameters: Sequence[torch.Tensor]) -> str:
+        others = f" and {len(parameters) - 1} more" if len(parameters) > 1 else ""
+        return self._tracked[parameters[0]].name + others
 
     def _gradient_of(self, parameter: torch.Tensor) -> torch.Tensor:
         tracked, gradient = self._tracked[parameter], parameter.grad
@@ -205,25 +219,16 @@ class GradientReducer:
         pending, self._pending = self._pending, []
         self._held, self._held_bytes, self._complete, self._has_late_member = [], 0, 0, False
         for tracked in self._tracked.values():
-            tracked.passes, tracked.version = 0, None
+            tracked.passes = 0
             tracked.bucket.complete, tracked.bucket.is_submitted = 0, False
         wait_for_all([each.submission for each in pending])
         return pending
-
-    def _changed_since_backward(self) -> str | None:
-        """A gradient that the program has written to since backward returned."""
-        for parameter, tracked in self._tracked.items():
-            gradient = parameter.grad
-            if tracked.version is not None and gradient is not None and version_of(gradient) > tracked.version:
-                return tracked.name
-        return None
 
     def _store(self, pending: _Pending) -> None:
         results = pending.submission.wait()
         if pending.contexts:
             results = map(self.compression.decompress, results, pending.contexts)
         for parameter, result in zip(pending.parameters, results, strict=True):
-            self._tracked[parameter].version = None  # storing counts as a change
             if self._tracked[parameter].is_sparse:
                 parameter.grad = result if result.is_sparse else result.to_sparse()
             elif parameter.grad is None:

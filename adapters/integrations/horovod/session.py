@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -129,7 +129,16 @@ def submit(
     session = require()
     try:
         coordinator = session.coordinator_of(process_set)
-        return coordinator.submit(f'{kind} "{name}"' if name else None, build(coordinator.group.ranks))
+        return coordinator.submit(_key(kind, name) if name else None, build(coordinator.group.ranks))
     except Exception as error:
         name_the_call(error, f"hvd.{kind}")
         raise
+
+
+def defer(kind: str, names: Iterable[str], process_set: ProcessSet) -> None:
+    """Let peers that ask know that this rank will submit these operations only later."""
+    require().coordinator_of(process_set).deferred.update(_key(kind, name) for name in names)
+
+
+def _key(kind: str, name: str) -> str:
+    return f'{kind} "{name}"'

@@ -94,7 +94,8 @@ class StallInspector:
         if not missing:
             return
         where = wait_graph.explain_absence(missing, reports, control.status.silence_message)
-        if deadlock and stalled.is_wait_optional:
+        is_deferred = any(report and own["sequence"] in report["deferred"] for report in reports.values())
+        if stalled.is_wait_optional and (deadlock or is_deferred):
             stalled.is_wait_cancelled = True
         elif _is_final(deadlock, reports) or is_overdue:
             reason = wait_graph.explain_deadlock(deadlock) if deadlock else f"The timeout is {limits.deadline:g} s."
