@@ -50,7 +50,8 @@ class Site(msgspec.Struct, frozen=True):
 
 
 def main_thread_frame() -> FrameType | None:
-    return _current_frames().get(threading.main_thread().ident)
+    main = threading.main_thread().ident
+    return sys._getframe(1) if main == threading.get_ident() else _current_frames().get(main)
 
 
 def has_other_threads() -> bool:
@@ -59,7 +60,8 @@ def has_other_threads() -> bool:
     for thread in threading.enumerate():
         if thread is not threading.main_thread() and not thread.name.startswith("rankgroup"):
             frame = frames.get(thread.ident)
-            if frame and not (thread.daemon and frame.f_code.co_filename.endswith(_WAITING)):
+            is_busy = frame is not None and not (thread.daemon and frame.f_code.co_filename.endswith(_WAITING))
+            if is_busy or thread.ident == threading.get_ident():
                 return True
     return False
 
@@ -74,6 +76,8 @@ def _current_frames() -> dict[int | None, FrameType]:
         if results and results[0]:
             gc.enable()
     frames: dict[int | None, FrameType] = results.pop()
+    # This frame refers to the dict. In a cycle with it, every thread's tensors would live until the next collection.
+    del frames[threading.get_ident()]
     return frames
 
 

@@ -33,7 +33,9 @@ def running(folder, script, *options, launcher=PYTHON):
     command = launcher.command(2, "-m", "rankgroup", "run", *options, "script.py")
     environment = launcher.environment()
     del environment["GLOO_SOCKET_IFNAME"]
-    with LaunchedProcess(command if launcher is not PYTHON else command[2:], environment, folder) as launch:
+    # Under nohup, the launcher would inherit an ignored SIGHUP and rightly leave it so.
+    command = ["env", "--default-signal", *(command[2:] if launcher is PYTHON else command)]
+    with LaunchedProcess(command, environment, folder) as launch:
         yield launch
         assert not launch.survivors(grace=5), launch.output()
 
