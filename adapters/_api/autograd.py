@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from .._collectives.operation import Operation
+from .._collectives import transforms
 from .._communicator.call import Call
+from .._communicator.operation import Operation
 from .._communicator.streams import current_device
 from .._transport.devices import has_held_tensors, running_module
 from .._transport.interface import CPU
-from .._values import transforms
 from .._values.nest import leaves_of
 from . import autograd_rules, current
 from .job import Job

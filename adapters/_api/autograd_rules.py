@@ -10,12 +10,12 @@ from typing import Any, Protocol, TypeAlias
 import torch
 
 from .._collectives.arithmetic import working_dtype
-from .._collectives.data_movement import AllToAll, Broadcast, Gather, Move
-from .._collectives.operation import Operation
-from .._collectives.reduce import Reduce, ReduceScatter
+from .._communicator.operation import Operation
 from .._redistribute.redistribution import Redistribution
 from .._redistribute.schedule import Route
 from .._redistribute.shard_transfer import ShardTransfer
+from .._values.move import AllToAllValues, BroadcastValue, GatherValues, MoveValues
+from .._values.reduce import ReduceScatterValue, ReduceValue
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
 ByInput: TypeAlias = Mapping[int, torch.Tensor]
@@ -35,22 +35,22 @@ Rule: TypeAlias = Callable[[Peers, Tensors, Tensors], ByInput]
 
 
 def needs_inputs(operation: Operation) -> bool:
-    return isinstance(operation, Reduce | ReduceScatter) and operation.op not in ("sum", "mean")
+    return isinstance(operation, ReduceValue | ReduceScatterValue) and operation.op not in ("sum", "mean")
 
 
 def rule_of(operation: Operation, group_size: int) -> Rule:
     match operation:
-        case Reduce(root=None):
+        case ReduceValue(root=None):
             return partial(_all_reduce, operation.op, operation.tracked, operation.deterministic)
-        case Reduce():
+        case ReduceValue():
             return partial(_refuse, "reduce")
-        case ReduceScatter():
+        case ReduceScatterValue():
             return partial(_reduce_scatter, operation.op, operation.tracked, operation.dim)
-        case Gather(root=int()):
+        case GatherValues(root=int()):
             return partial(_refuse, "gather")
-        case Broadcast():
+        case BroadcastValue():
             return partial(_broadcast, operation.sends_tracked)
-        case Move():
+        case MoveValues():
             return partial(
                 _return_to_senders, operation.outputs_by_member(group_size), operation.first_input_by_member(group_size)
             )
@@ -119,7 +119,7 @@ def _return_to_senders(
     counts: Sequence[int], first_inputs: Sequence[int], peers: Peers, gradients: Tensors, inputs: Tensors
 ) -> ByInput:
     remaining = iter(gradients)
-    returned = peers.run(AllToAll([list(islice(remaining, n)) for n in counts], peers.size, allow_pickle=False))
+    returned = peers.run(AllToAllValues([list(islice(remaining, n)) for n in counts], peers.size, allow_pickle=False))
     addends: dict[int, list[torch.Tensor]] = {}
     for first, from_one_member in zip(first_inputs, returned, strict=True):
         for index, gradient in enumerate(from_one_member, first):
@@ -139,13 +139,13 @@ def _transfer_back(
 
 
 def _reduced(peers: Peers, values: Tensors, op: str, *, deterministic: bool = False) -> Tensors:
-    result: Tensors = peers.run(Reduce(list(values), op, None, deterministic=deterministic))
+    result: Tensors = peers.run(ReduceValue(list(values), op, None, deterministic=deterministic))
     return result
 
 
 def _gathered(peers: Peers, values: Tensors) -> Sequence[tuple[torch.Tensor, ...]]:
     """For each of the values, every member's."""
-    return list(zip(*peers.run(Gather(list(values), None, None, allow_pickle=False)), strict=True))
+    return list(zip(*peers.run(GatherValues(list(values), None, None, allow_pickle=False)), strict=True))
 
 
 def _sum(parts: Tensors) -> torch.Tensor:

@@ -10,16 +10,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from .._arguments import read_flag
 from .._collectives.barrier import Barrier
-from .._collectives.data_movement import AllToAll, Broadcast, Gather, Scatter
-from .._collectives.in_place import AllReduceInPlace, BroadcastInPlace
-from .._collectives.reduce import Reduce, ReduceScatter
-from .._communicator.identity import ResolvedGroup
-from .._values.scalars import read_flag
+from .._values.in_place import all_reduce_in_place, broadcast_in_place
+from .._values.move import AllToAllValues, BroadcastValue, GatherValues, ScatterValues
+from .._values.reduce import ReduceScatterValue, ReduceValue
 from .._waiting import Timeout
-from .dispatch import dispatch
+from .dispatch import CallBuilder
 from .group import GroupLike
-from .settings import Settings
 
 
 def all_reduce(
@@ -39,11 +37,10 @@ def all_reduce(
 
         all_reduce({"n": rank() + 1}, group=[0, 2])    # {"n": 4} on ranks 0 and 2
     """
-
-    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> Reduce:
-        return Reduce(value, op, None, deterministic=read_flag(deterministic, "deterministic"))
-
-    return dispatch("all_reduce", build, group, timeout, async_op, op=op, for_non_members=value)
+    with CallBuilder("all_reduce", group, timeout, async_op, op=op) as call:
+        if not call.is_member:
+            return call.skip(value)
+        return call.run(ReduceValue(value, call.op, None, deterministic=read_flag(deterministic, "deterministic")))
 
 
 def reduce(
@@ -60,11 +57,10 @@ def reduce(
 
     reduce(rank() + 1, dst=2, group=[0, 2])    # None on rank 0, 4 on rank 2
     """
-
-    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> Reduce:
-        return Reduce(value, op, root, deterministic=read_flag(deterministic, "deterministic"))
-
-    return dispatch("reduce", build, group, timeout, async_op, op=op, root=("dst", dst))
+    with CallBuilder("reduce", group, timeout, async_op, op=op, root=("dst", dst)) as call:
+        if not call.is_member:
+            return call.skip()
+        return call.run(ReduceValue(value, call.op, call.root, deterministic=read_flag(deterministic, "deterministic")))
 
 
 def reduce_scatter(
@@ -85,13 +81,11 @@ def reduce_scatter(
 
         reduce_scatter(torch.arange(3), group=[0, 2])    # [0, 2] on rank 0, [4] on rank 2
     """
-
-    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> ReduceScatter:
-        return ReduceScatter(
-            value, op, dim, sizes, len(resolved.ranks), deterministic=read_flag(deterministic, "deterministic")
-        )
-
-    return dispatch("reduce_scatter", build, group, timeout, async_op, op=op)
+    with CallBuilder("reduce_scatter", group, timeout, async_op, op=op) as call:
+        if not call.is_member:
+            return call.skip()
+        deterministic = read_flag(deterministic, "deterministic")
+        return call.run(ReduceScatterValue(value, call.op, dim, sizes, call.group, deterministic=deterministic))
 
 
 def broadcast(
@@ -106,11 +100,10 @@ def broadcast(
 
     broadcast(f"from {rank()}", src=2, group=[0, 2])    # "from 2" on ranks 0 and 2
     """
-
-    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> Broadcast:
-        return Broadcast(value, root, resolved.position == root, allow_pickle=settings.allow_pickle)
-
-    return dispatch("broadcast", build, group, timeout, async_op, root=("src", src), for_non_members=value)
+    with CallBuilder("broadcast", group, timeout, async_op, root=("src", src)) as call:
+        if not call.is_member:
+            return call.skip(value)
+        return call.run(BroadcastValue(value, call.root, call.group, allow_pickle=call.allow_pickle))
 
 
 def all_gather(
@@ -129,11 +122,10 @@ def all_gather(
         all_gather(rank(), group=[2, 0])                           # [2, 0] on ranks 0 and 2
         all_gather(torch.ones(rank() + 1), dim=0, group=[2, 0])    # four ones
     """
-
-    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> Gather:
-        return Gather(value, None, dim, allow_pickle=settings.allow_pickle)
-
-    return dispatch("all_gather", build, group, timeout, async_op)
+    with CallBuilder("all_gather", group, timeout, async_op) as call:
+        if not call.is_member:
+            return call.skip()
+        return call.run(GatherValues(value, None, dim, allow_pickle=call.allow_pickle))
 
 
 def gather(
@@ -149,11 +141,10 @@ def gather(
 
     gather(rank(), group=[2, 0])    # [2, 0] on rank 2, None on rank 0
     """
-
-    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> Gather:
-        return Gather(value, root, dim, allow_pickle=settings.allow_pickle)
-
-    return dispatch("gather", build, group, timeout, async_op, root=("dst", dst))
+    with CallBuilder("gather", group, timeout, async_op, root=("dst", dst)) as call:
+        if not call.is_member:
+            return call.skip()
+        return call.run(GatherValues(value, call.root, dim, allow_pickle=call.allow_pickle))
 
 
 def scatter(
@@ -168,11 +159,10 @@ def scatter(
 
     scatter(["a", "b"], src=0, group=[2, 0])    # "a" on rank 2, "b" on rank 0
     """
-
-    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> Scatter:
-        return Scatter(values, len(resolved.ranks), resolved.position == root, allow_pickle=settings.allow_pickle)
-
-    return dispatch("scatter", build, group, timeout, async_op, root=("src", src))
+    with CallBuilder("scatter", group, timeout, async_op, root=("src", src)) as call:
+        if not call.is_member:
+            return call.skip()
+        return call.run(ScatterValues(values, call.root, call.group, allow_pickle=call.allow_pickle))
 
 
 def all_to_all(
@@ -186,16 +176,16 @@ def all_to_all(
 
     all_to_all([(rank(), 0), (rank(), 2)], group=[0, 2])    # [(0, 2), (2, 2)] on rank 2
     """
-
-    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> AllToAll:
-        return AllToAll(values, len(resolved.ranks), allow_pickle=settings.allow_pickle)
-
-    return dispatch("all_to_all", build, group, timeout, async_op)
+    with CallBuilder("all_to_all", group, timeout, async_op) as call:
+        if not call.is_member:
+            return call.skip()
+        return call.run(AllToAllValues(values, len(call.group.ranks), allow_pickle=call.allow_pickle))
 
 
 def barrier(*, group: GroupLike = None, timeout: Timeout | None = None, async_op: bool = False) -> Any:
     """Return once every member has called it."""
-    return dispatch("barrier", lambda *_: Barrier(), group, timeout, async_op)
+    call = CallBuilder("barrier", group, timeout, async_op)
+    return call.run(Barrier()) if call.is_member else call.skip()
 
 
 def all_reduce_(
@@ -214,16 +204,11 @@ def all_reduce_(
 
         all_reduce_((p.grad for p in model.parameters()), "mean")
     """
-
-    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> AllReduceInPlace:
-        return AllReduceInPlace(
-            tensors,
-            settings.checks is not False,
-            op,
-            deterministic is not False and read_flag(deterministic, "deterministic"),
-        )
-
-    return dispatch("all_reduce_", build, group, timeout, async_op, op=op, for_non_members=tensors, is_in_place=True)
+    with CallBuilder("all_reduce_", group, timeout, async_op, op=op, is_in_place=True) as call:
+        if not call.is_member:
+            return call.skip(tensors)
+        deterministic = deterministic is not False and read_flag(deterministic, "deterministic")
+        return call.run(all_reduce_in_place(tensors, call.op, deterministic=deterministic, checks=call.checks))
 
 
 def broadcast_(
@@ -238,17 +223,7 @@ def broadcast_(
 
     broadcast_(model.state_dict(), src=0)
     """
-
-    def build(resolved: ResolvedGroup, op: str, root: int, settings: Settings) -> BroadcastInPlace:
-        return BroadcastInPlace(tensors, settings.checks is not False, root)
-
-    return dispatch(
-        "broadcast_",
-        build,
-        group,
-        timeout,
-        async_op,
-        root=("src", src),
-        for_non_members=tensors,
-        is_in_place=True,
-    )
+    with CallBuilder("broadcast_", group, timeout, async_op, root=("src", src), is_in_place=True) as call:
+        if not call.is_member:
+            return call.skip(tensors)
+        return call.run(broadcast_in_place(tensors, call.root, checks=call.checks))

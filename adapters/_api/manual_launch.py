@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from .._values.scalars import MAX_RANKS, as_integer
+from .._arguments import MAX_RANKS, as_integer
 from ..torch.bootstrap import Address
 from ..torch.store import TorchStore
 

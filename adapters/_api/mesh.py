@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from .._arguments import MAX_RANKS, as_integer
 from .._errors import InvalidGroupError, show_group
-from .._values.scalars import MAX_RANKS, as_integer
 from . import current
 from .group import Group, GroupLike
 

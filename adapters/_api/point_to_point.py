@@ -8,18 +8,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .._arguments import read_flag
+from .._collectives import transforms
 from .._collectives.arguments import read_peer, read_tag
-from .._collectives.operation import Operation
 from .._collectives.point_to_point import Receive, Send
 from .._communicator.call import Call, Direction, Envelope
 from .._communicator.identity import ResolvedGroup, resolve
 from .._communicator.message_queue import MessageQueue
+from .._communicator.operation import Operation
 from .._communicator.work import JointWork, Work, failed, finished, ignore_error
 from .._errors import Error, name_the_call
 from .._signals import reraise_if_from_handler
+from .._transport.buffers import Parts
 from .._transport.link import TAGS
-from .._values import transforms
-from .._values.scalars import read_flag
+from .._values.point_to_point import ReceiveValue, SendValue
 from .._waiting import Timeout, to_seconds
 from . import current
 from .job import Job
@@ -76,11 +78,14 @@ def send_recv(
 
 
 def start_message(
-    context: str, direction: Direction, peer: int, tag: int, timeout: float | None, value: Any = None
+    context: str, direction: Direction, parts: Parts, peer: int, tag: int, timeout: float | None
 ) -> Work[Any]:
-    """An async send or recv for a `ProcessGroup`, whose messages must not match another's."""
+    """An async send or recv of a `ProcessGroup`'s tensors. Its messages match only those with the same `context`."""
+    job = current.job()
+    job.require_own_process()
     context, tag = _with_any_tag(context, tag)
-    return _prepare(current.job(), direction, direction, peer, tag, timeout, value, context).start()
+    operation = Send(parts, read_tag(tag)) if direction == "send" else Receive(parts, read_tag(tag))
+    return _address(job, Envelope(direction, peer, tag, context), operation, timeout).start()
 
 
 def find_sender(context: str, peers: Sequence[int], tag: int, timeout: float | None) -> int:
@@ -116,7 +121,7 @@ class _Prepared(NamedTuple):
 
 def _can_take_turns(outgoing: _Prepared, incoming: _Prepared) -> bool:
     """Whether one thread can do both: neither has to connect, and the send does not wait for the peer to read it."""
-    assert isinstance(outgoing.operation, Send)
+    assert isinstance(outgoing.operation, SendValue)
     return incoming.queue.buffered_bytes >= 0 and outgoing.operation.fits_in(outgoing.queue.buffered_bytes)
 
 
@@ -145,29 +150,32 @@ def _send_during_recv(outgoing: _Prepared, incoming: _Prepared) -> Any:
 
 
 def _prepare(
-    job: Job,
-    name: str,
-    direction: Direction,
-    peer: Any,
-    tag: Any,
-    timeout: Timeout | None,
-    value: Any = None,
-    context: str = "",
+    job: Job, name: str, direction: Direction, peer: Any, tag: Any, timeout: Timeout | None, value: Any = None
 ) -> _Prepared:
-    is_send, allow_pickle = direction == "send", job.settings.allow_pickle
+    allow_pickle = job.settings.allow_pickle
+    operation: Operation
     try:
         job.require_own_process()
         seconds = None if timeout is None else to_seconds(timeout)
-        peer, tag = read_peer(peer, "dst" if is_send else "src", job.size), read_tag(tag)
-        operation = Send(value, tag, allow_pickle=allow_pickle) if is_send else Receive(tag, allow_pickle)
+        peer = read_peer(peer, "dst" if direction == "send" else "src", job.size)
+        tag = read_tag(tag)
+        if direction == "send":
+            operation = SendValue(value, tag, allow_pickle=allow_pickle)
+        else:
+            operation = ReceiveValue(tag, allow_pickle=allow_pickle)
     except Exception as error:
         reraise_if_from_handler(error)
         name_the_call(error, name)
         raise
-    sender_first = (peer,) if peer == job.rank else (job.rank, peer) if is_send else (peer, job.rank)
-    pair = _pair(sender_first, context, job)
+    return _address(job, Envelope(direction, peer, tag), operation, seconds)
+
+
+def _address(job: Job, envelope: Envelope, operation: Operation, seconds: float | None) -> _Prepared:
+    direction, peer, _, context = envelope
+    sender_first = (job.rank, peer) if direction == "send" else (peer, job.rank)
+    pair = _pair((peer,) if peer == job.rank else sender_first, context, job)
     call = job.new_call(direction, pair, seconds, operation.fields, operation.leaves, operation.leaf_count)
-    call.envelope = Envelope(direction, peer, tag, context)
+    call.envelope = envelope
     queue = job.communicators.queue_for(call)
     assert isinstance(queue, MessageQueue)
     return _Prepared(queue, call, operation)

@@ -6,21 +6,18 @@ from typing import Any
 
 import torch
 
-from .._communicator.identity import ResolvedGroup
-from .._communicator.work import finished
+from .._arguments import read_flag
+from .._collectives import tensors
 from .._errors import InvalidGroupError, name_the_call
 from .._redistribute.dtensors import local_tensor
 from .._redistribute.places import take_apart
 from .._redistribute.redistribution import Redistribution
 from .._transport.interface import CPU
-from .._values import tensors
-from .._values.scalars import read_flag
 from .._waiting import Timeout
 from . import current
-from .dispatch import dispatch
+from .dispatch import CallBuilder
 from .group import GroupLike
 from .layout import Layout, side_of, side_on
-from .settings import Settings
 
 
 def redistribute(
@@ -53,27 +50,23 @@ def redistribute(
         redistribute(x, Layout([0, 1], Shard(0)), Layout([1, 2, 3], Shard(1)))    # rows to columns
         redistribute(trained, [0, 1], [2, 3], out=served)    # state dicts, or None where a rank has none
     """
+    job = current.job()
     try:
         source, target = side_of(src, "src"), side_of(dst, "dst")
+        group = job.resolve(tuple(sorted({*source.grid.ranks, *target.grid.ranks})), needs_declaration=False)
     except (TypeError, InvalidGroupError) as error:
         name_the_call(error, "redistribute")
         raise
-    members = sorted({*source.grid.ranks, *target.grid.ranks})
     is_in_place = out is not None or not target.is_layout
 
-    def build(group: ResolvedGroup, op: str, root: int, settings: Settings) -> Redistribution:
+    with CallBuilder("redistribute", group, timeout, async_op) as call:
+        if not call.is_member:
+            return call.skip(out if is_in_place else _emptied(value, source.is_layout))
         if grad is not None and is_in_place:
             raise ValueError("grad= needs a Layout as dst and no out=, which is written outside autograd")
         gradient = None if grad is None else side_on(target.grid, grad)
-        options = {"strict": read_flag(strict, "strict"), "allow_pickle": settings.allow_pickle}
-        return Redistribution(value, source, target, gradient, out, rank, **options)
-
-    rank = current.job().rank
-    result = dispatch("redistribute", build, members, timeout, async_op, needs_declaration=False)
-    if rank in members:
-        return result
-    result = out if is_in_place else _emptied(value, source.is_layout)
-    return finished(result) if read_flag(async_op, "async_op") else result
+        options = {"strict": read_flag(strict, "strict"), "allow_pickle": call.allow_pickle}
+        return call.run(Redistribution(value, source, target, gradient, out, job.rank, **options))
 
 
 def _emptied(value: Any, is_layout: bool) -> Any:

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
+from .._arguments import read_flag
 from .._communicator.ranks import check_range, read_group, read_ranks
 from .._errors import InvalidGroupError, MismatchError, name_ranks
 from .._transport.backend import Members
-from .._values.scalars import read_flag
 from .._waiting import DEFAULT_TIMEOUT, Timeout, to_seconds
 from .manual_launch import ManualLaunch
 

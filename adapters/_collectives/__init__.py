@@ -1,1 +1,1 @@
-"""Each collective, send and recv: the handshake, the arithmetic and the algorithms."""
+"""Checked collectives and messages on given tensors, with inputs, outputs, an op and a root."""

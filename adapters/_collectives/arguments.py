@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from .._arguments import as_integer
 from .._communicator.ranks import read_rank
 from .._errors import InvalidGroupError, show_group
 from .._transport.link import TAGS
-from .._values.scalars import as_integer
 from ..torch.arguments import BitwiseOp
 from ..torch.arguments import read_op as read_torch_op
 

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 from .._communicator import creation
+from .._communicator.operation import CallContext, Operation
 from .._communicator.signature import REFUSED
-from .._communicator.watchdog import Watchdog
 from .._errors import summarize
 from . import handshake
 from .channel import Channel
-from .operation import Operation
 
 
 class Barrier(Operation):
-    def communicate(self, watchdog: Watchdog) -> None:
-        handshake.check_signatures(Channel(watchdog))
+    def communicate(self, context: CallContext) -> None:
+        handshake.check_signatures(Channel(context))
 
 
 class Free(Barrier):
     connects = False
 
-    def communicate(self, watchdog: Watchdog) -> None:
-        communicator = watchdog.communicator
+    def communicate(self, context: CallContext) -> None:
+        communicator = context.communicator
         if communicator.connection is not None:
-            super().communicate(watchdog)
-            creation.release(watchdog)
+            super().communicate(context)
+            creation.release(context)
         communicator.stop_retaining()
 
 
@@ -35,8 +34,8 @@ class Refusal(Operation):
         self._peers_handshake = peers_handshake
         self.fields = ((REFUSED, self._reason),)
 
-    def communicate(self, watchdog: Watchdog) -> None:
-        channel = Channel(watchdog)
+    def communicate(self, context: CallContext) -> None:
+        channel = Channel(context)
         if not self._peers_handshake:
             raise RuntimeError(f"{self._reason} (with checks=False, this breaks the group)")
         handshake.check_signatures(channel)

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from .._transport.buffers import Scratch
-from .._values import tensors
+from . import tensors
 
 _ALIGNMENT = 16  # the widest dtype
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import torch
 
+from .._communicator.operation import CallContext
 from .._communicator.streams import current_device
-from .._communicator.watchdog import Watchdog
 from .._transport import buffers
 from .._transport.buffers import Parts
 from .._transport.interface import CPU, Collectives, DeviceTransport, EngineCall, Reducer, Slicing, Transport
@@ -31,13 +31,14 @@ class Channel:
     has_compared_fingerprints = False  # a large group compares them once, before its first handshake
     _device_transport: DeviceTransport | None = None  # once it is this call's turn to launch
 
-    def __init__(self, watchdog: Watchdog) -> None:
-        self._watchdog = watchdog
-        self.call = watchdog.call
+    def __init__(self, context: CallContext) -> None:
+        self._watchdog = context.watchdog
+        self._communicator = communicator = context.communicator
+        self.call = context.call
         group = self.call.group
         self.size = size = len(group.ranks)
         self.position: int = group.position  # type: ignore[assignment]
-        connection = watchdog.communicator.connection if size > 1 else None
+        connection = communicator.connection if size > 1 else None
         self.backend: Transport = connection.transport if connection else _NO_PEERS
         self.transport: Transport = (connection and connection.shared_memory) or self.backend  # for CPU data
         self.is_on_one_host = self.transport.is_on_one_host
@@ -45,11 +46,11 @@ class Channel:
         self.eager_bytes = limits.eager_bytes(size)
         # A call with at most this many bytes is one exchange between all members. A large group avoids those.
         self.max_eager_call = -1 if self.is_large else self.eager_bytes
-        self.row_buffer = watchdog.communicator.row_buffer
+        self.row_buffer = communicator.row_buffer
         self._order = group.order
 
     def accelerator(self) -> torch.device:
-        return current_device(self._watchdog.communicator.shared.local_rank)
+        return current_device(self._communicator.shared.local_rank)
 
     def staging_device(self, *, on_device: bool, nbytes: int = 0) -> torch.device:
         """Where that many bytes must be in order to be sent. For accelerator data this is a collective."""
@@ -57,7 +58,7 @@ class Channel:
             return CPU
         if self.size == 1:
             return self.accelerator()
-        watchdog, shared = self._watchdog, self._watchdog.communicator.shared
+        watchdog, shared = self._watchdog, self._communicator.shared
         reason = shared.control.backend.staging_reason
         if self._device_transport is None and reason is None:
             watchdog.wait_to_launch()
@@ -83,7 +84,7 @@ class Channel:
         The first one can, because NCCL sets up each of its algorithms with the peers when it is first used.
         """
         if self._device_transport:
-            never_blocking = self._watchdog.communicator.never_blocking
+            never_blocking = self._communicator.never_blocking
             if len(never_blocking) >= _MOST_REMEMBERED:
                 never_blocking.clear()
             never_blocking.add(self.call.signature.fingerprint)
@@ -193,8 +194,8 @@ class Channel:
             if buffer.is_cpu or on_device is None:
                 collective(self.transport, watchdog.wait)
                 return
-            monitor = watchdog.communicator.shared.launch_monitor
-            watched = monitor.watch(watchdog, on_device)
+            monitor = self._communicator.shared.launch_monitor
+            watched = monitor.watch(self._communicator, self.call, watchdog, on_device)
             collective(on_device, watchdog.wait)
             watched.launch = on_device.latest
             if watched.launch is None:

@@ -18,19 +18,29 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import NoReturn
 
+import msgspec
 import torch
 
 from .._errors import MalformedError, read_json
 from .._transport import buffers
 from .._transport.buffers import Parts
 from .._transport.interface import CPU
-from .._values.message import NO_MESSAGE, Message, Payload
 from .channel import Channel
+from .message import NO_MESSAGE, Message, Payload
 from .mismatch import CallDescription, disagreement
 
-# The fingerprint; the lengths of the metadata and of the header; and the most bytes that the sender has for any peer of
-# text (metadata and header), host payload and device payload. From those three all members derive the further rounds.
-# Last comes whether it has several device tensors for any peer.
+
+class _Prefix(msgspec.Struct):
+    fingerprint: bytes
+    metadata: int  # its length
+    header: int
+    # The most bytes that the sender has for any peer. From these three all members derive the further rounds.
+    most_text: int  # of metadata and header
+    most_host: int
+    most_device: int
+    has_several: bool  # device tensors for any peer
+
+
 _PREFIX = struct.Struct("<16s5Q?7x")
 _START = _PREFIX.size
 
@@ -101,12 +111,22 @@ class Handshake:
     _deferred_text = _deferred_host = _deferred_device = 0
 
     def __init__(
-        self, channel: Channel, messages: Sequence[Message] = (), metadata: bytes = b"", *, compares: bool = True
+        self,
+        channel: Channel,
+        messages: Sequence[Message] = (),
+        metadata: bytes = b"",
+        *,
+        root: int | None = None,
+        compares: bool = True,
     ) -> None:
-        if channel.is_large and not channel.has_compared_fingerprints:
-            compare_fingerprints(channel)
+        """Pass `root` if only that member sends, and sends every peer the same. A large group then has no metadata."""
         self._channel = channel
         self._messages = messages or (NO_MESSAGE,) * channel.size
+        if channel.is_large and root is not None:
+            self._broadcast_header(root)
+            return
+        if channel.is_large and not channel.has_compared_fingerprints:
+            compare_fingerprints(channel)
         fingerprint = channel.call.signature.fingerprint if compares else bytes(16)
         agrees = self._read(self._exchange(fingerprint, metadata), fingerprint)
         channel.call.met = monotonic()
@@ -119,7 +139,8 @@ class Handshake:
 
     def max_bytes_from(self, member: int) -> float:
         """The largest payload that a header from this member may describe."""
-        return math.inf if member == self._channel.position else sum(self._prefixes[member][4:6])
+        prefix = self._prefixes[member]
+        return math.inf if member == self._channel.position else prefix.most_host + prefix.most_device
 
     def receive_payloads(self, sinks: Sequence[Payload], root: int | None = None, *, is_gather: bool = False) -> None:
         """Fill `sinks[i]` with peer i's payload.
@@ -151,7 +172,7 @@ class Handshake:
             self._deferred_device,
             on_device=True,
             is_gather=is_gather,
-            are_lone=not any(prefix[6] for prefix in self._prefixes),
+            are_lone=not any(prefix.has_several for prefix in self._prefixes),
         )
 
     def payloads(self, size: int) -> list[memoryview]:
@@ -165,6 +186,19 @@ class Handshake:
             buffers.append(own := bytearray(), self._messages[me].payload.host)
             payloads[me] = memoryview(own)
         return payloads
+
+    def _broadcast_header(self, root: int) -> None:
+        """How a broadcast starts in a large group, without a message for each member."""
+        channel, own = self._channel, self._messages[self._channel.position]
+        own_size = buffers.length([*own.payload.host, *own.payload.device])
+        header_size, self._deferred_host = compare_fingerprints(channel, len(own.header), own_size)
+        header = bytearray(own.header or header_size)
+        channel.broadcast([buffers.from_bytes(header)], root)
+        self.has_payloads = True
+        self.metadata = [b""] * channel.size
+        self.headers = [bytes(header) if member == root else b"" for member in range(channel.size)]
+        self._prefixes = [_Prefix(b"", 0, 0, 0, self._deferred_host, 0, False)] * channel.size
+        self._eager_payloads: list[memoryview | None] = [None] * channel.size  # None where it is still to come
 
     def _exchange(self, fingerprint: bytes, metadata: bytes) -> list[memoryview]:
         channel, messages = self._channel, self._messages
@@ -203,21 +237,22 @@ class Handshake:
         limit, size, agrees = self._channel.eager_bytes, len(received), True
         self.metadata, self.headers = [b""] * size, [b""] * size
         self._prefixes = []
-        self._eager_payloads: list[memoryview | None] = [_NO_BYTES] * size  # None where it is still to come
+        self._eager_payloads = [_NO_BYTES] * size
         for member, data in enumerate(received):
-            prefix = _PREFIX.unpack_from(data) if len(data) >= _START else None
-            if prefix is None or prefix[1] + prefix[2] > prefix[3]:
+            prefix = _Prefix(*_PREFIX.unpack_from(data)) if len(data) >= _START else None
+            if prefix is None or prefix.metadata + prefix.header > prefix.most_text:
                 raise MalformedError("a member's handshake is malformed")
             self._prefixes.append(prefix)
-            theirs, metadata, header, text, host, device, _ = prefix
-            agrees &= theirs == fingerprint
-            end = _START + metadata + header
+            agrees &= prefix.fingerprint == fingerprint
+            text, host, device = prefix.most_text, prefix.most_host, prefix.most_device
+            middle = _START + prefix.metadata
+            end = middle + prefix.header
             if text > limit:
                 self._deferred_text = max(self._deferred_text, text)
             elif text and member != self._channel.position:
-                if metadata:
-                    self.metadata[member] = data[_START : end - header].tobytes()
-                self.headers[member] = data[end - header : end].tobytes()
+                if prefix.metadata:
+                    self.metadata[member] = data[_START:middle].tobytes()
+                self.headers[member] = data[middle:end].tobytes()
             if host or device:
                 self.has_payloads, self._deferred_device = True, max(self._deferred_device, device)
                 if text + host <= limit:
@@ -228,7 +263,11 @@ class Handshake:
 
     def _receive_deferred_texts(self, metadata: bytes) -> None:
         channel = self._channel
-        deferred = {m: bytearray(p[1] + p[2]) for m, p in enumerate(self._prefixes) if p[3] > channel.eager_bytes}
+        deferred = {
+            member: bytearray(prefix.metadata + prefix.header)
+            for member, prefix in enumerate(self._prefixes)
+            if prefix.most_text > channel.eager_bytes
+        }
         sends = [[buffers.from_bytes(bytearray(metadata + each.header))] for each in self._messages]
         receives = [
             [buffers.from_bytes(deferred[member])] if member in deferred else [] for member in range(channel.size)
@@ -237,5 +276,5 @@ class Handshake:
             sends if channel.position in deferred else [()] * len(sends), receives, self._deferred_text
         )
         for member, text in deferred.items():
-            middle = self._prefixes[member][1]
+            middle = self._prefixes[member].metadata
             self.metadata[member], self.headers[member] = bytes(text[:middle]), bytes(text[middle:])

@@ -1,22 +1,20 @@
-"""What a reduction or an in-place call works out from its value's structure, dtypes and shapes.
+"""What a reduction or a broadcast works out from the dtypes and shapes of its tensors.
 
 A training loop repeats the same shapes, so plans are cached. A plan holds nothing that can differ between two such
 calls: no addresses, strides or `requires_grad`.
 """
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 
 from .._cache import Cache
 from .._communicator.call import LEAVES_RECORDED, LeafSpec
 from .._communicator.signature import Fields
-from .._values.nest import Nest
-from .._values.tensors import DTYPES, Spec, describe_spec
 from .arithmetic import result_dtype
+from .tensors import DTYPES, Spec, describe_counts, describe_spec
 
 NUMBER = "number"
 
@@ -27,7 +25,7 @@ class Bucket(NamedTuple):
     dtype: torch.dtype
     result_dtype: torch.dtype
     on_device: bool
-    indices: Sequence[int]  # among the value's tensors
+    indices: Sequence[int]  # among the call's tensors
     nbytes: int
 
 
@@ -40,32 +38,49 @@ class Plan(NamedTuple):
     host_bytes: float  # infinite if any tensor is on the accelerator, since those are never sent eagerly
 
 
+class Nested(Protocol):
+    """The containers that hold a call's tensors."""
+
+    structure: list[Hashable]
+
+    def outline(self, descriptions: Iterable[str]) -> str: ...
+
+
 _plans: Cache[Plan] = Cache()
 
 
-def plan_for(nest: Nest | None, specs: tuple[Spec | str, ...], op: str = "", deterministic: bool = False) -> Plan:
-    """`specs` has a spec for each leaf that is to be sent as a tensor, and a description of each other leaf."""
-    key = (nest and tuple(nest.structure), specs, op, deterministic)
+def plan_for(
+    specs: tuple[Spec | str, ...],
+    op: str = "",
+    deterministic: bool = False,
+    nest: Nested | None = None,
+    *,
+    compares_shapes: bool = True,
+) -> Plan:
+    """`specs` has a spec for each leaf that is to be sent as a tensor, and a description of each other leaf.
+
+    Without `compares_shapes` the members need only agree on dtypes and counts, as with NCCL and MPI.
+    """
+    key = (tuple(nest.structure) if nest else None, specs, op, deterministic, compares_shapes)
     if plan := _plans.get(key):
         return plan
-    descriptions = _describe(specs)
-    outline = nest.outline(descriptions) if nest else descriptions[0]
+    of_tensors = [spec for spec in specs if not isinstance(spec, str)]
+    if not compares_shapes:
+        outline = describe_counts(of_tensors)
+    else:
+        outline = nest.outline(describe(specs)) if nest else describe(specs)[0]
     fields = {"value": outline, "op": op, "deterministic": "True" if deterministic else ""}
     leaves = [_recorded(spec) for spec in specs if spec == NUMBER or not isinstance(spec, str)]
-    buckets = buckets_of([spec for spec in specs if not isinstance(spec, str)], op)
+    buckets = buckets_of(of_tensors, op)
     plan = Plan(
         tuple((field, text) for field, text in fields.items() if text),
         leaves[:LEAVES_RECORDED],
         len(leaves),
         buckets,
         [index for bucket in buckets for index in bucket.indices],
-        host_bytes(buckets),
+        sum(math.inf if bucket.on_device else bucket.nbytes for bucket in buckets),
     )
     return _plans.put(key, plan, 300 * (len(specs) + len(nest.structure if nest else ())) + 2 * len(outline))
-
-
-def leaves_by_place(nest: Nest | None, specs: Sequence[Spec | str]) -> dict[str, str]:
-    return dict(zip(nest.places(), _describe(specs), strict=True)) if nest else {}
 
 
 def buckets_of(specs: Sequence[Spec], op: str) -> list[Bucket]:
@@ -85,11 +100,7 @@ def buckets_of(specs: Sequence[Spec], op: str) -> list[Bucket]:
     ]
 
 
-def host_bytes(buckets: Sequence[Bucket]) -> float:
-    return sum(float("inf") if bucket.on_device else bucket.nbytes for bucket in buckets)
-
-
-def _describe(specs: Sequence[Spec | str]) -> list[str]:
+def describe(specs: Sequence[Spec | str]) -> list[str]:
     return [spec if isinstance(spec, str) else describe_spec(spec) for spec in specs]
 
 

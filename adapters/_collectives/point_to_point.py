@@ -9,56 +9,41 @@ from __future__ import annotations
 import math
 import struct
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .._communicator.call import LEAVES_RECORDED
+from .._communicator.call import LEAVES_RECORDED, LeafSpec
 from .._communicator.matching import Matcher, PeerMatcher
+from .._communicator.operation import CallContext, Operation
 from .._communicator.streams import current_device
-from .._communicator.watchdog import Watchdog
 from .._errors import MalformedError
 from .._transport import buffers
 from .._transport.buffers import Parts
 from .._transport.interface import CPU
-from .._values.decoding import Decoder
-from .._values.encoding import encode
-from . import limits
-from .operation import Operation
+from . import limits, tensors
+from .message import Inbox, Message, Payload, message_of
+from .outputs import Outputs
 
 # The tag, which the matcher reads; and the lengths of the header, the host payload and the device payload.
 _PREFIX = struct.Struct("<4Q")
 
 
-class _PointToPoint(Operation):
-    def __init__(self, tag: int, allow_pickle: bool) -> None:
-        self._tag, self._allow_pickle = tag, allow_pickle
+class Send(Operation):
+    """Send `inputs` to the peer. `specs` describes them to the flight recorder, if their own do not."""
+
+    def __init__(self, inputs: Parts, tag: int, specs: Sequence[LeafSpec] | None = None) -> None:
+        specs = [*map(tensors.spec, inputs)] if specs is None else specs
         self.fields = (("tag", str(tag)),)
+        self.leaves, self.leaf_count = specs[:LEAVES_RECORDED], len(specs)
+        self._sources = inputs
+        self._tag = tag
 
-    def _start(self, watchdog: Watchdog) -> tuple[Matcher, float]:
-        """The matcher, and how many bytes may follow the prefix in the first message."""
-        matcher = watchdog.communicator.matcher
-        assert matcher is not None
-        watchdog.call.met = time.monotonic()
-        return matcher, limits.eager_bytes(2) if isinstance(matcher, PeerMatcher) else math.inf
-
-
-class Send(_PointToPoint):
-    def __init__(self, value: Any, tag: int, *, allow_pickle: bool) -> None:
-        super().__init__(tag, allow_pickle)
-        self._value = encode(value, allow_pickle=allow_pickle, track=True)
-        self.leaves, self.leaf_count = self._value.specs[:LEAVES_RECORDED], len(self._value.specs)
-
-    def fits_in(self, buffered_bytes: int) -> bool:
-        """See `Link.buffered_bytes`."""
-        room, size = limits.eager_bytes(2) - len(self._value.header), buffers.length(self._value.tensors)
-        is_one_message = room >= 0 and self.leaf_count == 1 and size <= limits.CHUNK
-        return size <= buffered_bytes and (size <= room or is_one_message)
-
-    def communicate(self, watchdog: Watchdog) -> None:
-        matcher, limit = self._start(watchdog)
-        header, payload = self._value.header, self._value.message().payload
+    def communicate(self, context: CallContext) -> None:
+        matcher, limit = _start(context)
+        message = self._message()
+        header, payload = message.header, message.payload
         host, device = buffers.length(payload.host), buffers.length(payload.device)
         is_eager = len(header) + host + device <= limit
         first = bytearray(_PREFIX.pack(self._tag, len(header), host, device))
@@ -66,32 +51,42 @@ class Send(_PointToPoint):
             first += header
         if is_eager:
             buffers.append(first, [*payload.host, buffers.packed(payload.device, CPU)] if device else payload.host)
-        with watchdog.translating_errors():
-            matcher.send_first(first, watchdog.wait)
+        with context.watchdog.translating_errors():
+            matcher.send_first(first, context.watchdog.wait)
         if len(header) > limit:
-            _send(watchdog, matcher, [buffers.from_bytes(bytearray(header))])
+            _send(context, matcher, [buffers.from_bytes(bytearray(header))])
         if not is_eager:
-            _send(watchdog, matcher, payload.host)
-            _send(watchdog, matcher, payload.device)
+            _send(context, matcher, payload.host)
+            _send(context, matcher, payload.device)
 
     def arguments(self) -> Iterable[torch.Tensor]:
-        return self._value.tensors
+        return self._sources
+
+    def _message(self) -> Message:
+        return message_of(self._sources)
 
 
-class Receive(_PointToPoint):
-    def communicate(self, watchdog: Watchdog) -> None:
-        (matcher, limit), call = self._start(watchdog), watchdog.call
+class Receive(Operation):
+    """Fill `outputs` from the peer's `Send`. An output with another dtype or count raises `OutputError`."""
+
+    def __init__(self, outputs: Parts, tag: int) -> None:
+        self.fields = (("tag", str(tag)),)
+        self.leaves, self.leaf_count = [*map(tensors.spec, outputs[:LEAVES_RECORDED])], len(outputs)
+        self._outputs = Outputs(outputs)
+        self._tag = tag
+
+    def communicate(self, context: CallContext) -> None:
+        matcher, limit = _start(context)
         first = matcher.take_first(self._tag)
         _, header_size, host, device = _PREFIX.unpack_from(first)
         header_end = _PREFIX.size + header_size
         header = first[_PREFIX.size : header_end] if header_size <= limit else memoryview(bytearray(header_size))
         if header_size > limit:
-            _receive(watchdog, matcher, [buffers.from_bytes(header)])
+            _receive(context, matcher, [buffers.from_bytes(header)])
 
-        self._decoder = decoder = Decoder(header.tobytes())
-        decoder.allocate(host + device, lambda: current_device(watchdog.communicator.shared.local_rank))
-        call.leaves, call.leaf_count = decoder.specs[:LEAVES_RECORDED], len(decoder.specs)
-        payload = decoder.payload
+        local_rank = context.communicator.shared.local_rank
+        payload = self._sink(header.tobytes(), host + device, lambda: current_device(local_rank))
+        context.call.leaves, context.call.leaf_count = self.leaves, self.leaf_count
         if (buffers.length(payload.host), buffers.length(payload.device)) != (host, device):
             raise MalformedError("a received header is malformed: it describes other bytes than its sender announced")
         if header_size + host + device <= limit:
@@ -101,32 +96,45 @@ class Receive(_PointToPoint):
                 buffers.fill([staged], first[header_end + host :])
                 buffers.unpack(staged, payload.device)
         else:
-            _receive(watchdog, matcher, payload.host)
-            _receive(watchdog, matcher, payload.device)
+            _receive(context, matcher, payload.host)
+            _receive(context, matcher, payload.device)
 
     def result(self) -> Any:
-        for tensor in self._decoder.tracked:
-            tensor.requires_grad = True  # torch.func refuses `requires_grad_()`
-        return self._decoder.value(self._allow_pickle, {})
+        with self._outputs.writable():
+            self._inbox.close()
+        if self._outputs.copied:
+            self._outputs.write_back()
 
-    def received(self) -> Iterable[torch.Tensor]:
-        return self._decoder.payload.device
+    def arguments(self) -> Iterable[torch.Tensor]:
+        return self._outputs.given
+
+    def _sink(self, header: bytes, nbytes: int, accelerator: Callable[[], torch.device]) -> Payload:
+        self._inbox = Inbox(self._outputs.load(), header, nbytes, accelerator)
+        return self._inbox.payload
 
 
-def _send(watchdog: Watchdog, matcher: Matcher, parts: Parts) -> None:
+def _start(context: CallContext) -> tuple[Matcher, float]:
+    """The matcher, and how many bytes may follow the prefix in the first message."""
+    matcher = context.communicator.matcher
+    assert matcher is not None
+    context.call.met = time.monotonic()
+    return matcher, limits.eager_bytes(2) if isinstance(matcher, PeerMatcher) else math.inf
+
+
+def _send(context: CallContext, matcher: Matcher, parts: Parts) -> None:
     assert isinstance(matcher, PeerMatcher)
     for batch in _batches(parts):
         outboxes = [buffers.packed(message, CPU) for message in batch]
-        with watchdog.translating_errors():
-            matcher.link.send_data(outboxes, watchdog.wait)
+        with context.watchdog.translating_errors():
+            matcher.link.send_data(outboxes, context.watchdog.wait)
 
 
-def _receive(watchdog: Watchdog, matcher: Matcher, parts: Parts) -> None:
+def _receive(context: CallContext, matcher: Matcher, parts: Parts) -> None:
     assert isinstance(matcher, PeerMatcher)
     for batch in _batches(parts):
         inboxes = [buffers.buffer_for(message, CPU) for message in batch]
-        with watchdog.translating_errors():
-            matcher.link.receive_data(inboxes, watchdog.wait)
+        with context.watchdog.translating_errors():
+            matcher.link.receive_data(inboxes, context.watchdog.wait)
         for inbox, message in zip(inboxes, batch, strict=True):
             buffers.unpack(inbox, message)
 

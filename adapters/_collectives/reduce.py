@@ -1,218 +1,219 @@
-"""all_reduce, reduce and reduce_scatter of nested values.
+"""all_reduce, reduce and reduce_scatter of tensors."""
 
-Tensors and arrays are reduced as payload. Python numbers are sent as JSON in the handshake's metadata, together with
-which tensors require grad.
-"""
-
-from __future__ import annotations
-
-import json
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from .._communicator.watchdog import Watchdog
-from .._errors import read_json
+from .._communicator.identity import ResolvedGroup
+from .._communicator.operation import CallContext, Operation
 from .._transport.buffers import Parts, Scratch, allocate, length
-from .._values import arrays, placements, tensors, transforms
-from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
-from .._values.nest import Nest
-from .._values.placements import Shard
-from .._values.scalars import check_dim
-from . import blocks, limits, tree_reduce
-from .arithmetic import Number, check_number, finish_number, reduce_numbers, result_dtype
+from . import blocks, limits, tensors
+from .arithmetic import result_dtype
 from .channel import Channel
-from .handshake import Handshake, compare_fingerprints
-from .operation import Operation
-from .plan import NUMBER, Bucket, leaves_by_place, plan_for
+from .handshake import Handshake, check_signatures, exchange_payloads
+from .message import Message, Payload
+from .outputs import Outputs, misfit
+from .plan import Bucket, Plan, plan_for
 from .reduce_algorithms import reduce_in_chunks, reduce_payloads, reduce_scatter_in_chunks
 
-# A member's numbers, with a complex one as a pair; and the indices of its tensors that require grad.
-_Metadata = tuple[list[bool | int | float | tuple[float, float]], list[int]]
-_to_json = json.JSONEncoder(separators=(",", ":"), default=lambda z: [z.real, z.imag]).encode
-_LONGEST_NUMBER = 56  # in JSON
 
+class Reduce(Operation):
+    """`outputs[i] = op(every member's inputs[i])`, on the member at position `root`, or on all if that is None.
 
-class _Reduction(Operation):
-    is_differentiable = True
+    `outputs` may be `inputs`. If it is None, the call allocates them. The result is `returned`, or else the outputs.
+    The members must agree on dtypes and counts, or on whatever else a given `plan` describes. Without `checks`, a
+    call that is too large to go with the handshake has none.
+    """
 
-    def __init__(self, value: Any, op: str, deterministic: bool) -> None:
+    returned: Any = None
+    metadata: bytes | None = None  # a subclass may send this to every member too
+    all_metadata: Sequence[bytes] = ()  # what the members have sent of it
+    _outputs: Outputs | None = None
+
+    def __init__(
+        self,
+        inputs: Parts,
+        outputs: Parts | None,
+        op: str,
+        root: int | None = None,
+        *,
+        deterministic: bool = False,
+        checks: bool = True,
+        plan: Plan | None = None,
+    ) -> None:
+        plan = plan or plan_for(tuple(map(tensors.spec, inputs)), op, deterministic, compares_shapes=False)
         self.op = op
+        self.root = root
         self.deterministic = deterministic
-        self._nest = Nest(value)
-        self._tensors: list[torch.Tensor] = []
-        self._own_numbers: list[Number] = []
-        self.inputs: list[torch.Tensor] = []
-        self._specs = tuple(self._nest.map(self._add_leaf))
-        self._plan = plan = plan_for(self._nest, self._specs, op, deterministic)
         self.fields, self.leaves, self.leaf_count = plan.fields, plan.leaves, plan.leaf_count
         self.may_launch = plan.host_bytes == math.inf
-        self._metadata = _write(
-            self._own_numbers, [i for i, each in enumerate(self.inputs) if tensors.is_tracked(each)]
-        )
+        self._sources = inputs
+        self._plan = plan
+        self._checks = checks
+        if outputs is None:
+            return
+        self._outputs = Outputs(outputs)
+        if outputs is not inputs:
+            _check_outputs(inputs, outputs, op)
+            return
+        for dtype, result, _, _, _ in plan.buckets:
+            if result is not dtype:
+                raise TypeError(f"the {op} of {dtype} is {result}, which cannot be put in place; use all_reduce")
+
+    def communicate(self, context: CallContext) -> None:
+        channel = Channel(context)
+        plan = self._plan
+        self._receives = self.root is None or self.root == channel.position
+        outputs = self._outputs if self._receives else None
+        if outputs is None:
+            sources: Parts = [*map(tensors.dense, self._sources)]
+            results = self._results = self._allocate(sources)
+        else:
+            sources = results = self._results = outputs.load()
+            if outputs.given is not self._sources:
+                pairs = zip(self._sources, results, strict=True)
+                sources = [tensors.dense(outputs.unaliased(source, own)) for source, own in pairs]
+
+        if plan.host_bytes <= channel.max_eager_call:
+            # Every member receives every input with the handshake, and reduces them itself.
+            in_order = sources if len(plan.buckets) == 1 else [sources[index] for index in plan.order]
+            if self.metadata is None:
+                payloads = exchange_payloads(channel, in_order, int(plan.host_bytes))
+            else:
+                payloads = self._exchange(channel, [Message(b"", Payload([*in_order], []))] * channel.size)
+            if self._receives:
+                reduce_payloads(channel, payloads, plan.buckets, results, self.op)
+            return
+
+        if self._checks:
+            self._handshake(channel)
+        with (outputs or Outputs(results)).writable():
+            reduce_in_chunks(channel, plan.buckets, sources, results, self.op, deterministic=self.deterministic)
+        if not self._checks and all(bucket.on_device for bucket in plan.buckets):
+            channel.note_only_launches()
 
     def result(self) -> Any:
-        results, columns = iter(self._results), zip(*self._numbers, strict=True)
-        leaves: list[Any] = []
-        for original, spec in zip(self._nest.leaves, self._specs, strict=True):
-            if spec is NUMBER:
-                leaves.append(finish_number(reduce_numbers(next(columns), self.op), self.op, self._group_size))
-            elif isinstance(original, torch.Tensor):
-                leaves.append(next(results))
-            else:
-                leaves.append(arrays.like(original, next(results)))
-        return self._nest.rebuild(leaves)
+        if not self._receives:
+            return None
+        if self._outputs and self._outputs.copied:
+            self._outputs.write_back()
+        return self._results if self.returned is None else self.returned
 
     def arguments(self) -> Iterable[torch.Tensor]:
-        return self._tensors
+        if self._outputs is None or self._outputs.given is self._sources:
+            return self._sources
+        return [*self._sources, *self._outputs.given]
 
-    def received(self) -> Iterable[torch.Tensor]:
-        return self._results
+    def received(self, result: Any) -> Iterable[object]:
+        return () if self._outputs else self._results
 
-    def describe_leaves(self) -> dict[str, str]:
-        return leaves_by_place(self._nest, self._specs)
+    def _allocate(self, like: Parts) -> Parts:
+        return [allocate(each.shape, result_dtype(each.dtype, self.op), each.device) for each in like]
 
-    def _add_leaf(self, leaf: Any) -> tensors.Spec | str:
-        if isinstance(leaf, torch.Tensor):
-            tensor = tensors.plain(leaf)
-            self.inputs.append(leaf if tensors.is_tracked(leaf) else tensor)
-            spec = tensors.spec(tensor)
-        elif type(leaf) is float or (isinstance(leaf, int | float | complex) and not isinstance(leaf, np.generic)):
-            self._own_numbers.append(check_number(leaf, self.op))
-            return NUMBER
-        elif arrays.is_numpy(leaf):
-            tensor = arrays.to_tensor(leaf)
-            self.inputs.append(tensor)
-            spec = ("numpy", *tensors.spec(tensor)[1:])
+    def _handshake(self, channel: Channel) -> None:
+        """For a call whose tensors follow in further rounds."""
+        if self.metadata is None:
+            check_signatures(channel)
         else:
-            raise TypeError(
-                f"a {type(leaf).__name__} cannot be reduced, only tensors, arrays and numbers; try all_gather, "
-                "or make a class that holds them a dataclass or register it with torch's pytree"
-            )
-        result_dtype(tensor.dtype, self.op)  # raises for a dtype that the op does not take
-        self._tensors.append(tensor)
-        return spec
+            self.all_metadata = Handshake(channel, metadata=self.metadata).metadata
 
-    def _allocate_results(self, like: Parts) -> None:
-        self._results = [allocate(each.shape, result_dtype(each.dtype, self.op), each.device) for each in like]
-
-    def _eager_message(self, sources: Parts) -> Message:
-        """It needs no header, since the fingerprint covers the dtypes and shapes."""
-        return Message(b"", Payload([sources[index] for index in self._plan.order], []))
-
-    def _read_metadata(self, metadata: Sequence[bytes], group_size: int) -> None:
-        self._group_size = group_size
-        self._numbers, self.tracked = _read(metadata)
-        self.outputs = [self._results[index] for index in self.tracked]
+    def _exchange(self, channel: Channel, messages: Sequence[Message]) -> Sequence[memoryview]:
+        """The handshake that carries the tensors. They need no header, since the fingerprint covers their sizes."""
+        handshake = Handshake(channel, messages, self.metadata or b"")
+        self.all_metadata = handshake.metadata
+        return handshake.payloads(length(messages[channel.position].payload.host))
 
 
-class Reduce(_Reduction):
-    """To the member at position `root`, or to all if that is None."""
+class ReduceScatter(Reduce):
+    """`outputs[i] = op(every member's shares[position][i])`, on the member at each position.
 
-    def __init__(self, value: Any, op: str, root: int | None, *, deterministic: bool) -> None:
-        super().__init__(value, op, deterministic)
-        self.root = root
+    The members' shares of one tensor are its parts along `dim`, and need not be contiguous.
+    """
 
-    def communicate(self, watchdog: Watchdog) -> None:
-        channel, plan, sources = Channel(watchdog), self._plan, [*map(tensors.dense, self._tensors)]
-        self._receives = self.root in (None, channel.position)
-        self._allocate_results(sources)
-        if plan.host_bytes <= channel.max_eager_call:
-            message = self._eager_message(sources)
-            messages = [message if self.root in (None, member) else NO_MESSAGE for member in range(channel.size)]
-            handshake = Handshake(channel, messages, self._metadata)
-            metadata = handshake.metadata
-            if self._receives:
-                reduce_payloads(channel, handshake.payloads(int(plan.host_bytes)), plan.buckets, self._results, self.op)
-            else:
-                handshake.receive_payloads([NO_PAYLOAD] * channel.size)
+    def __init__(
+        self,
+        shares: Sequence[Parts],
+        outputs: Parts | None,
+        op: str,
+        group: ResolvedGroup,
+        *,
+        dim: int = 0,
+        deterministic: bool = False,
+        plan: Plan | None = None,
+    ) -> None:
+        assert group.position is not None
+        counts = [[part.numel() for part in parts] for parts in zip(*shares, strict=True)]
+        super().__init__(
+            [*shares[group.position]],
+            outputs,
+            op,
+            deterministic=deterministic,
+            plan=plan or _plan_for_shares(shares, counts, op, deterministic),
+        )
+        self.dim = dim
+        self._shares = shares
+        if plan is None:
+            self.fields += (("sizes", ", ".join(map(str, counts))),)
+
+    def communicate(self, context: CallContext) -> None:
+        channel = Channel(context)
+        shares = self._shares
+        self._receives = True
+        if self._outputs is None:
+            results = self._results = self._allocate(self._sources)
         else:
-            metadata = self._exchange_metadata(channel)
-            reduce_in_chunks(channel, plan.buckets, sources, self._results, self.op, deterministic=self.deterministic)
-        self._read_metadata(metadata if self._receives else (), channel.size)
+            results = self._results = self._outputs.load()
+            unaliased = self._outputs.unaliased
+            shares = [
+                [*map(unaliased, share, results)] if member == channel.position else [*map(unaliased, share)]
+                for member, share in enumerate(shares)
+            ]
 
-    def result(self) -> Any:
-        return super().result() if self._receives else None
-
-    def _exchange_metadata(self, channel: Channel) -> list[bytes]:
-        """Every member's metadata. A large group merges it up a tree where that gives the same result."""
-        if channel.is_large:
-            if not compare_fingerprints(channel, len(self._metadata))[0]:
-                return []
-            # Not for "prod": a partial product of ints can outgrow any fixed length, even if the total is zero.
-            if not (self._own_numbers and (self.deterministic or self.op == "prod")):
-                longest = _LONGEST_NUMBER * (self.leaf_count + 1)
-                return [tree_reduce.merge_texts(channel, self._metadata, longest, self._merge)]
-        return Handshake(channel, metadata=self._metadata).metadata
-
-    def _merge(self, metadata: Sequence[bytes]) -> bytes:
-        rows, tracked = _read(metadata)
-        return _write([reduce_numbers(column, self.op) for column in zip(*rows, strict=True)], tracked)
-
-
-class ReduceScatter(_Reduction):
-    """Each member receives its part of every input, and reduces them."""
-
-    def __init__(self, value: Any, op: str, dim: Any, sizes: Any, size: int, *, deterministic: bool) -> None:
-        super().__init__(value, op, deterministic)
-        shard = Shard(dim, sizes)
-        placements.check_count(shard, size)
-        self.dim = shard.dim
-        self.fields += (("dim", str(shard.dim)), ("sizes", str(shard.sizes and list(shard.sizes))))
-        with transforms.suspended():
-            self._parts = [_split(tensor, shard, size) for tensor in self._tensors]
-
-    def communicate(self, watchdog: Watchdog) -> None:
-        channel = Channel(watchdog)
-        me = channel.position
-        shares = [*zip(*self._parts, strict=True)] or [()] * channel.size
-        self._allocate_results(shares[me])
-        buckets = self._plan.buckets
         if not self.may_launch and max(map(length, shares)) <= channel.eager_bytes:
-            messages = [self._eager_message([*map(tensors.dense, share)]) for share in shares]
-            handshake = Handshake(channel, messages, self._metadata)
-            own = [each._replace(nbytes=length([shares[me][index] for index in each.indices])) for each in buckets]
-            reduce_payloads(channel, handshake.payloads(length(shares[me])), own, self._results, self.op)
-        else:
-            handshake = Handshake(channel, metadata=self._metadata)
-            for bucket in buckets:
+            in_order = ([tensors.dense(share[index]) for index in self._plan.order] for share in shares)
+            payloads = self._exchange(channel, [Message(b"", Payload(parts, [])) for parts in in_order])
+            own = [
+                each._replace(nbytes=length([self._sources[i] for i in each.indices])) for each in self._plan.buckets
+            ]
+            reduce_payloads(channel, payloads, own, results, self.op)
+            return
+
+        self._handshake(channel)
+        with (self._outputs or Outputs(results)).writable():
+            for bucket in self._plan.buckets:
                 self._reduce_in_blocks(channel, bucket, shares)
-        self._read_metadata(handshake.metadata, channel.size)
+
+    def arguments(self) -> Iterable[torch.Tensor]:
+        return [*(part for share in self._shares for part in share), *(self._outputs.given if self._outputs else ())]
 
     def _reduce_in_blocks(self, channel: Channel, bucket: Bucket, shares: Sequence[Parts]) -> None:
         """Parts along a later dimension are not contiguous, so they are copied: a few rows of the input at a time."""
-        inputs = [self._tensors[index] for index in bucket.indices]
-        rows = [each.shape[: self.dim] for each in inputs]
+        rows = [self._sources[index].shape[: self.dim] for index in bucket.indices]
+        sizes = [sum(share[index].nbytes for share in shares) for index in bucket.indices]
         # A single row needs no copy, and counts as nothing.
-        cells = [each.nbytes // row.numel() if row.numel() > 1 else 0 for each, row in zip(inputs, rows, strict=True)]
+        cells = [size // row.numel() if row.numel() > 1 else 0 for size, row in zip(sizes, rows, strict=True)]
         limit = limits.DEVICE_CHUNK if bucket.on_device else limits.CHUNK // 2
-        scratches = [Scratch(inputs[0].device) for _ in shares]
+        scratches = [Scratch(self._sources[bucket.indices[0]].device) for _ in shares]
         for batch in blocks.batches(zip(rows, cells, strict=True), limit):
             views = [[share[bucket.indices[b.tensor]][b.where] for b in batch] for share in (*shares, self._results)]
             sources = [*map(blocks.densified, views[:-1], scratches)]
             reduce_scatter_in_chunks(channel, bucket, sources, views[-1], self.op, deterministic=self.deterministic)
 
 
-def _write(numbers: Sequence[Number], tracked: Sequence[int]) -> bytes:
-    return _to_json([numbers, tracked]).encode() if numbers or tracked else b""
+def _plan_for_shares(shares: Sequence[Parts], counts: Sequence[Sequence[int]], op: str, deterministic: bool) -> Plan:
+    """The plan for the whole tensors."""
+    for parts in zip(*shares, strict=True):
+        if any((part.dtype, part.device) != (parts[0].dtype, parts[0].device) for part in parts):
+            raise TypeError(f"the inputs need one dtype and device, got {', '.join(map(tensors.describe, parts))}")
+    specs = [(*tensors.spec(part)[:2], torch.Size([sum(each)])) for part, each in zip(shares[0], counts, strict=True)]
+    return plan_for(tuple(specs), op, deterministic, compares_shapes=False)
 
 
-def _read(metadata: Sequence[bytes]) -> tuple[list[list[Number]], list[int]]:
-    """Each member's numbers, and the indices of the tensors that require grad on any member."""
-    rows, tracked = [], set()
-    for text in filter(None, metadata):
-        numbers, indices = read_json(text, _Metadata, "a member's numbers")
-        rows.append([complex(*number) if type(number) is tuple else number for number in numbers])
-        tracked.update(indices)
-    return rows, sorted(tracked)
-
-
-def _split(tensor: torch.Tensor, shard: Shard, count: int) -> Sequence[torch.Tensor]:
-    """A 0-d tensor goes to every member whole."""
-    if tensor.ndim == 0:
-        return [tensor] * count
-    check_dim(shard.dim, tensor.shape)
-    return tensor.split_with_sizes(placements.lengths(shard, tensor.shape[shard.dim], count), shard.dim)
+def _check_outputs(inputs: Parts, outputs: Parts, op: str) -> None:
+    for source, output in zip(inputs, outputs, strict=True):
+        dtype = result_dtype(source.dtype, op)
+        if (output.dtype, output.numel(), output.device) != (dtype, source.numel(), source.device):
+            kind, _, shape = tensors.spec(source)
+            raise misfit(output, tensors.describe_spec((kind, tensors.DTYPE_NAMES[dtype], shape)))

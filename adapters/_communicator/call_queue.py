@@ -23,9 +23,10 @@ from .._transport import devices
 from . import creation
 from .call import Call
 from .communicator import Communicator
+from .operation import CallContext, Operation
 from .streams import CallStreams, QueueStreams, current_device, on_accelerator
 from .watchdog import Watchdog
-from .work import PendingCall, Runnable, Work
+from .work import PendingCall, Work
 
 
 class CallQueue:
@@ -41,7 +42,7 @@ class CallQueue:
         self._first_pending: Call | None = None  # the call that last found the queue empty
         self._worker_started_for: Call | None = None  # the same call, once a worker has been started
 
-    def run(self, call: Call, operation: Runnable, *, waits: bool = True) -> Any:
+    def run(self, call: Call, operation: Operation, *, waits: bool = True) -> Any:
         """Make a synchronous call, and return its result. Without `waits`, one that is queued returns its `Work`."""
         call.waiter = get_ident()
         running, work = Lock(), None
@@ -73,7 +74,7 @@ class CallQueue:
                 Watchdog(self.communicator, next((each for each in self.calls() if each.number), call)).give_up(error)
             raise
 
-    def start(self, call: Call, operation: Runnable, finish: Callable[[Any], Any] | None = None) -> Work[Any]:
+    def start(self, call: Call, operation: Operation, finish: Callable[[Any], Any] | None = None) -> Work[Any]:
         """Make an async call. `finish` turns the operation's result into the call's, on the thread that waits."""
         if self._inline_thread == get_ident() and (inline := self._inline):
             raise RuntimeError(f"{call.name} was called in the middle of {inline.title}, as by a signal handler")
@@ -105,7 +106,7 @@ class CallQueue:
             calls = dict.fromkeys([self._inline if self._inline_running.locked() else None, *self._pending])
         return [call for call in calls if call and not call.ended]
 
-    def _new_pending(self, call: Call, operation: Runnable, finish: Callable[[Any], Any] | None = None) -> PendingCall:
+    def _new_pending(self, call: Call, operation: Operation, finish: Callable[[Any], Any] | None = None) -> PendingCall:
         streams = None
         if module := devices.running_module():
             arguments = on_accelerator(operation.arguments())
@@ -123,7 +124,7 @@ class CallQueue:
             pending.resolve(None, error)
         return Work(pending.future, pending)
 
-    def _accept(self, call: Call, operation: Runnable) -> None:
+    def _accept(self, call: Call, operation: Operation) -> None:
         if self._shared.is_closed:
             raise NotInitializedError("rankgroup is shutting down.")
         if call.is_numbered or self.communicator.connection is None:  # or `native` in a loop would flood the recorder
@@ -144,23 +145,23 @@ class CallQueue:
             pending = next(iter(self._pending.values()))
         return self._complete(pending)
 
-    def _communicate(self, call: Call, operation: Runnable) -> Work[Any] | None:
+    def _communicate(self, call: Call, operation: Operation) -> Work[Any] | None:
         communicator = self.communicator
         if not call.number:
             communicator.begin(call)
-        watchdog = Watchdog(communicator, call)
-        watchdog.inspect_wait = operation.inspect_wait
+        watchdog = Watchdog(communicator, call, operation.inspect_wait)
+        context = CallContext(call, communicator, watchdog)
         if communicator.failure:
             raise watchdog.error_for(communicator.failure)
         if communicator.connection is None and operation.connects and len(communicator.members) > 1:
-            creation.connect(watchdog)
-        operation.communicate(watchdog)
+            creation.connect(context)
+        operation.communicate(context)
         communicator.end(call, None)
         if call.warning:
             warnings.warn_explicit(call.warning, UserWarning, call.site.file, call.site.line)
         return None
 
-    def _result_of(self, call: Call, operation: Runnable) -> Any:
+    def _result_of(self, call: Call, operation: Operation) -> Any:
         self._communicate(call, operation)
         return operation.result()
 

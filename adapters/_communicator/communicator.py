@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from .._errors import GroupBrokenError, MismatchError, PeerTimeoutError
 from .._locks import Lock, RLock
@@ -20,14 +20,22 @@ from .recorder import Recorder
 from .signature import REFUSED
 from .trace_files import State
 
-if TYPE_CHECKING:
-    from .call_queue import CallQueue
-
 _STATES: dict[type, State] = {
     MismatchError: "mismatched",
     PeerTimeoutError: "timed out",
     GroupBrokenError: "broken",
 }
+
+
+class Queue(Protocol):
+    """What a communicator needs to know of its `CallQueue`s."""
+
+    @property
+    def is_idle(self) -> bool: ...
+
+    def calls(self) -> list[Call]: ...
+
+    def ensure_worker(self) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -70,7 +78,7 @@ class Communicator:
         self.shared = shared
         self.is_pair = is_pair
         self.creator = shared.control.creator_for(id.members, is_pair=is_pair)
-        self.queues: dict[Direction | None, CallQueue] = {}
+        self.queues: dict[Direction | None, Queue] = {}
         self.matcher: Matcher | None = None  # of a pair, once it is connected
         self.row_buffer = RowBuffer()
 

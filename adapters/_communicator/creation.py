@@ -16,11 +16,10 @@ from .._transport.interface import PointToPointTransport
 from .._transport.link import BackendLink
 from .._waiting import Ready, polled
 from .matching import Matcher, PeerMatcher, SelfMatcher
-from .watchdog import Watchdog
-from .work import Runnable
+from .operation import CallContext, Operation
 
 
-class ConnectOperation(Runnable):
+class ConnectOperation(Operation):
     """The operation that only connects. With `for_native`, its result is the backend's own group."""
 
     connects: ClassVar[bool] = False  # it does that itself, even for a group of one rank
@@ -28,8 +27,8 @@ class ConnectOperation(Runnable):
     def __init__(self, *, for_native: bool) -> None:
         self._for_native = for_native
 
-    def communicate(self, watchdog: Watchdog) -> None:
-        self._connection = watchdog.communicator.connection or connect(watchdog)
+    def communicate(self, context: CallContext) -> None:
+        self._connection = context.communicator.connection or connect(context)
 
     def result(self) -> Any:
         return self._connection.native.get() if self._for_native else None
@@ -42,15 +41,15 @@ class _Introduction(NamedTuple):
     offer: str  # of shared memory
 
 
-def connect(watchdog: Watchdog) -> Connection:
-    communicator, shared = watchdog.communicator, watchdog.communicator.shared
+def connect(context: CallContext) -> Connection:
+    communicator, shared = context.communicator, context.communicator.shared
     needed = communicator.creator.backend.descriptors_needed(len(communicator.members))
     shortage = _process.reserve_descriptors(needed, "a new group", wanted=shm_negotiation.DESCRIPTORS)
     is_wanted = shared.wants_shared_memory and len(communicator.members) > 1
     sharing = shm_negotiation.Negotiation(shared.control.rank, is_wanted=is_wanted)
-    with closing(sharing), watchdog.translating_errors():
-        connection, offers = _create_on_backend(watchdog, _Introduction(shortage, sharing.offer))
-        sharing.conclude(connection, offers, watchdog.wait, is_pair=communicator.is_pair)
+    with closing(sharing), context.watchdog.translating_errors():
+        connection, offers = _create_on_backend(context, _Introduction(shortage, sharing.offer))
+        sharing.conclude(connection, offers, context.watchdog.wait, is_pair=communicator.is_pair)
     communicator.retain()
     communicator.connection = connection
     route = "shared memory" if connection.shared_memory or connection.link else communicator.creator.backend.name
@@ -61,23 +60,23 @@ def connect(watchdog: Watchdog) -> Connection:
     return connection
 
 
-def connect_pair(watchdog: Watchdog) -> Matcher:
+def connect_pair(context: CallContext) -> Matcher:
     """A send and a recv may both get here, on different threads. The first one connects."""
-    communicator = watchdog.communicator
-    watchdog.wait(lambda seconds: communicator.connecting.acquire(timeout=seconds))
+    communicator = context.communicator
+    context.watchdog.wait(lambda seconds: communicator.connecting.acquire(timeout=seconds))
     try:
         if communicator.failure:
-            raise watchdog.error_for(communicator.failure)
-        matcher = communicator.matcher = communicator.matcher or _new_matcher(watchdog)
+            raise context.watchdog.error_for(communicator.failure)
+        matcher = communicator.matcher = communicator.matcher or _new_matcher(context)
     finally:
         communicator.connecting.release()
-    watchdog.call.generation = communicator.generation
+    context.call.generation = communicator.generation
     return matcher
 
 
-def release(watchdog: Watchdog) -> None:
+def release(context: CallContext) -> None:
     """Close the connection. All members must be known to be freeing the group."""
-    communicator, control = watchdog.communicator, watchdog.communicator.shared.control
+    communicator, control = context.communicator, context.communicator.shared.control
     assert communicator.connection is not None
     creator, spec = communicator.creator, communicator.connection.spec
     own_keys = [*communicator.rendezvous_keys, *communicator.connection.store_keys]
@@ -86,26 +85,26 @@ def release(watchdog: Watchdog) -> None:
         creator.add_to_queues(store, "close", spec)
         return True
 
-    watchdog.wait(polled(lambda: communicator.shared.launch_monitor.is_idle(communicator)))
+    context.watchdog.wait(polled(lambda: communicator.shared.launch_monitor.is_idle(communicator)))
     if communicator.failure:  # a launch has been aborted
-        raise watchdog.error_for(communicator.failure)
+        raise context.watchdog.error_for(communicator.failure)
     communicator.never_blocking.clear()
-    watchdog.peers_may_leave = True
-    with watchdog.translating_errors():
+    context.watchdog.peers_may_leave = True
+    with context.watchdog.translating_errors():
         # Wait for all members first, so that none closes a connection from which a peer is still reading.
-        control.status.leave_group(spec.generation, len(spec.members), own_keys, watchdog.wait)
+        control.status.leave_group(spec.generation, len(spec.members), own_keys, context.watchdog.wait)
         if creator.backend.creates_in_order and control.rank == spec.members[0]:
-            watchdog.wait(control.client.until(queue_closing))
+            context.watchdog.wait(control.client.until(queue_closing))
         closed = creator.close(spec)
-        _wait_for_backend(watchdog, closed.wait)
+        _wait_for_backend(context, closed.wait)
         closed.result()
     communicator.connection = communicator.generation = None
     log.debug("rank %d has freed %s", control.rank, show_group(spec.members))
 
 
-def _create_on_backend(watchdog: Watchdog, introduction: _Introduction) -> tuple[Connection, dict[int, str]]:
+def _create_on_backend(context: CallContext, introduction: _Introduction) -> tuple[Connection, dict[int, str]]:
     """This cannot be cancelled, so the members first make sure that all are present. Also returns their offers."""
-    communicator, control = watchdog.communicator, watchdog.communicator.shared.control
+    communicator, control = context.communicator, context.communicator.shared.control
     creator, members = communicator.creator, communicator.members
     metadata = json.dumps(introduction) if any(introduction) else ""
     rendezvous = Rendezvous(communicator.name, members, control.rank, metadata)
@@ -127,35 +126,35 @@ def _create_on_backend(watchdog: Watchdog, introduction: _Introduction) -> tuple
         return is_complete
 
     try:
-        watchdog.wait(control.client.until(advance))
+        context.watchdog.wait(control.client.until(advance))
     except BaseException:
         if control.client.attempt(rendezvous.cancel) is False and not shortages():
             communicator.generation = rendezvous.key
             creator.create(spec(), 0)  # too late to cancel: the peers would wait for this rank in the backend
         raise
-    communicator.generation = watchdog.call.generation = rendezvous.key
+    communicator.generation = context.call.generation = rendezvous.key
     if short := shortages():
-        raise watchdog.fail_because([*short], "; ".join(f"rank {rank} {text}" for rank, text in short.items()))
+        raise context.watchdog.fail_because([*short], "; ".join(f"rank {rank} {text}" for rank, text in short.items()))
     # On MPI and Horovod this only fetches the outcome: `add_to_queues` has set off the creation on each rank.
-    created = creator.create(spec(), watchdog.call.timeout)
-    _wait_for_backend(watchdog, created.wait)
+    created = creator.create(spec(), context.call.timeout)
+    _wait_for_backend(context, created.wait)
     communicator.rendezvous_keys = rendezvous.own_keys()
     return created.result(), {rank: each.offer for rank, each in introductions().items()}
 
 
-def _new_matcher(watchdog: Watchdog) -> Matcher:
-    communicator = watchdog.communicator
+def _new_matcher(context: CallContext) -> Matcher:
+    communicator = context.communicator
     if len(communicator.members) == 1:
         communicator.retain()
         return SelfMatcher()
-    connection, peer = connect(watchdog), 1 - communicator.members.index(communicator.shared.control.rank)
+    connection, peer = connect(context), 1 - communicator.members.index(communicator.shared.control.rank)
     assert isinstance(connection.transport, PointToPointTransport)
     return PeerMatcher(connection.link or BackendLink(connection.transport, peer))
 
 
-def _wait_for_backend(watchdog: Watchdog, ready: Ready) -> None:
-    backend = watchdog.communicator.creator.backend
+def _wait_for_backend(context: CallContext, ready: Ready) -> None:
+    backend = context.communicator.creator.backend
     if backend.creates_on_all_ranks:
-        watchdog.non_members = sorted(set(range(backend.size)) - set(watchdog.communicator.members))
-    watchdog.wait(ready)
-    watchdog.non_members = ()
+        context.watchdog.non_members = sorted(set(range(backend.size)) - set(context.communicator.members))
+    context.watchdog.wait(ready)
+    context.watchdog.non_members = ()

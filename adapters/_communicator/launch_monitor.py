@@ -8,19 +8,15 @@ the program, go on with undefined data.
 from __future__ import annotations
 
 import contextlib
-import sys
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from .. import _exit_status, _thread_pool
+from .. import _thread_pool
 from .._locks import Lock
 from .._signals import reraise_if_from_handler
 from .._transport.interface import DeviceTransport, Launch
-
-if TYPE_CHECKING:
-    from .communicator import Communicator
-    from .watchdog import Watchdog
+from .call import Call
 
 _PAUSE = 0.05
 
@@ -29,9 +25,21 @@ _PAUSE = 0.05
 _USUAL_SECONDS = 0.5
 
 
+class LaunchWatchdog(Protocol):
+    """The part of a call's `Watchdog` that is still needed after the call has returned."""
+
+    def check_launch(self) -> None: ...
+
+    def end_process(self, error: Exception) -> None: ...
+
+    def translating_errors(self) -> contextlib.AbstractContextManager[None]: ...
+
+
 @dataclass(eq=False, slots=True)
 class Watched:
-    watchdog: Watchdog
+    owner: object  # the communicator
+    call: Call
+    watchdog: LaunchWatchdog
     transport: DeviceTransport
     launch: Launch | None = None  # None while it is being launched, which can block too
     started: float = field(default_factory=time.monotonic)
@@ -48,9 +56,9 @@ class LaunchMonitor:
         self._has_thread = False
         self._running = Lock()  # held by that thread
 
-    def watch(self, watchdog: Watchdog, transport: DeviceTransport) -> Watched:
+    def watch(self, owner: object, call: Call, watchdog: LaunchWatchdog, transport: DeviceTransport) -> Watched:
         """Call it just before a launch, and then set the result's `launch`."""
-        watched = Watched(watchdog, transport)
+        watched = Watched(owner, call, watchdog, transport)
         with self._lock:
             self._watched[watched] = None
             try:
@@ -65,10 +73,10 @@ class LaunchMonitor:
     def forget(self, watched: Watched) -> None:
         self._watched.pop(watched, None)
 
-    def is_idle(self, communicator: Communicator | None = None) -> bool:
+    def is_idle(self, owner: object = None) -> bool:
         """Whether all launches have ended, or all of that communicator."""
         for watched in self._watched.copy():
-            if communicator in (None, watched.watchdog.communicator):
+            if owner in (None, watched.owner):
                 if not watched.has_ended():
                     return False
                 self.forget(watched)
@@ -98,10 +106,10 @@ class LaunchMonitor:
         """An abort ends every launch on the transport, so it is safe only if each of their calls raises."""
         unended = [each for each in self._watched.copy() if each.transport is failed.transport]
         unended = [each for each in unended if each is failed or not each.has_ended()]
-        if returned := [each.watchdog for each in unended if each.watchdog.call.state == "completed"]:
-            _end_process(returned[0], error)
+        if returned := [each.watchdog for each in unended if each.call.state == "completed"]:
+            returned[0].end_process(error)
         # A call that has made its launch may yet return. If it does, the next look ends the process.
-        elif all(each.watchdog.call.ended for each in unended) or any(each.launch is None for each in unended):
+        elif all(each.call.ended for each in unended) or any(each.launch is None for each in unended):
             failed.transport.abort()
 
     def _check(self, watched: Watched) -> None:
@@ -113,21 +121,9 @@ class LaunchMonitor:
             raise RuntimeError("NCCL has reported an error in the transfer")
         # A transport's launches end in order, so one look at its oldest serves for the rest.
         is_slow = max(watched.started, self._checked.get(transport, 0.0)) + _USUAL_SECONDS <= now
-        if is_slow or watched.watchdog.call.deadline <= now:
+        if is_slow or watched.call.deadline <= now:
             if watched.has_ended():
                 self.forget(watched)
             else:
                 self._checked[transport] = now
                 watched.watchdog.check_launch()
-
-
-def _end_process(watchdog: Watchdog, error: Exception) -> None:
-    call, communicator = watchdog.call, watchdog.communicator
-    with contextlib.suppress(Exception):  # nothing may prevent the exit, such as a closed stderr
-        communicator.end(call, error)
-        sys.stderr.write(
-            f"rankgroup: rank {communicator.shared.control.rank} exits, because the GPU transfer of {call.name}, "
-            f"at {call.site}, has failed after the call returned: {error}\n"
-        )
-        communicator.shared.recorder.dump_on_failure()
-    _exit_status.at_once(1)

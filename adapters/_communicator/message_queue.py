@@ -18,8 +18,9 @@ from .call_queue import CallQueue
 from .communicator import Communicator
 from .diagnosis import never_comes
 from .matching import Matcher, PeerMatcher
+from .operation import CallContext, Operation
 from .watchdog import Watchdog, next_pause
-from .work import Runnable, Work
+from .work import Work
 
 # A synchronous call waits for its peer for this many seconds on its own thread.
 _INLINE_POLL = 0.002
@@ -37,7 +38,7 @@ class MessageQueue(CallQueue):
         self._check_at = 0.0
         self._blamed_call: Call  # the call that an error raised while waiting belongs to
 
-    def start(self, call: Call, operation: Runnable, finish: Callable[[Any], Any] | None = None) -> Work[Any]:
+    def start(self, call: Call, operation: Operation, finish: Callable[[Any], Any] | None = None) -> Work[Any]:
         work = super().start(call, operation, finish)
         if len(self._pending) > 1 and isinstance(matcher := self.communicator.matcher, PeerMatcher):
             matcher.link.wake(sender=self._direction == "send")
@@ -51,7 +52,7 @@ class MessageQueue(CallQueue):
         matcher = self.communicator.matcher
         return matcher.link.buffered_bytes if isinstance(matcher, PeerMatcher) else -1
 
-    def _run_inline(self, call: Call, operation: Runnable) -> Work[Any] | None:
+    def _run_inline(self, call: Call, operation: Operation) -> Work[Any] | None:
         try:
             self._begin(call)
             if operation.meanwhile:
@@ -112,7 +113,7 @@ class MessageQueue(CallQueue):
             watchdog = Watchdog(communicator, call)
             if failure := communicator.failure_of(call):
                 raise watchdog.error_for(failure)
-            matcher = communicator.matcher or creation.connect_pair(watchdog)
+            matcher = communicator.matcher or creation.connect_pair(CallContext(call, communicator, watchdog))
             if self._direction == "recv":
                 with watchdog.translating_errors():
                     matcher.post_receive(_tag(call))

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._arguments import MAX_RANKS, as_integer
 from .._errors import InvalidGroupError, show_group
 from .._process import is_imported
 from .._transport.backend import GroupInfo
-from .._values.scalars import MAX_RANKS, as_integer
 
 # A library's objects can exist only once the program has imported it, so we never import one to look.
 _READERS = {

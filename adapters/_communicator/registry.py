@@ -22,7 +22,7 @@ from .._waiting import polled
 from .any_source import Source, find_sender
 from .call import Call, Envelope
 from .call_queue import CallQueue
-from .communicator import Communicator, SharedState
+from .communicator import Communicator, Queue, SharedState
 from .identity import CommunicatorId, ResolvedGroup
 from .message_queue import MessageQueue
 from .recorder import Recorder, failure_folder
@@ -57,19 +57,18 @@ class Communicators:
         self._lock = RLock()
         self.recorder = recorder
         recorder.unfinished_calls = self._unfinished_calls
-        self._control = ControlPlane(backend, connector, status_class, self.report, recorder.dump_on_failure)
-        self.status = self._control.status
-        self._shared = SharedState(self._control, recorder, local_rank, shared_memory, self._lock)
+        self.control = ControlPlane(backend, connector, status_class, self.report, recorder.dump_on_failure)
+        self.status = self.control.status
+        self._shared = SharedState(self.control, recorder, local_rank, shared_memory, self._lock)
 
     def queue_for(self, call: Call) -> CallQueue:
         """The queue that runs this call. Also sets `call.sequence`, and opens the communicator if necessary."""
         id, envelope = call.group.id, call.envelope
         communicator = self._shared.retained.get(id) or self.open(id, is_pair=envelope is not None)
-        if envelope is None:
-            call.sequence = communicator.name
-            return communicator.queues[None]
-        call.sequence = self._sequence_of(call.group.ranks, envelope)
-        return communicator.queues[envelope.direction]
+        call.sequence = communicator.name if envelope is None else self._sequence_of(call.group.ranks, envelope)
+        queue = communicator.queues[None if envelope is None else envelope.direction]
+        assert isinstance(queue, CallQueue)
+        return queue
 
     def open(self, id: CommunicatorId, *, is_pair: bool) -> Communicator:
         """The communicator with that id, which is made if there is none. It does not connect."""
@@ -148,18 +147,18 @@ class Communicators:
             return
         if failure_folder():  # first, since the launcher may kill every rank as soon as one peer has heard
             self._shared.recorder.dump_on_failure()
-            self._control.agent.request_traces(self._control.backend.size)
+            self.control.agent.request_traces(self.control.backend.size)
         self._shared.is_closed, self._shared.failure = True, _explain(failure)
         self.status.post_departure(self._departure(None))
 
     def close_connections(self, seconds: float = _SECONDS_FOR_PENDING_CALLS) -> None:
         """After `depart`: close the connections without the peers, if that is possible and no call still needs them."""
         if not self.leaves_together and self._drain(seconds):
-            self._control.close_connections(broken=bool(self._replaced) or any(each.failure for each in self.current()))
+            self.control.close_connections(broken=bool(self._replaced) or any(each.failure for each in self.current()))
 
     @property
     def is_disconnected(self) -> bool:
-        return self._control.is_disconnected
+        return self.control.is_disconnected
 
     def close(self, failure: BaseException | None, timeout: float) -> None:
         try:
@@ -176,7 +175,7 @@ class Communicators:
             linger = None if not self._shared.failure else _SECONDS_TO_EXIT if isinstance(failure, SystemExit) else 0.0
             is_idle = self._drain(_SECONDS_TO_ABANDON)
             self.close_connections(0)
-            self._control.close(timeout, is_idle=is_idle, linger=linger)
+            self.control.close(timeout, is_idle=is_idle, linger=linger)
 
     def _sequence_of(self, ranks: tuple[int, ...], envelope: Envelope) -> str:
         """Both ends list the sender first, so they get the same name, and the other direction gets another."""
@@ -185,7 +184,7 @@ class Communicators:
             suffix += "-recv"  # this rank counts both ends
         return f"{self._pair_name(ranks)}-tag{envelope.tag}{suffix}"
 
-    def _queues(self) -> list[CallQueue]:
+    def _queues(self) -> list[Queue]:
         with self._lock:
             return [queue for each in [*self._all.values(), *self._replaced] for queue in each.queues.values()]
 

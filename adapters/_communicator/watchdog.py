@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import time
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 import msgspec
 
+from .. import _exit_status
 from .._errors import Error, GroupBrokenError, PeerFailedError, PeerTimeoutError, summarize
 from .._membership.records import Failure
 from .._signals import reraise_if_from_handler
@@ -20,6 +23,9 @@ from .recorder import failure_folder
 # A wait that ends within the first pause never touches the store.
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 0.5
+
+InspectWait = Callable[[Call, "Watchdog"], None]
+"""An operation's own check, made now and then during a long wait. It may raise."""
 
 
 def next_pause(waited: float) -> float:
@@ -41,22 +47,19 @@ class _Translation(msgspec.Struct):
 
 
 class Watchdog:
-    """Before it raises, a watchdog breaks the communicator (or closes one tag of a pair) and tells the other members.
-
-    It is also how an operation reaches its call and communicator.
-    """
+    """Before it raises, it breaks the communicator (or closes one tag of a pair) and tells the other members."""
 
     non_members: Sequence[int] = ()  # non-members that the current wait depends on
-    inspect_wait: Callable[[Watchdog], None] | None = None  # the operation's own check, which may raise
     peers_may_leave = False  # True once a member's clean shutdown no longer fails the call
 
-    def __init__(self, communicator: Communicator, call: Call) -> None:
-        self.communicator = communicator
-        self.call = call
+    def __init__(self, communicator: Communicator, call: Call, inspect_wait: InspectWait | None = None) -> None:
+        self._communicator = communicator
+        self._call = call
+        self._inspect_wait = inspect_wait
 
     def wait(self, ready: Ready) -> None:
         """Return once `ready` is true. Raise if the deadline passes, or if a member fails or leaves."""
-        timeout, waited = self.call.timeout, 0.0
+        timeout, waited = self._call.timeout, 0.0
         pause = _FIRST_PAUSE if timeout > _FIRST_PAUSE else timeout
         while not ready(pause):
             waited += pause
@@ -69,37 +72,49 @@ class Watchdog:
 
         If a peer has left but `ready` is true by now, return None. A `Ready` must not be called again after that.
         """
-        communicator = self.communicator
+        communicator = self._communicator
         self._check_own_rank()
         if failure := self._posted_failure():
             raise self.fail_with(failure)
-        if failure := self._diagnosis(self.call).departure():
+        if failure := self._diagnosis(self._call).departure():
             if ready and ready(0):  # the peer finished its part before it left
                 return None
             raise self._close_sequence(failure) if communicator.matcher else self.fail_with(failure)
-        if self.inspect_wait:
-            self.inspect_wait(self)
-        calls = communicator.queues[self.call.envelope and self.call.envelope.direction].calls() or [self.call]
+        if self._inspect_wait:
+            self._inspect_wait(self._call, self)
+        calls = communicator.queues[self._call.envelope and self._call.envelope.direction].calls() or [self._call]
         urgent = min(calls, key=attrgetter("deadline"))
         if urgent.deadline <= time.monotonic():
             # The call to explain is the one that holds `urgent` up, which may be `urgent` itself.
-            stuck = next((call for call in calls if call.sequence == urgent.sequence and call.number), self.call)
+            stuck = next((call for call in calls if call.sequence == urgent.sequence and call.number), self._call)
             raise self.fail_with(self._diagnosis(stuck).timeout(urgent))
         return urgent.deadline
 
     def check_launch(self) -> None:
         """Raise if the call's transfer on the GPU cannot end. The failure of a later call does not stop it."""
         self._check_own_rank()
-        diagnosis, posted = self._diagnosis(self.call), self._posted_failure()
-        if failure := posted if posted and posted["number"] <= self.call.number else diagnosis.departure():
+        diagnosis, posted = self._diagnosis(self._call), self._posted_failure()
+        if failure := posted if posted and posted["number"] <= self._call.number else diagnosis.departure():
             raise self.fail_with(failure)
-        if self.call.deadline <= time.monotonic():
-            raise self.fail_with(diagnosis.timeout(self.call))
+        if self._call.deadline <= time.monotonic():
+            raise self.fail_with(diagnosis.timeout(self._call))
+
+    def end_process(self, error: Exception) -> None:
+        """For a transfer on the GPU that has failed after its call returned."""
+        call, communicator = self._call, self._communicator
+        with contextlib.suppress(Exception):  # nothing may prevent the exit, such as a closed stderr
+            communicator.end(call, error)
+            sys.stderr.write(
+                f"rankgroup: rank {communicator.shared.control.rank} exits, because the GPU transfer of {call.name}, "
+                f"at {call.site}, has failed after the call returned: {error}\n"
+            )
+            communicator.shared.recorder.dump_on_failure()
+        _exit_status.at_once(1)
 
     def wait_to_launch(self) -> None:
         """Return once every earlier call that may launch on the GPU has ended, on whichever group."""
-        if self.communicator.shared.launching_before(self.call):
-            self.wait(polled(lambda: not self.communicator.shared.launching_before(self.call)))
+        if self._communicator.shared.launching_before(self._call):
+            self.wait(polled(lambda: not self._communicator.shared.launching_before(self._call)))
 
     def translating_errors(self) -> _Translation:
         """For calls into the backend or the store; see `translate`."""
@@ -109,21 +124,21 @@ class Watchdog:
         """Raise our error in place of one from the backend or the store, which means that a rank has gone."""
         if not isinstance(cause, Error):
             reraise_if_from_handler(cause)
-            raise self.fail_with(self._posted_failure() or self._diagnosis(self.call).backend_error(cause)) from cause
+            raise self.fail_with(self._posted_failure() or self._diagnosis(self._call).backend_error(cause)) from cause
 
     def give_up(self, reason: BaseException) -> None:
         """This rank cannot go on with the call, so the peers must not wait for it."""
-        communicator, me = self.communicator, self.communicator.shared.control.rank
-        if communicator.failure_of(self.call) is None and (len(communicator.members) > 1 or communicator.is_pair):
+        communicator, me = self._communicator, self._communicator.shared.control.rank
+        if communicator.failure_of(self._call) is None and (len(communicator.members) > 1 or communicator.is_pair):
             self.fail_because([me], f"rank {me} raised {summarize(reason)}")
 
     def fail_because(self, ranks: Sequence[int], reason: str) -> Error:
         """Break the communicator, and return the error to raise."""
-        return self.fail_with(self._diagnosis(self.call).blame(ranks, reason))
+        return self.fail_with(self._diagnosis(self._call).blame(ranks, reason))
 
     def fail_with(self, failure: Failure) -> Error:
         """Break the communicator for all members, and return the error to raise."""
-        communicator, control = self.communicator, self.communicator.shared.control
+        communicator, control = self._communicator, self._communicator.shared.control
         if failure_folder() and self._posted_failure() is None:
             control.agent.request_traces(control.backend.size)
         failure = control.status.post_failure(communicator.name, communicator.generation, failure)
@@ -132,13 +147,13 @@ class Watchdog:
 
     def withdraw(self, reason: str) -> Error:
         """Break the communicator on this rank only, since a peer may still be finishing its previous call."""
-        failure = self._diagnosis(self.call).blame([self.communicator.shared.control.rank], reason)
-        self.communicator.mark_broken(failure)
+        failure = self._diagnosis(self._call).blame([self._communicator.shared.control.rank], reason)
+        self._communicator.mark_broken(failure)
         return self.error_for(failure)
 
     def error_for(self, failure: Failure) -> Error:
         """The error that this call raises on a communicator with that failure."""
-        call, communicator = self.call, self.communicator
+        call, communicator = self._call, self._communicator
         message = f"{failure['message']} {advice_for(communicator).aftermath}"
         # A pair's calls are numbered by tag, so there the failure belongs to every call that was pending.
         is_involved = call.called <= communicator.broken_at if call.envelope else failure["number"] == call.number
@@ -151,22 +166,22 @@ class Watchdog:
         return GroupBrokenError(f"{call.name} {call.peers} cannot run, because {message}")
 
     def _check_own_rank(self) -> None:
-        shared = self.communicator.shared
+        shared = self._communicator.shared
         if shared.failure:
             raise self.fail_because([shared.control.rank], f"rank {shared.control.rank} {shared.failure}")
         shared.control.agent.answer_if_asked()
 
     def _diagnosis(self, call: Call) -> Diagnosis:
-        return Diagnosis(self.communicator, call, self.non_members, self.peers_may_leave)
+        return Diagnosis(self._communicator, call, self.non_members, self.peers_may_leave)
 
     def _posted_failure(self) -> Failure | None:
-        communicator = self.communicator
+        communicator = self._communicator
         status = communicator.shared.control.status
         return communicator.failure or status.failure(communicator.name, communicator.generation)
 
     def _close_sequence(self, failure: Failure) -> Error:
         """The pair is not broken, so that what the peer sent under other tags is still delivered."""
-        communicator, sequence = self.communicator, self.call.sequence
+        communicator, sequence = self._communicator, self._call.sequence
         communicator.closed_sequences[sequence] = failure
         communicator.shared.control.status.post_failure(sequence, None, failure)
         return PeerFailedError(failure["message"], ranks=failure["ranks"])

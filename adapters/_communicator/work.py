@@ -3,47 +3,18 @@
 from __future__ import annotations
 
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
-
-import torch
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
 
 from .. import _process
 from .._errors import NotInitializedError
 from .._future import Future, completed, drop_tracebacks
 from .._locks import RLock
-from .._values.nest import leaves_of
 from .call import Call
+from .operation import Operation
 from .streams import CallStreams, on_accelerator
-from .watchdog import Watchdog
 
 T = TypeVar("T")
-
-
-class Runnable(ABC):
-    """The part of an operation that a queue runs."""
-
-    connects: ClassVar[bool] = True  # whether the communicator has to be connected first, if this is its first call
-    may_launch = False  # on the GPU. A rank that only receives cannot know before the handshake
-    inspect_wait: Callable[[Watchdog], None] | None = None  # called now and then during a long wait; it may raise
-    meanwhile: Callable[[], None] | None = None  # for a recv: run on the caller's thread, before it waits for the peer
-
-    @abstractmethod
-    def communicate(self, watchdog: Watchdog) -> None:
-        """Any error breaks the communicator, except a `MismatchError`, which all members raise at the same point."""
-
-    def result(self) -> Any:
-        """Build the call's result. The communication has ended, so an error here affects only this rank."""
-        return None
-
-    def arguments(self) -> Iterable[torch.Tensor]:
-        """The program's tensors that the call reads or writes."""
-        return ()
-
-    def received(self) -> Iterable[torch.Tensor]:
-        """After `communicate`: the new tensors of the result, also those that are inside other objects."""
-        return ()
 
 
 class PendingCall:
@@ -52,7 +23,7 @@ class PendingCall:
     def __init__(
         self,
         call: Call,
-        operation: Runnable,
+        operation: Operation,
         streams: CallStreams | None,
         finish: Callable[[Any], Any] | None = None,
     ) -> None:
@@ -60,21 +31,21 @@ class PendingCall:
         self.call = call
         self.streams = streams
         self.future: Future[Any] = Future(call.site if call.waiter is None else None)
-        self._operation: Runnable | None = operation
+        self._operation: Operation | None = operation
         self._finish = finish
         self._finishing = RLock()
         self._finished: list[Any] = []
         self._pid = _process.pid
 
-    def execute(self, run: Callable[[Call, Runnable], Any]) -> Any:
+    def execute(self, run: Callable[[Call, Operation], Any]) -> Any:
         operation, streams = self._operation, self.streams
         assert operation is not None
         if streams is None:
             return run(self.call, operation)
         with streams.selected():
             result = run(self.call, operation)
-        if received := on_accelerator(operation.received()):
-            streams.end([*received, *on_accelerator(leaves_of(result))])
+        if received := on_accelerator(operation.received(result)):
+            streams.end(received)
         elif on_accelerator(operation.arguments()):
             streams.end(())
         return result

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._cache import cached
-from .._values import tensors
+from .._collectives import tensors
 from .._values.placements import Grid, Partial, Placement, Placements, Replicate, Shard, show
 from ..torch import arguments, dtensor
 from . import boxes, tiling

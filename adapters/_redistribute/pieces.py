@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._collectives import tensors
 from .._signals import reraise_if_from_handler
-from .._values import attributes, tensors
+from .._values import attributes
 from .._values.containers import as_registered
 from .._values.nest import Nest, Path
 from .._values.placements import Grid, Partial, Placements, Replicate, show

@@ -17,19 +17,20 @@ from typing import Any
 import torch
 
 from .._cache import Cache
+from .._collectives import tensors
 from .._collectives.channel import Channel
 from .._collectives.handshake import Handshake
+from .._collectives.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
 from .._collectives.mismatch import mismatch
-from .._collectives.operation import Operation
 from .._communicator.call import LEAVES_RECORDED
-from .._communicator.watchdog import Watchdog
+from .._communicator.operation import CallContext, Operation
+from .._communicator.streams import on_accelerator
 from .._errors import summarize
 from .._signals import reraise_if_from_handler
 from .._transport.interface import EMPTY
-from .._values import tensors
 from .._values.decoding import Decoder
 from .._values.encoding import NOTHING, Encoded, encode
-from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
+from .._values.nest import leaves_of
 from . import dtensors, places, shard_metadata, shard_routes
 from .pieces import Pieces, Side, refuse_partial
 from .shard_metadata import Target
@@ -93,8 +94,8 @@ class Redistribution(Operation):
             self.leaves, self.leaf_count = [*map(tensors.spec, held[:LEAVES_RECORDED])], len(held)
         self._metadata = _SEPARATOR.join(side.metadata if side else b"" for side in (self._source, self._target))
 
-    def communicate(self, watchdog: Watchdog) -> None:
-        channel = Channel(watchdog)
+    def communicate(self, context: CallContext) -> None:
+        channel = Channel(context)
         # Guessing needs all placements to be known in advance, and no skeleton to occupy the handshake's messages.
         may_guess = self._src.is_layout and not (self._skeleton.header or self._has_function or self._target)
         key = (self._me, self._metadata, self.fields)
@@ -106,8 +107,8 @@ class Redistribution(Operation):
         try:
             self._found, self._routes = found, routes = self._plan(channel, handshake)
         except shard_metadata.MisfitError as misfit:
-            had = [misfit.had.get(rank, "") for rank in watchdog.call.group.ranks]
-            raise mismatch(watchdog.call, misfit.problem, had) from None
+            had = [misfit.had.get(rank, "") for rank in context.call.group.ranks]
+            raise mismatch(context.call, misfit.problem, had) from None
         pieces = _along(routes, self._source)
         if self._is_in_place:
             write_shards(channel, routes.there, pieces, _along(routes, self._target))
@@ -135,8 +136,9 @@ class Redistribution(Operation):
     def arguments(self) -> Iterable[torch.Tensor]:
         return [*self.inputs, *self._skeleton.tensors, *(self._target.tensors.values() if self._target else ())]
 
-    def received(self) -> Iterable[torch.Tensor]:
-        return [*self._results, *self._in_skeletons]
+    def received(self, result: Any) -> Iterable[object]:
+        arrived = on_accelerator([*self._results, *self._in_skeletons])
+        return [*arrived, *leaves_of(result)] if arrived else ()
 
     def _encode_skeleton(self, source: Pieces) -> None:
         nest, src, dst = source.nest, self._src, self._dst

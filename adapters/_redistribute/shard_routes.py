@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .._cache import Cache
+from .._collectives import tensors
 from .._signals import reraise_if_from_handler
-from .._values import tensors
 from .._values.placements import Grid, Partial, Replicate, show
 from . import boxes, shard_metadata, tiling
 from .schedule import Route

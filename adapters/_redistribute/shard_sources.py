@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._cache import Cache
+from .._collectives import tensors
 from .._collectives.arithmetic import result_dtype
 from .._errors import name_ranks
-from .._values import tensors
 from .._values.placements import Grid, Partial, Placements, Replicate
 from . import shard_metadata, tiling
 from .boxes import Shape

@@ -8,19 +8,17 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from .._collectives import limits
+from .._collectives import limits, tensors
 from .._collectives.arithmetic import reduce_locally
 from .._collectives.channel import Channel
 from .._collectives.handshake import Handshake
-from .._collectives.operation import Operation
+from .._collectives.message import Payload
 from .._collectives.plan import buckets_of
 from .._collectives.reduce_algorithms import reduce_in_chunks
-from .._communicator.watchdog import Watchdog
+from .._communicator.operation import CallContext, Operation
 from .._transport import buffers, devices
 from .._transport.buffers import Parts, Scratch
 from .._transport.interface import CPU
-from .._values import tensors
-from .._values.message import Payload
 from . import boxes
 from .schedule import Round, Route, Schedule, Step, schedule
 
@@ -37,8 +35,8 @@ class ShardTransfer(Operation):
         self.inputs = [tensors.tracked_or_plain(piece) for piece in pieces]
         self.there, self.back = there, back
 
-    def communicate(self, watchdog: Watchdog) -> None:
-        channel = Channel(watchdog)
+    def communicate(self, context: CallContext) -> None:
+        channel = Channel(context)
         requires_grad = Handshake(channel, metadata=b"1" * any(piece.requires_grad for piece in self.inputs)).metadata
         self._results = transfer_shards(channel, self.there, [tensors.plain(piece) for piece in self.inputs])
         self.outputs = self._results if any(requires_grad) else ()
@@ -46,7 +44,7 @@ class ShardTransfer(Operation):
     def arguments(self) -> Iterable[torch.Tensor]:
         return self.inputs
 
-    def received(self) -> Iterable[torch.Tensor]:
+    def received(self, result: object) -> Iterable[object]:
         return self._results
 
     def result(self) -> Parts:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from .._arguments import check_dim
 from .._cache import cached
 from .._values.placements import Grid, Partial, Placement, Placements, Replicate, Shard, lengths
-from .._values.scalars import check_dim
 from . import boxes
 from .boxes import Box, Shape
 

@@ -1,1 +1,1 @@
-"""Nested values, to and from headers and flat buffers. Nothing here communicates."""
+"""Calls on any value: taking it apart into tensors for `_collectives`, and putting the result together."""

@@ -11,10 +11,10 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from .._collectives import transforms
 from .._signals import reraise_if_from_handler
 from .._transport import buffers
 from .._transport.interface import EMPTY
-from . import transforms
 
 Array: TypeAlias = npt.NDArray[Any]
 

@@ -12,12 +12,13 @@ import msgspec
 import numpy as np
 import torch
 
+from .._collectives import tensors
+from .._collectives.message import NO_PAYLOAD, Payload
 from .._errors import MalformedError, OutOfMemoryError, summarize
 from .._signals import reraise_if_from_handler
 from .._transport import buffers, devices
 from .._transport.interface import CPU
-from . import arrays, columns, pickling, tensors
-from .message import NO_PAYLOAD, Payload
+from . import arrays, columns, pickling
 from .nest import MAX_DEPTH
 
 _NUMPY_KINDS = ("array", "scalar", "bytes")

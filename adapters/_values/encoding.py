@@ -21,10 +21,11 @@ import msgspec
 import numpy as np
 import torch
 
+from .._collectives import tensors, transforms
+from .._collectives.message import NO_PAYLOAD, Message, Payload
 from .._errors import summarize
 from .._signals import reraise_if_from_handler
-from . import arrays, columns, pickling, tensors, transforms
-from .message import NO_PAYLOAD, Message, Payload
+from . import arrays, columns, pickling
 from .nest import MAX_DEPTH
 
 _LONGEST_INLINE_STRING = 4096

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
-from .scalars import MAX_RANKS, as_integer, read_dim
+from .._arguments import MAX_RANKS, as_integer, read_dim
 
 
 @dataclass(frozen=True, init=False, repr=False)

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._api.dispatch import InContext
+from rankgroup._communicator.identity import resolve
 from rankgroup._tools.pytest_rank import sync
 
 from ..matrix import NATURAL
@@ -175,7 +175,7 @@ def test_after_an_interrupt_anywhere_the_group_works_or_is_broken_for_both(strid
 
     outcomes = set()
     for point in range(0, 130 if rg.rank() < 2 else 0, stride):
-        group = InContext((0, 1), f"point{point}")  # a new communicator for each try
+        group = resolve((0, 1), f"point{point}", rg.rank())  # a new communicator for each try
         rg.barrier(group=group)
         try:
             if rg.rank() == 0:

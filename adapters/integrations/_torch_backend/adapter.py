@@ -13,38 +13,36 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 import torch
 import torch.distributed as dist
 
-from ..._api import collectives, point_to_point
-from ..._api.dispatch import InContext, dispatch
-from ..._collectives.into import AllGatherInto, ReduceScatterInto
-from ..._communicator.identity import ResolvedGroup
+from ..._api import current
+from ..._api.dispatch import CallBuilder
+from ..._api.point_to_point import find_sender, start_message
+from ..._collectives.barrier import Barrier
+from ..._collectives.move import AllGather, AllToAll, Broadcast
+from ..._collectives.outputs import OutputError
+from ..._collectives.reduce import Reduce, ReduceScatter
+from ..._collectives.tensors import checked
+from ..._communicator.operation import Operation
 from ..._errors import GroupBrokenError, PeerTimeoutError
 from ..._future import Future
 from ..._transport.interface import EngineCall
+from ..._values.move import GatherValues
 from ...torch import private
 from ...torch.arguments import read_op
-from .conventions import (
-    Tensors,
-    counts,
-    fill,
-    fill_with_sparse_sum,
-    flat,
-    for_nccl,
-    inner,
-    is_share_of,
-    listed,
-    op_of,
-    with_a_dim,
-)
+from .conventions import Tensors, detached, fill_with_sparse_sum, for_nccl, inner, listed, op_of, shares
+from .pass_through import PassThrough
 from .work import Work, as_runtime_error
 
 NAME = "rankgroup"
 
-_UNCHANGED = contextlib.nullcontext()
 _ProcessGroup: Any = dist.ProcessGroup  # whose stubs lack the overloads that C++ calls
 
 
 NewGroup: TypeAlias = Callable[[Sequence[int], str, timedelta | None], "Adapter"]
 """Makes a group from its world ranks, its name and its timeout."""
+
+
+def _nothing(result: object) -> None:
+    pass
 
 
 class Identity(NamedTuple):
@@ -145,80 +143,78 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         tensors = listed(tensors)
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], opts, op_of(opts, op, ()))
-        direct = for_nccl("allreduce", opts, tensors, tensors)
-        work = self._run_in_place(collectives.all_reduce_, opts, tensors, op_of(opts, op, tensors), direct)
+        with self._call("all_reduce_", opts, op=op_of(opts, op, tensors), is_in_place=True) as call:
+            given = [*map(checked, tensors)]
+            operation = Reduce(given, given, call.op, checks=call.checks)
+            work = self._run(call, operation, tensors, for_nccl("allreduce", opts, tensors, tensors))
         if getattr(opts, "asyncOp", True) and len(tensors) == 1 and tensors[0].numel() == 1:
             self._kept_for_join.append(work)
         return work
 
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
         tensors = listed(tensors)
-        direct = for_nccl("broadcast", opts, tensors, tensors)
-        return self._run_in_place(collectives.broadcast_, opts, tensors, self._root(opts, root), direct)
+        with self._call("broadcast_", opts, root=("src", self._root(opts, root)), is_in_place=True) as call:
+            operation = Broadcast([*map(checked, tensors)], call.root, checks=call.checks)
+            return self._run(call, operation, tensors, for_nccl("broadcast", opts, tensors, tensors))
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = "sum", *, root: int = 0) -> dist.Work:
         tensors = listed(tensors)
-        root, op = self._root(opts, root), op_of(opts, op, tensors)
-        return self._run(
-            collectives.reduce, opts, tensors, with_a_dim(tensors), root, op=op, agreed=_lone_count(tensors)
-        )
+        with self._call("reduce", opts, op=op_of(opts, op, tensors), root=("dst", self._root(opts, root))) as call:
+            given = detached(tensors)
+            return self._run(call, Reduce(given, given, call.op, call.root), tensors)
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
-        return self._run(collectives.all_gather, opts, inner(outputs), listed(inputs)[0], agreed=counts(inner(outputs)))
+        return self.allgather_coalesced([[each] for each in inner(outputs)], listed(inputs)[:1], opts)
 
     def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> dist.Work:
-        everyones = [*chain.from_iterable(outputs)]
-
-        def store(values: Any) -> None:
-            fill("all_gather", everyones, [*chain.from_iterable(values)])
-
-        return self._run(collectives.all_gather, opts, everyones, list(inputs), agreed=counts(everyones), store=store)
+        with self._call("all_gather", opts) as call:
+            operation = AllGather(detached(inputs), self._one_each([*map(detached, outputs)]))
+            return self._run(call, operation, [*chain.from_iterable(outputs)])
 
     def all_gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> dist.Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
-        if len(tensors) == len(outputs) == 1 and is_share_of(tensors[0], outputs[0], len(self._ranks)):
-            return self._run(_all_gather_into, opts, outputs, *outputs, *tensors, agreed=counts(outputs))
-        value, direct = with_a_dim(flat(tensors)), for_nccl("_allgather_base", opts, outputs, *outputs, *tensors)
-        return self._run(collectives.all_gather, opts, outputs, value, dim=0, agreed=counts(outputs), direct=direct)
+        with self._call("all_gather", opts) as call:
+            operation = AllGather(detached(tensors), self._shares(outputs))
+            return self._run(call, operation, outputs, for_nccl("_allgather_base", opts, outputs, *outputs, *tensors))
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
-        return self._run(collectives.gather, opts, inner(outputs), listed(inputs)[0], self._root(opts, root))
+        with self._call("gather", opts, root=("dst", self._root(opts, root))) as call:
+            sent, received = self._rooted(call, listed(inputs)[:1], inner(outputs))
+            return self._run(call, AllToAll(sent, received), inner(outputs))
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None, *, root: int = 0) -> dist.Work:
-        return self._run(collectives.scatter, opts, listed(outputs), inner(inputs) or None, self._root(opts, root))
+        with self._call("scatter", opts, root=("src", self._root(opts, root))) as call:
+            received, sent = self._rooted(call, listed(outputs), inner(inputs))
+            return self._run(call, AllToAll(sent, received), listed(outputs))
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, *, op: Any = "sum") -> dist.Work:
-        parts = flat(inner(inputs))
-        op, sizes = op_of(opts, op, parts), map(len, parts)
-        return self._run(collectives.reduce_scatter, opts, listed(outputs), torch.cat(parts), op, sizes=sizes)
+        outputs, parts = listed(outputs), inner(inputs)
+        with self._call("reduce_scatter", opts, op=op_of(opts, op, parts)) as call:
+            return self._run(call, ReduceScatter(self._singly(parts), detached(outputs), call.op, call.group), outputs)
 
     def reduce_scatter_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> dist.Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
-        op = op_of(opts, "sum", tensors)
-        if len(tensors) == len(outputs) == 1 and is_share_of(outputs[0], tensors[0], len(self._ranks)):
-            return self._run(_reduce_scatter_into, opts, outputs, *outputs, *tensors, op, agreed=counts(tensors))
-        value, direct = with_a_dim(flat(tensors)), for_nccl("_reduce_scatter_base", opts, outputs, *outputs, *tensors)
-        return self._run(collectives.reduce_scatter, opts, outputs, value, op, direct=direct)
+        with self._call("reduce_scatter", opts, op=op_of(opts, "sum", tensors)) as call:
+            operation = ReduceScatter(self._shares(tensors), detached(outputs), call.op, call.group)
+            direct = for_nccl("_reduce_scatter_base", opts, outputs, *outputs, *tensors)
+            return self._run(call, operation, outputs, direct)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
-        return self._run(collectives.all_to_all, opts, outputs, inputs)
+        with self._call("all_to_all", opts) as call:
+            return self._run(call, AllToAll(self._singly(inputs), self._singly(outputs)), outputs)
 
     def all_to_all_single(
         self, output: torch.Tensor, tensor: torch.Tensor, received: list[int], sent: list[int], opts: Any = None
     ) -> dist.Work:
-        parts = self._split(output, received)
-
-        def store(values: Tensors) -> None:
-            fill("all_to_all", parts, values)
-
-        return self._run(collectives.all_to_all, opts, [output], self._split(tensor, sent), store=store)
+        with self._call("all_to_all", opts) as call:
+            return self._run(call, AllToAll(self._split(tensor, sent), self._split(output, received)), [output])
 
     def barrier(self, opts: Any = None) -> dist.Work:
-        return self._run(collectives.barrier, opts, [])
+        return self._run(self._call("barrier", opts), Barrier(), [])
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """A timeout always names every missing rank, on every rank."""
@@ -247,16 +243,13 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> dist.Work:
         self._require_alive()
-        value = [each.detach() for each in tensors]
-        pending = point_to_point.start_message(
-            self._message_context, "send", self._ranks[dst], tag, self._timeout, value
-        )
-        return self._started(Work.of(pending, [], lambda result: None))
+        pending = start_message(self._message_context, "send", detached(tensors), self._ranks[dst], tag, self._timeout)
+        return self._started(Work.of(pending, [], _nothing))
 
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> dist.Work:
         self._require_alive()
-        pending = point_to_point.start_message(self._message_context, "recv", self._ranks[src], tag, self._timeout)
-        work = Work.of(pending, tensors, lambda result: fill("recv", tensors, result))
+        pending = start_message(self._message_context, "recv", detached(tensors), self._ranks[src], tag, self._timeout)
+        work = Work.of(pending, tensors, _nothing)
         work.source = src
         return self._started(work)
 
@@ -271,9 +264,7 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
                 stack.callback(search.set_result, None)
                 if previous:
                     previous.result()
-                work.source = self._ranks.index(
-                    point_to_point.find_sender(self._message_context, peers, tag, self._timeout)
-                )
+                work.source = self._ranks.index(find_sender(self._message_context, peers, tag, self._timeout))
                 receiving = self.recv(tensors, work.source, tag)
             receiving.wait()
 
@@ -288,44 +279,34 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         def store(parts: Sequence[Tensors]) -> None:
             fill_with_sparse_sum(tensor, parts)
 
-        return self._run(
-            collectives.all_gather, opts, [tensor], [summed.indices(), summed.values()], agreed=agreed, store=store
-        )
+        with torch.no_grad(), self._call("all_gather", opts) as call:
+            operation = GatherValues([summed.indices(), summed.values()], None, None, allow_pickle=False)
+            operation.fields = (("value", agreed),)
+            return self._run(call, operation, [tensor], store=store)
 
-    def _run_in_place(
-        self, call: Callable[..., Any], opts: Any, tensors: Tensors, argument: Any, direct: EngineCall | None
-    ) -> Work:
-        value, agreed = with_a_dim(tensors), _lone_count(tensors)
-        return self._run(call, opts, tensors, value, argument, agreed=agreed, store=_nothing, direct=direct)
+    def _call(self, name: str, opts: Any, **options: Any) -> CallBuilder:
+        self._require_alive()
+        self._collectives_made += 1
+        group = current.job().resolve(self._ranks, self._context)
+        timeout = _seconds(getattr(opts, "timeout", None)) or self._timeout
+        return CallBuilder(name, group, timeout, getattr(opts, "asyncOp", True), **options)
 
     def _run(
         self,
-        call: Callable[..., Any],
-        opts: Any,
+        call: CallBuilder,
+        operation: Operation,
         outputs: Tensors,
-        *arguments: Any,
-        agreed: str = "",
-        store: Callable[[Any], object] | None = None,
         direct: EngineCall | None = None,
-        **options: Any,
+        store: Callable[[Any], object] = _nothing,
     ) -> Work:
-        """The members compare `agreed`, if given, in place of their values. `store` puts the result into `outputs`."""
-
-        def fill_outputs(result: Any) -> None:
-            if result is not None:
-                fill(call.__name__, outputs, listed(result))
-
-        self._require_alive()
-        self._collectives_made += 1
-        options["group"] = InContext(self._ranks, self._context, agreed, direct)
-        options["timeout"] = _seconds(getattr(opts, "timeout", None)) or self._timeout
-        async_op, store = getattr(opts, "asyncOp", True), store or fill_outputs
+        """`direct` is the same call, if NCCL can take it as it is. `store` is given the operation's result."""
+        if direct and call.group.order is None and call.job.backend.staging_reason is None:
+            operation = PassThrough(direct, operation)
         try:
-            with torch.no_grad() if torch.is_grad_enabled() else _UNCHANGED:
-                result = call(*arguments, **options, async_op=async_op)
+            result = call.run(operation)
         except PeerTimeoutError as error:
             raise as_runtime_error(error) from error.__cause__
-        if async_op:
+        if call.is_async:
             return self._started(Work.of(result, outputs, store).keep_if_for_cpp())
         store(result)
         return Work(outputs).keep_if_for_cpp()
@@ -343,32 +324,27 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
         """The short forms of torch's methods pass the root in the place of `opts`, or by name."""
         return self._ranks[getattr(opts, "rootRank", root if opts is None else opts)]
 
-    def _split(self, tensor: torch.Tensor, sizes: list[int]) -> Tensors:
-        return tensor.detach().split_with_sizes(sizes or [len(tensor) // len(self._ranks)] * len(self._ranks))
+    def _one_each(self, lists: Sequence[Tensors]) -> Sequence[Tensors]:
+        if len(lists) != len(self._ranks):
+            raise OutputError(f"the list must hold {len(self._ranks)} tensors, one for each member, got {len(lists)}")
+        return lists
 
+    def _singly(self, tensors: Tensors) -> Sequence[Tensors]:
+        return self._one_each([[each] for each in detached(tensors)])
 
-def _all_gather_into(output: torch.Tensor, source: torch.Tensor, *, group: Any, timeout: Any, async_op: bool) -> Any:
-    return dispatch("all_gather", lambda *_: AllGatherInto(output, source), group, timeout, async_op)
+    def _shares(self, wholes: Tensors) -> Sequence[Tensors]:
+        return [*zip(*(shares(whole, len(self._ranks)) for whole in wholes), strict=True)]
 
+    def _split(self, tensor: torch.Tensor, sizes: list[int]) -> Sequence[Tensors]:
+        equal = [len(tensor) // len(self._ranks)] * len(self._ranks)
+        return self._singly(tensor.detach().split_with_sizes(sizes or equal))
 
-def _reduce_scatter_into(
-    output: torch.Tensor, source: torch.Tensor, op: Any, *, group: Any, timeout: Any, async_op: bool
-) -> Any:
-    def build(resolved: ResolvedGroup, op: str, *_: object) -> ReduceScatterInto:
-        return ReduceScatterInto(output, source, op)
-
-    return dispatch("reduce_scatter", build, group, timeout, async_op, op=op)
-
-
-def _lone_count(tensors: Tensors) -> str:
-    """Several tensors keep their own description, which also says which of them are tied."""
-    return counts(tensors) if len(tensors) == 1 else ""
+    def _rooted(self, call: CallBuilder, own: Tensors, all: Tensors) -> tuple[Sequence[Tensors], Sequence[Tensors]]:
+        """By member: what this rank exchanges with the root, and what it exchanges with each member as the root."""
+        with_root = [detached(own) if member == call.root else [] for member in range(len(self._ranks))]
+        return with_root, self._singly(all) if call.group.position == call.root else [[] for _ in self._ranks]
 
 
 def _seconds(timeout: timedelta | None) -> float | None:
     """torch's options hold a negative timeout unless the caller has set one."""
     return timeout.total_seconds() if timeout and timeout.total_seconds() > 0 else None
-
-
-def _nothing(result: object) -> None:
-    pass

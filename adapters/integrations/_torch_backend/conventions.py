@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..._collectives.tensors import plain
 from ..._transport.interface import EngineCall
 from ..._waiting import FOREVER
 from ...torch.arguments import BitwiseOp, read_op
@@ -24,29 +25,14 @@ def inner(tensors: Any) -> list[torch.Tensor]:
     return listed(tensors[0] if tensors and not isinstance(tensors[0], torch.Tensor) else tensors)
 
 
-def flat(tensors: Tensors) -> list[torch.Tensor]:
-    return [each.detach().reshape(-1) for each in tensors]
+def detached(tensors: Tensors) -> list[torch.Tensor]:
+    return [*map(plain, tensors)]
 
 
-def with_a_dim(tensors: Tensors) -> Any:
-    """To torch, a 0-d tensor on one rank matches a tensor of length 1 on another. A lone tensor needs no list."""
-    return tensors[0] if len(tensors) == 1 else [each if each.ndim else each.detach()[None] for each in tensors]
-
-
-def counts(tensors: Tensors) -> str:
-    """What the members of a call must agree on. torch lets shapes differ."""
-    words = [_count("cpu" if each.is_cpu else each.device.type, each.dtype, each.numel()) for each in tensors]
-    return f"{len(words)} x {words[0]}" if len(words) > 1 and len(set(words)) == 1 else ", ".join(words)
-
-
-@functools.lru_cache(1024)
-def _count(kind: str, dtype: torch.dtype, elements: int) -> str:
-    return f"{kind} {str(dtype).removeprefix('torch.')}[{elements}]".removeprefix("cpu ")
-
-
-def is_share_of(part: torch.Tensor, whole: torch.Tensor, members: int) -> bool:
-    """On the CPU, with elements, and as torch requires."""
-    return part.is_cpu and whole.is_cpu and part.dtype is whole.dtype and 0 < part.numel() * members == whole.numel()
+def shares(whole: torch.Tensor, members: int) -> Tensors:
+    """Each member's part, as a view. torch lets the shape be anything if the tensor is contiguous."""
+    whole = plain(whole)
+    return (whole.view(-1) if whole.is_contiguous() else whole).tensor_split(members)
 
 
 def op_of(opts: Any, default: Any, tensors: Tensors) -> Any:
@@ -72,22 +58,8 @@ def for_nccl(method: str, opts: Any, outputs: Tensors, *arguments: Any) -> Engin
     return EngineCall(method, [*arguments, options], tensors)
 
 
-def fill(name: str, outputs: Tensors, results: Tensors) -> None:
-    """torch's calls fill tensors of the same number of elements, whatever their shape."""
-    for output, result in zip(outputs, results, strict=True):
-        if (output.dtype, output.numel()) != (result.dtype, result.numel()):
-            given, arrived = (f"{each.dtype}{list(each.shape)}" for each in (output, result))
-            raise OutputError(f"{name}: the output is {given}, but the result is {arrived}")
-        with torch.inference_mode(output.is_inference()):
-            output.detach().copy_(result.view(output.shape))
-
-
 def fill_with_sparse_sum(output: torch.Tensor, parts: Sequence[Tensors]) -> None:
     """`parts` has each member's indices and values."""
     indices, values = torch.cat([each[0] for each in parts], 1), torch.cat([each[1] for each in parts])
     with torch.no_grad():
         output.copy_(torch.sparse_coo_tensor(indices, values, output.shape, check_invariants=True).coalesce())
-
-
-class OutputError(ValueError, RuntimeError):
-    """Gloo raises a `RuntimeError` for an output that does not fit."""

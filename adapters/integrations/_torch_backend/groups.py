@@ -88,7 +88,7 @@ class _Registry(ProcessGroups):
     def _adapter(self, members: Members) -> Adapter:
         if members not in self._adapters or not private.is_registered(self._adapters[members]):
             name = private.unused_name(self._name(members))
-            identity = Identity(members, self._rank, name, "", "" if members == self._world else self._name(members))
+            identity = Identity(members, self._rank, name, "", self._name(members))
             self._adapters[members] = Adapter(identity, _new_group, store := self.store_for(identity), None)
             backend = dist.get_backend() if dist.is_initialized() else NAME  # torch's own checks go by this name
             private.add_to_world(self._adapters[members], store, members, name, backend)

@@ -21,10 +21,11 @@ import torch
 
 from ... import _thread_pool
 from ..._api import current
-from ..._api.dispatch import InContext, dispatch, free_later
+from ..._api.dispatch import CallBuilder, free_later
 from ..._api.job import Job
 from ..._call_site import Site, main_thread_frame
-from ..._collectives.operation import Operation
+from ..._communicator.call import Call
+from ..._communicator.operation import Operation
 from ..._communicator.streams import CallStreams, QueueStreams, current_device, on_accelerator
 from ..._communicator.watchdog import Watchdog
 from ..._errors import NotInitializedError, show_group, summarize
@@ -59,7 +60,7 @@ class _Part(NamedTuple):
 
 class Coordinator:
     def __init__(self, job: Job, ranks: tuple[int, ...], context: str, limits: Limits) -> None:
-        self._job, self._scope = job, InContext(ranks, context)
+        self._job, self._context = job, context
         self.group = job.resolve(ranks, context, needs_declaration=False)
         self._table = Table(ranks)
         self._timeout, self._inspector = limits.deadline, StallInspector(limits, ranks, job.rank)
@@ -161,7 +162,7 @@ class Coordinator:
         self._failure = NotInitializedError("its process set has been removed, or hvd.shutdown() has been called")
         self._doorbell.ring()
         if frees:
-            free_later(self._job, self._scope.ranks, self._scope.context)
+            free_later(self._job, self.group.ranks, self._context)
 
     def _run_round(self) -> bool:
         """Returns whether any rank had submitted something new."""
@@ -192,7 +193,7 @@ class Coordinator:
         announcements: list[Announcement] = self._dispatch("negotiate", lambda: round, pending[0].site, math.inf)
         return announcements
 
-    def _inspect_wait(self, watchdog: Watchdog) -> None:
+    def _inspect_wait(self, call: Call, watchdog: Watchdog) -> None:
         with self._lock:
             awaited, stalled = self._awaited, next(iter(self._pending.values()))
         # `join` waits for as long as the other ranks make progress.
@@ -200,7 +201,7 @@ class Coordinator:
         is_overdue = time.monotonic() >= since + self._timeout
         if awaited and awaited[0].key != JOIN and not (awaited[0].future.is_done or is_overdue):
             stalled, since = awaited
-        self._inspector.inspect(watchdog, stalled, since)
+        self._inspector.inspect(self._job.communicators.control, call, watchdog, stalled, since)
 
     def _run_matches(self, matches: Sequence[Match]) -> list[_Outcome]:
         outcomes: list[_Outcome] = []
@@ -253,11 +254,10 @@ class Coordinator:
         return self._dispatch(kind, build_named if names else build, site, self._timeout)
 
     def _dispatch(self, kind: str, build: Callable[[], Operation], site: Site, timeout: float) -> Any:
-        if current.joined() is not self._job:  # `dispatch` would take a later job
+        if current.joined() is not self._job:  # the call would take a later job
             raise NotInitializedError("hvd.shutdown() has been called")
-        return dispatch(
-            f"hvd.{kind}", lambda *_: build(), self._scope, timeout, False, needs_declaration=False, site=site
-        )
+        with CallBuilder(f"hvd.{kind}", self.group, timeout, async_op=False) as call:
+            return call.run(build(), site)
 
     def _resolve(self, outcomes: Sequence[_Outcome]) -> None:
         with self._lock:

@@ -6,7 +6,7 @@ table, and take the same operations out of it in the same order, without a leade
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -14,8 +14,8 @@ import msgspec
 from ..._collectives.channel import Channel
 from ..._collectives.handshake import Handshake
 from ..._collectives.mismatch import shorten
-from ..._collectives.operation import Operation
-from ..._communicator.watchdog import Watchdog
+from ..._communicator.operation import CallContext, Operation
+from ..._communicator.watchdog import InspectWait
 from ..._errors import GroupBrokenError, MalformedError, MismatchError, name_ranks
 from .requests import Allreduce, Barrier, Description, Request
 
@@ -44,13 +44,15 @@ _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Announcem
 
 
 class Round(Operation):
-    def __init__(self, announcement: Announcement, inspect_wait: Callable[[Watchdog], None]) -> None:
+    def __init__(self, announcement: Announcement, inspect_wait: InspectWait) -> None:
         self._own, self._inspect_wait = _encode(announcement), inspect_wait
         self.inspect_wait = inspect_wait
 
-    def communicate(self, watchdog: Watchdog) -> None:
-        self._inspect_wait(watchdog)  # ranks that wait for different names end every round at once
-        self._everyones = Handshake(Channel(watchdog), metadata=self._own).metadata
+    def communicate(self, context: CallContext) -> None:
+        self._inspect_wait(
+            context.call, context.watchdog
+        )  # ranks that wait for different names end every round at once
+        self._everyones = Handshake(Channel(context), metadata=self._own).metadata
 
     def result(self) -> list[Announcement]:
         try:

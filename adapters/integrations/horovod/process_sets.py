@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..._api import current
+from ..._arguments import as_integer
 from ..._communicator.ranks import read_group
 from ..._errors import InvalidGroupError
-from ..._values.scalars import as_integer
 
 
 class ProcessSet:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._arguments import as_integer
 from ..._collectives.arithmetic import result_dtype
-from ..._values.scalars import as_integer
 from .errors import unsupported
 
 Average, Sum, Adasum, Min, Max, Product = range(6)

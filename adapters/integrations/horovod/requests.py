@@ -10,12 +10,12 @@ import cloudpickle
 import msgspec
 import torch
 
-from ..._collectives.data_movement import AllToAll, Broadcast, Gather
-from ..._collectives.in_place import AllReduceInPlace, BroadcastInPlace
-from ..._collectives.operation import Operation
-from ..._collectives.reduce import ReduceScatter
+from ..._collectives.tensors import checked
 from ..._communicator.identity import ResolvedGroup
-from ..._values.tensors import checked
+from ..._communicator.operation import Operation
+from ..._values.in_place import all_reduce_in_place, broadcast_in_place
+from ..._values.move import AllToAllValues, BroadcastValue, GatherValues
+from ..._values.reduce import ReduceScatterValue
 from .reduction import Reduction
 
 Tensors = Sequence[torch.Tensor]
@@ -134,7 +134,12 @@ class Allreduce(Request):
         def build() -> Operation:
             for tensor, reduction in pairs:
                 reduction.prepare(tensor)
-            return AllReduceInPlace(pairs[0][0] if len(pairs) == 1 else [tensor for tensor, _ in pairs], True, op)
+            return all_reduce_in_place(
+                pairs[0][0] if len(pairs) == 1 else [tensor for tensor, _ in pairs],
+                op,
+                deterministic=False,
+                checks=True,
+            )
 
         run(build)
         for tensor, reduction in pairs:
@@ -154,7 +159,7 @@ class BroadcastTensor(Request):
     @classmethod
     def run_batch(cls, batch: Sequence[BroadcastTensor], run: Runner) -> Sequence[Tensors]:
         root = run.group.ranks.index(batch[0].description.root)
-        run(lambda: BroadcastInPlace([request.tensors[0] for request in batch], True, root))
+        run(lambda: broadcast_in_place([request.tensors[0] for request in batch], root, checks=True))
         return [[request._result] for request in batch]
 
 
@@ -166,7 +171,7 @@ class Allgather(Request):
         self.description = Description(self.kind, _specs(self.tensors, any_length=True))
 
     def run(self, run: Runner) -> Any:
-        return run(lambda: Gather(self.tensors, None, 0, allow_pickle=False))
+        return run(lambda: GatherValues(self.tensors, None, 0, allow_pickle=False))
 
 
 class SparseAllreduce(Allgather):
@@ -209,7 +214,7 @@ class Alltoall(Request):
         self._parts = torch.split(self.tensors[0][: sum(sizes)], sizes)
 
     def run(self, run: Runner) -> Any:
-        parts = run(lambda: AllToAll(self._parts, len(self._parts), allow_pickle=False))
+        parts = run(lambda: AllToAllValues(self._parts, len(self._parts), allow_pickle=False))
         return [torch.cat(parts), torch.tensor([*map(len, parts)], dtype=torch.int32, device=self._splits_device)]
 
 
@@ -233,7 +238,7 @@ class Reducescatter(Request):
             reduction.prepare(scaled)
             share, spare = divmod(len(tensor), members)
             sizes = [share + (position < spare) for position in range(members)]
-            return ReduceScatter(scaled, reduction.our_op(tensor.dtype), 0, sizes, members, deterministic=False)
+            return ReduceScatterValue(scaled, reduction.our_op(tensor.dtype), 0, sizes, run.group, deterministic=False)
 
         part: torch.Tensor = run(build)
         reduction.finish(part, members)
@@ -264,7 +269,7 @@ class BroadcastObject(Request):
 
         def build() -> Operation:
             sent = _Pickled(self._value) if is_root and self._pickles and run.allow_pickle else self._value
-            return Broadcast(sent, root, is_root, allow_pickle=run.allow_pickle)
+            return BroadcastValue(sent, root, run.group, allow_pickle=run.allow_pickle)
 
         with torch.no_grad():
             received = run(build)
@@ -281,7 +286,7 @@ class AllgatherObject(Request):
     def run(self, run: Runner) -> Any:
         def build() -> Operation:
             sent = _Pickled(self._value) if run.allow_pickle else self._value
-            return Gather(sent, None, None, allow_pickle=run.allow_pickle)
+            return GatherValues(sent, None, None, allow_pickle=run.allow_pickle)
 
         with torch.no_grad():
             return [copy.copy(each) if isinstance(each, _Pickled) else each for each in run(build)]

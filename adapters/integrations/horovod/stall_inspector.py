@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 from ..._api.settings import Settings
 from ..._communicator import wait_graph
+from ..._communicator.call import Call
 from ..._communicator.wait_graph import Reports, Step
 from ..._communicator.watchdog import Watchdog
 from ..._errors import log, name_ranks, show_group
+from ..._membership.control_plane import ControlPlane
 from ..._membership.records import Activity, Failure
 from .submission import Submission
 
@@ -75,7 +77,7 @@ class StallInspector:
         self._looked = self._warned = 0.0
         self._suspected: list[tuple[int, int, str]] = []  # the cycle that the previous look has found
 
-    def inspect(self, watchdog: Watchdog, stalled: Submission, since: float) -> None:
+    def inspect(self, control: ControlPlane, call: Call, watchdog: Watchdog, stalled: Submission, since: float) -> None:
         """`stalled` has made no progress `since` then. Raises, having told the peers, if it should fail."""
         now, limits = time.monotonic(), self._limits
         is_overdue = now >= since + limits.deadline
@@ -85,10 +87,9 @@ class StallInspector:
         if not (is_overdue or needs_warning or now >= max(since + self._delay, self._looked + pause)):
             return
 
-        control = watchdog.communicator.shared.control
         reports = control.agent.collect_reports(self._ranks, wait_graph.awaited_in)
         self._looked = time.monotonic()
-        own = activity_of(stalled, watchdog.communicator.name, self._ranks, 0.0)
+        own = activity_of(stalled, call.sequence, self._ranks, 0.0)
         missing = wait_graph.missing_from(own, reports)
         deadlock = self._confirm(wait_graph.find_deadlock(self._rank, reports))
         if not missing:
@@ -102,7 +103,6 @@ class StallInspector:
             message = f"{name_ranks(missing)} did not submit {stalled.key} in time: {where}. {reason}"
             # Those that are waiting for another name are not to be told that they came late.
             is_waiting = any(report and report["calls"] for report in map(reports.get, missing))
-            call = watchdog.call
             waiting = [call.sequence] if is_waiting else []
             failure = Failure(kind="timeout", number=call.number, ranks=missing, message=message, waiting=waiting)
             raise watchdog.fail_with(failure)

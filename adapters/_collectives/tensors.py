@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
@@ -103,3 +104,9 @@ def describe(tensor: torch.Tensor) -> str:
 def describe_spec(described: Spec) -> str:
     kind, dtype, shape = described
     return f"{kind} {dtype}{list(shape)}".removeprefix("cpu ")
+
+
+def describe_counts(specs: Sequence[Spec]) -> str:
+    """As if the tensors were flat: `float32[6], int64[1]`, or `4 x float32[6]`."""
+    words = [describe_spec((kind, dtype, torch.Size([shape.numel()]))) for kind, dtype, shape in specs]
+    return f"{len(words)} x {words[0]}" if len(words) > 1 and len(set(words)) == 1 else ", ".join(words)

@@ -14,13 +14,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
+from .._collectives import blocks, limits, tensors, transforms
+from .._collectives.channel import Channel
 from .._transport.buffers import Scratch
 from .._transport.interface import CPU
-from .._values import arrays, tensors, transforms
-from .._values.decoding import Decoder, allocate_buffer
-from .._values.encoding import Encoded
-from . import blocks, limits
-from .channel import Channel
+from . import arrays
+from .decoding import Decoder, allocate_buffer
+from .encoding import Encoded
 
 Route = Literal["payload", "host", "device"]
 

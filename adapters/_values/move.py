@@ -1,4 +1,4 @@
-"""The collectives that only move values: broadcast, gather, all_gather, scatter and all_to_all."""
+"""broadcast, gather, all_gather, scatter and all_to_all of any values."""
 
 from __future__ import annotations
 
@@ -8,29 +8,28 @@ from typing import Any
 
 import torch
 
+from .._collectives import tensors, transforms
+from .._collectives.channel import Channel
+from .._collectives.handshake import Handshake
+from .._collectives.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
+from .._collectives.move import Move
 from .._communicator.call import LEAVES_RECORDED
-from .._communicator.watchdog import Watchdog
-from .._values import tensors, transforms
-from .._values.decoding import Decoder
-from .._values.encoding import NOTHING, Encoded, encode
-from .._values.message import NO_MESSAGE, NO_PAYLOAD, Message
-from .._values.nest import leaves_of
-from .broadcast_handshake import BroadcastHandshake
-from .channel import Channel
+from .._communicator.identity import ResolvedGroup
+from .._communicator.operation import CallContext
+from .._communicator.streams import on_accelerator
 from .concatenation import Concatenation
+from .decoding import Decoder
 from .direct_join import DirectJoin
-from .handshake import Handshake
-from .operation import Operation
+from .encoding import NOTHING, Encoded, encode
+from .nest import leaves_of
 
 _REQUIRES_GRAD = b"grad"  # the handshake metadata of a member that sends a tensor that requires grad
 
 
-class Move(Operation):
+class MoveValues(Move):
     """Sends each member a value. The value that a rank sends itself is copied too, so no result aliases an input."""
 
-    is_differentiable = may_launch = True
-    _only_sender: int | None = None
-    _is_all_gather = False
+    is_differentiable = True
     _receiver: int | None = None  # if a single value goes to one member and not to all
     _direct: DirectJoin | None = None  # if a gather receives pieces straight into its result
     _apart: Collection[int] = ()  # the buffers that it sends, instead of the handshake
@@ -43,22 +42,19 @@ class Move(Operation):
             specs = [spec for value in values for spec in value.specs]
             self.inputs = [tensor for value in values for tensor in value.tracked]
             self._local_classes = {name: kind for value in values for name, kind in value.local_classes.items()}
-        self.leaves, self.leaf_count, self.sends_tracked = specs[:LEAVES_RECORDED], len(specs), bool(self.inputs)
+        self.leaves, self.leaf_count = specs[:LEAVES_RECORDED], len(specs)
+        self.sends_tracked = bool(self.inputs)
+        self.metadata = _REQUIRES_GRAD if self.sends_tracked else b""
 
-    def communicate(self, watchdog: Watchdog) -> None:
-        channel = Channel(watchdog)
-        messages = self._messages(channel.size)
-        handshake = self._handshake(channel, messages)
-        self._decoders: dict[int, Decoder] = {}
-        has_buffers = False
-        for member, header in enumerate(handshake.headers):
-            if header:
-                decoder = self._decoders[member] = Decoder(header)
-                has_buffers |= bool(decoder.specs)
-        if has_buffers or handshake.has_payloads:
-            self._receive_buffers(channel, handshake, messages[channel.position])
+    def communicate(self, context: CallContext) -> None:
+        channel = Channel(context)
+        handshake = self._move(channel)
         if self._direct:
             self._direct.transfer(channel, self._values[0], self._receiver)
+        self.outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.tracked]
+        if not self.outputs and _REQUIRES_GRAD in handshake.metadata:
+            # The peers' backward needs this rank to take part, so its results must require grad too.
+            self.outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.differentiable()]
 
     def result(self) -> Any:
         """The values that have arrived, in group order."""
@@ -67,9 +63,10 @@ class Move(Operation):
     def arguments(self) -> Iterable[torch.Tensor]:
         return [tensor for value in self._values for tensor in value.tensors]
 
-    def received(self) -> Iterable[torch.Tensor]:
+    def received(self, result: Any) -> Iterable[object]:
+        arrived = [tensor for decoder in self._decoders.values() for tensor in decoder.payload.device]
         joined = [column.joined for column in self._direct.columns.values()] if self._direct else []
-        return [*joined, *(tensor for decoder in self._decoders.values() for tensor in decoder.payload.device)]
+        return [*joined, *arrived, *leaves_of(result)] if arrived or on_accelerator(joined) else ()
 
     def outputs_by_member(self, group_size: int) -> list[int]:
         """How many of the `outputs` came from each member."""
@@ -80,7 +77,18 @@ class Move(Operation):
         starts = list(accumulate((len(value.tracked) for value in self._values[:-1]), initial=0))
         return starts if len(starts) == group_size else starts * group_size
 
-    def _receive_buffers(self, channel: Channel, handshake: Handshake | BroadcastHandshake, own: Message) -> None:
+    def _messages(self, channel: Channel) -> Sequence[Message]:
+        if len(self._values) > 1:
+            return [value.message() for value in self._values]
+        message = self._values[0].message(self._apart)
+        if self._receiver is None:
+            return [message] * channel.size
+        return [message if member == self._receiver else NO_MESSAGE for member in range(channel.size)]
+
+    def _sinks(self, channel: Channel, handshake: Handshake) -> Sequence[Payload]:
+        self._decoders = {member: Decoder(header) for member, header in enumerate(handshake.headers) if header}
+        if not (handshake.has_payloads or any(decoder.specs for decoder in self._decoders.values())):
+            return ()
         sinks = [NO_PAYLOAD] * channel.size
         for member, decoder in self._decoders.items():
             if self._direct:
@@ -88,33 +96,15 @@ class Move(Operation):
             else:
                 decoder.allocate(handshake.max_bytes_from(member), channel.accelerator)
             sinks[member] = decoder.payload
-        sinks[channel.position].copy_from(own.payload)
-        handshake.receive_payloads(sinks, self._only_sender, is_gather=self._is_all_gather)
-        self.outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.tracked]
-        if not self.outputs and _REQUIRES_GRAD in handshake.metadata:
-            # The peers' backward needs this rank to take part, so its results must require grad too.
-            self.outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.differentiable()]
-
-    def _messages(self, group_size: int) -> list[Message]:
-        if len(self._values) > 1:
-            return [value.message() for value in self._values]
-        messages = [self._values[0].message(self._apart)] * group_size
-        if self._receiver is not None:
-            return [message if member == self._receiver else NO_MESSAGE for member, message in enumerate(messages)]
-        return messages
-
-    def _handshake(self, channel: Channel, messages: Sequence[Message]) -> Handshake | BroadcastHandshake:
-        if channel.is_large and self._only_sender is not None:
-            return BroadcastHandshake(channel, messages[channel.position], self._only_sender)
-        return Handshake(channel, messages, _REQUIRES_GRAD if self.sends_tracked else b"")
+        return sinks
 
 
-class AllToAll(Move):
+class AllToAllValues(MoveValues):
     def __init__(self, values: Any, group_size: int, *, allow_pickle: bool) -> None:
         super().__init__(_encode_each(values, group_size, allow_pickle), allow_pickle)
 
 
-class _FromRoot(Move):
+class _FromRoot(MoveValues):
     def __init__(self, encoded: Sequence[Encoded] | None, value: Any, allow_pickle: bool) -> None:
         super().__init__(encoded or [NOTHING], allow_pickle)
         if encoded is None:
@@ -124,18 +114,19 @@ class _FromRoot(Move):
         return super().result()[0]
 
 
-class Scatter(_FromRoot):
-    def __init__(self, values: Any, group_size: int, is_root: bool, *, allow_pickle: bool) -> None:
-        super().__init__(_encode_each(values, group_size, allow_pickle) if is_root else None, values, allow_pickle)
+class ScatterValues(_FromRoot):
+    def __init__(self, values: Any, root: int, group: ResolvedGroup, *, allow_pickle: bool) -> None:
+        encoded = _encode_each(values, len(group.ranks), allow_pickle) if group.position == root else None
+        super().__init__(encoded, values, allow_pickle)
 
 
-class Broadcast(_FromRoot):
-    def __init__(self, value: Any, root: int, is_root: bool, *, allow_pickle: bool) -> None:
-        super().__init__([_encode(value, allow_pickle)] if is_root else None, value, allow_pickle)
+class BroadcastValue(_FromRoot):
+    def __init__(self, value: Any, root: int, group: ResolvedGroup, *, allow_pickle: bool) -> None:
+        super().__init__([_encode(value, allow_pickle)] if group.position == root else None, value, allow_pickle)
         self._only_sender = root
 
 
-class Gather(Move):
+class GatherValues(MoveValues):
     """To the member at position `root`, or to all if that is None."""
 
     fields = (("dim", "None"),)
@@ -148,10 +139,11 @@ class Gather(Move):
         self.root = self._receiver = root
         self._is_all_gather = root is None
         encoded = encode(value, allow_pickle=allow_pickle, track=torch.is_grad_enabled(), open_objects=dim is not None)
+        super().__init__([encoded], allow_pickle)
         if self._concatenation:
             self._concatenation.announce(encoded)
+            self.metadata = self._concatenation.metadata
             self._apart = self._concatenation.apart
-        super().__init__([encoded], allow_pickle)
 
     def result(self) -> Any:
         values = super().result() or None
@@ -160,13 +152,11 @@ class Gather(Move):
     def finish(self, result: Any) -> Any:
         return self._concatenation.apply(result) if self._concatenation else result
 
-    def _handshake(self, channel: Channel, messages: Sequence[Message]) -> Handshake | BroadcastHandshake:
-        if self._concatenation is None:
-            return Handshake(channel, messages, _REQUIRES_GRAD if self.sends_tracked else b"")
-        handshake = Handshake(channel, messages, self._concatenation.metadata)
-        self._concatenation.check(channel.call, handshake.metadata)
-        self._direct = self._concatenation.direct
-        return handshake
+    def _sinks(self, channel: Channel, handshake: Handshake) -> Sequence[Payload]:
+        if self._concatenation:
+            self._concatenation.check(channel.call, handshake.metadata)
+            self._direct = self._concatenation.direct
+        return super()._sinks(channel, handshake)
 
 
 def _encode(value: Any, allow_pickle: bool) -> Encoded:

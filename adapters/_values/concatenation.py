@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._arguments import check_dim, read_dim
+from .._collectives import tensors
+from .._collectives.arithmetic import check_number
+from .._collectives.mismatch import mismatch, shorten
 from .._communicator.call import Call
 from .._errors import read_json
 from .._transport.interface import CPU
-from .._values import arrays, tensors
-from .._values.encoding import Encoded
-from .._values.nest import Nest
-from .._values.scalars import check_dim, read_dim
-from . import direct_join
-from .arithmetic import check_number
+from . import arrays, direct_join
 from .direct_join import Direct, DirectJoin
-from .mismatch import mismatch, shorten
+from .encoding import Encoded
+from .nest import Nest
 
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from .._communicator.watchdog import Watchdog
-from .._transport.interface import EngineCall
-from . import handshake
-from .channel import Channel
-from .operation import Operation
+from ..._collectives import handshake
+from ..._collectives.channel import Channel
+from ..._communicator.operation import CallContext, Operation
+from ..._transport.interface import EngineCall
 
 
 class PassThrough(Operation):
@@ -25,14 +24,15 @@ class PassThrough(Operation):
 
     def __init__(self, call: EngineCall, staged: Operation) -> None:
         self._call, self._staged = call, staged
-        self.fields, self.leaves, self.leaf_count = staged.fields, staged.leaves, staged.leaf_count
+        self.fields = (*staged.fields, ("contiguous", "True"))
+        self.leaves, self.leaf_count = staged.leaves, staged.leaf_count
 
-    def communicate(self, watchdog: Watchdog) -> None:
-        channel = Channel(watchdog)
+    def communicate(self, context: CallContext) -> None:
+        channel = Channel(context)
         handshake.check_signatures(channel)
         if not channel.launch_as_it_is(self._call):
             self._is_staged = True
-            self._staged.communicate(watchdog)
+            self._staged.communicate(context)
 
     def result(self) -> Any:
         return self._staged.result() if self._is_staged else None
@@ -40,5 +40,5 @@ class PassThrough(Operation):
     def arguments(self) -> Iterable[torch.Tensor]:
         return self._call.tensors
 
-    def received(self) -> Iterable[torch.Tensor]:
-        return self._staged.received() if self._is_staged else ()
+    def received(self, result: Any) -> Iterable[object]:
+        return self._staged.received(result) if self._is_staged else ()

@@ -1,0 +1,65 @@
+"""What a queue runs: the base class of every collective, send and recv."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import msgspec
+import torch
+
+from .call import Call, LeafSpec
+from .communicator import Communicator
+from .signature import Fields
+from .watchdog import InspectWait, Watchdog
+
+
+class CallContext(msgspec.Struct):
+    """What an operation is given when its turn comes."""
+
+    call: Call
+    communicator: Communicator
+    watchdog: Watchdog  # every wait goes through it
+
+
+class Operation(ABC):
+    """The constructor runs on the caller's thread, and raises for bad arguments. It must not read tensors' elements,
+    which an earlier async call may still be writing. `communicate` and `result` run when the call's turn comes.
+    """
+
+    fields: Fields = ()  # what the members must agree on, besides the collective, the root and the order of ranks
+    describe_leaves: Callable[[], dict[str, str]] | None = None  # each leaf's dtype and shape, for a mismatch's message
+
+    # For the flight recorder: the first few leaves, and how many there are.
+    leaves: Sequence[LeafSpec] = ()
+    leaf_count = 0
+
+    # For the queue.
+    connects: ClassVar[bool] = True  # whether the communicator has to be connected first, if this is its first call
+    may_launch = False  # on the GPU. A rank that only receives cannot know before the handshake
+    inspect_wait: InspectWait | None = None
+    meanwhile: Callable[[], None] | None = None  # for a recv: run on the caller's thread, before it waits for the peer
+
+    # For autograd.
+    is_differentiable: ClassVar[bool] = False
+    inputs: Sequence[torch.Tensor] = ()  # those that autograd should not follow are detached
+    outputs: Sequence[torch.Tensor] = ()  # after `communicate`: the tensors of the result that must require grad
+
+    @abstractmethod
+    def communicate(self, context: CallContext) -> None:
+        """Any error breaks the communicator, except a `MismatchError`, which all members raise at the same point."""
+
+    def result(self) -> Any:
+        """Build the call's result. The communication has ended, so an error here affects only this rank."""
+        return None
+
+    def finish(self, result: Any) -> Any:
+        """If there are `outputs`, this is applied to the result once they are part of the autograd graph."""
+        return result
+
+    def arguments(self) -> Iterable[torch.Tensor]:
+        """The program's tensors that the call reads or writes."""
+        return ()
+
+    def received(self, result: Any) -> Iterable[object]:
+        """The tensors that the call has allocated for its result, also those that are inside other objects."""
+        return ()
