@@ -5,15 +5,14 @@ import dataclasses
 import io
 import math
 from collections import namedtuple
-from unittest import mock
 
 import numpy as np
 import torch
 
 import rankgroup as rg
-from rankgroup._collectives import limits
 from rankgroup._tools.cli import main
 
+from .internals import LIMITS, with_limits
 from .matrix import groups_for
 
 OPS = ["sum", "mean", "min", "max", "prod"]
@@ -26,7 +25,7 @@ FLOAT8 = [getattr(torch, name) for name in dir(torch) if name.startswith("float8
 DTYPES = [torch.bool, *INTEGERS, *FLOATS, *COMPLEX, *FLOAT8]
 
 # This many elements of any dtype are too many to be sent with the handshake.
-BULK = limits.EAGER + 3
+BULK = LIMITS.eager + 3
 
 Pair = namedtuple("Pair", "left right")
 
@@ -122,7 +121,7 @@ def assert_usable(group=None):
 @contextlib.contextmanager
 def tiny_limits(chunk=4096):
     """So that modest values take many rounds. Every rank must enter at the same point."""
-    with mock.patch.multiple(limits, CHUNK=chunk, DEVICE_CHUNK=chunk, EAGER=0, LEAST_BY_HOST=0):
+    with with_limits(chunk=chunk, device_chunk=chunk, eager=0, least_by_host=0):
         yield
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._collectives.limits import MAX_SMALL_GROUP
 
+from .internals import LIMITS
 from .oracle import OPS, assert_same, reduced, sample, tiny_limits
 
 NAMES = ["all_reduce", "all_reduce_", "reduce", "reduce_scatter", "broadcast", "broadcast_"]
@@ -48,7 +48,7 @@ def plan(step, me):
             total = [[*each.chunk(len(ranks)), *[each[:0]] * len(ranks)][position] for each in total]
         # A large group adds in a tree, and the float64 sum in the mean of 64-bit integers depends on the order.
         rounds = op == "mean" and any(dtype in (torch.int64, torch.uint64) for _, dtype in step.leaves)
-        options = {"deterministic": True} if rounds and len(ranks) > MAX_SMALL_GROUP else {}
+        options = {"deterministic": True} if rounds and len(ranks) > LIMITS.max_small_group else {}
         if name == "reduce":
             return [value(step, me), root], {"op": op, **options}, total if me == root else None
         return [value(step, me), op], options, total

@@ -122,7 +122,10 @@ class _Prepared(NamedTuple):
 def _can_take_turns(outgoing: _Prepared, incoming: _Prepared) -> bool:
     """Whether one thread can do both: neither has to connect, and the send does not wait for the peer to read it."""
     assert isinstance(outgoing.operation, SendValue)
-    return incoming.queue.buffered_bytes >= 0 and outgoing.operation.fits_in(outgoing.queue.buffered_bytes)
+    queue = outgoing.queue
+    return incoming.queue.buffered_bytes >= 0 and outgoing.operation.fits_in(
+        queue.buffered_bytes, queue.communicator.limits
+    )
 
 
 def _send_during_recv(outgoing: _Prepared, incoming: _Prepared) -> Any:

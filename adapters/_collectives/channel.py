@@ -10,11 +10,10 @@ import torch
 from .._communicator.operation import CallContext
 from .._communicator.streams import current_device
 from .._transport import buffers
-from .._transport.buffers import Parts
+from .._transport.buffers import Parts, Scratch
 from .._transport.interface import CPU, Collectives, DeviceTransport, EngineCall, Reducer, Slicing, Transport
 from .._transport.single import SingleTransport
 from .._waiting import Wait
-from . import limits
 
 T = TypeVar("T")
 
@@ -23,6 +22,7 @@ STAGING_WARNING = "rankgroup is copying GPU tensors through host memory"
 _NO_NCCL = "NCCL is not available, or two of the group's ranks share a GPU. Give each rank its own."
 _NO_PEERS = SingleTransport()
 _MOST_REMEMBERED = 1024
+_ALIGNMENT = 16  # the widest dtype
 
 
 class Channel:
@@ -35,15 +35,15 @@ class Channel:
         self._watchdog = context.watchdog
         self._communicator = communicator = context.communicator
         self.call = context.call
+        self.limits = communicator.limits
         group = self.call.group
         self.size = size = len(group.ranks)
         self.position: int = group.position  # type: ignore[assignment]
         connection = communicator.connection if size > 1 else None
         self.backend: Transport = connection.transport if connection else _NO_PEERS
         self.transport: Transport = (connection and connection.shared_memory) or self.backend  # for CPU data
-        self.is_on_one_host = self.transport.is_on_one_host
-        self.is_large = size > limits.MAX_SMALL_GROUP and not self.is_on_one_host  # see MAX_SMALL_GROUP
-        self.eager_bytes = limits.eager_bytes(size)
+        self.is_large = size > self.limits.max_small_group and self.transport.traits.shared_memory != "all"
+        self.eager_bytes = self.limits.eager_bytes(size)
         # A call with at most this many bytes is one exchange between all members. A large group avoids those.
         self.max_eager_call = -1 if self.is_large else self.eager_bytes
         self.row_buffer = communicator.row_buffer
@@ -66,7 +66,7 @@ class Channel:
                 self._device_transport = self.backend.device_transport(self.accelerator, watchdog.wait)
         if self._device_transport:
             return self._device_transport.device
-        if nbytes >= limits.LARGE_TO_STAGE and not shared.has_warned_of_staging:
+        if nbytes >= self.limits.large_to_stage and not shared.has_warned_of_staging:
             shared.has_warned_of_staging = True
             self.call.warning = f"{STAGING_WARNING}, which is slow, because {reason or _NO_NCCL}"
         return CPU
@@ -144,41 +144,47 @@ class Channel:
         """An all-to-all of any size. All members pass the same `longest`: the most bytes that one sends to another.
 
         `is_gather` means that each member sends the same data to all peers, and `are_lone` that none sends one peer
-        more than one tensor.
+        more than one contiguous tensor.
         """
         if longest == 0:
             return
         staging, me = self.staging_device(on_device=on_device, nbytes=longest), self.position
-        step = max(limits.chunk(staging) // (self.size - 1), 1)
+        step = max(self.limits.chunk_on(staging) // (self.size - 1) // _ALIGNMENT * _ALIGNMENT, _ALIGNMENT)
         if staging != CPU:
             step = longest if are_lone else step  # lone tensors are sent from where they are, with no scratch memory
             # NCCL's own all-gather needs the parts side by side: in the result, or else in scratch memory.
             lone = [each[0] for each in self._sorted(receives)] if are_lone and all(receives) else None
             is_in_result = lone is not None and buffers.joined(lone) is not None
-            is_gather &= is_in_result or min(step, longest) * self.size <= limits.DEVICE_CHUNK
+            is_gather &= is_in_result or min(step, longest) * self.size <= self.limits.device_chunk
         peers = [peer for peer in range(self.size) if peer != me]
         # The same list often goes to every peer, and is then packed only once.
         outgoing = {id(sends[peer]): buffers.chunks(sends[peer], step) for peer in peers}
         incoming = [buffers.chunks(() if peer == me else receives[peer], step) for peer in range(self.size)]
         nothing = buffers.buffer_for((), staging)
+        for_sending = {key: Scratch(staging) for key in outgoing}
+        for_receiving = [Scratch(staging) for _ in incoming]
         for _ in range(0, longest, step):
-            packed = {key: buffers.packed(next(chunks, ()), staging) for key, chunks in outgoing.items()}
+            packed = {
+                key: buffers.packed(next(chunks, ()), staging, for_sending[key]) for key, chunks in outgoing.items()
+            }
             targets = [next(chunks, []) for chunks in incoming]
-            inboxes = [buffers.buffer_for(target, staging) for target in targets]
+            inboxes = [
+                buffers.buffer_for(each, staging, scratch) for each, scratch in zip(targets, for_receiving, strict=True)
+            ]
             if is_gather:
                 self.all_gather([*inboxes[:me], packed[id(sends[peers[0]])], *inboxes[me + 1 :]])
             else:
                 self.all_to_all([packed.get(id(parts), nothing) for parts in sends], inboxes)
             for inbox, target in zip(inboxes, targets, strict=True):
                 buffers.unpack(inbox, target)
-            del packed, inboxes, inbox  # before the next chunk's scratch memory is allocated
+            del packed, inboxes, inbox  # staging allocates anew for each chunk
 
     def broadcast(self, parts: Parts, root: int, *, on_device: bool = False) -> None:
         """A sequence of bytes of any length, which is the same on every member."""
         if not (nbytes := buffers.length(parts)):
             return
         staging = self.staging_device(on_device=on_device, nbytes=nbytes)
-        for chunk in buffers.chunks(parts, limits.chunk(staging)):
+        for chunk in buffers.chunks(parts, self.limits.chunk_on(staging)):
             buffer = (buffers.packed if self.position == root else buffers.buffer_for)(chunk, staging)
             self._broadcast_chunk(buffer, root)
             if self.position != root:

@@ -38,7 +38,7 @@ class _Prefix(msgspec.Struct):
     most_text: int  # of metadata and header
     most_host: int
     most_device: int
-    has_several: bool  # device tensors for any peer
+    needs_packing: bool  # whether its device payload for any peer is more than one contiguous tensor
 
 
 _PREFIX = struct.Struct("<16s5Q?7x")
@@ -106,6 +106,7 @@ class Handshake:
     """
 
     has_payloads = False  # whether any member sends one to a peer
+    has_strided_sinks = False  # on a GPU. If any member has, all must set this before `receive_payloads`
 
     # Deferred data did not fit in the exchange. These are the most such bytes that any member has for one peer.
     _deferred_text = _deferred_host = _deferred_device = 0
@@ -172,7 +173,7 @@ class Handshake:
             self._deferred_device,
             on_device=True,
             is_gather=is_gather,
-            are_lone=not any(prefix.has_several for prefix in self._prefixes),
+            are_lone=not (self.has_strided_sinks or any(prefix.needs_packing for prefix in self._prefixes)),
         )
 
     def payloads(self, size: int) -> list[memoryview]:
@@ -204,7 +205,7 @@ class Handshake:
         channel, messages = self._channel, self._messages
         me, limit = channel.position, channel.eager_bytes
         text = host = device = 0
-        several = False
+        needs_packing = False
         previous = NO_MESSAGE  # one message often goes to every peer, and is then measured and serialised once
         for peer, message in enumerate(messages):
             if message is not previous and peer != me:
@@ -212,14 +213,16 @@ class Handshake:
                 text = size if (size := len(message.header)) > text else text
                 host = max(host, buffers.length(payload.host)) if payload.host else host
                 device = max(device, buffers.length(payload.device)) if payload.device else device
-                several |= len(payload.device) > 1
+                needs_packing |= len(payload.device) > 1 or not all(each.is_contiguous() for each in payload.device)
         text += len(metadata) if channel.size > 1 else 0
 
         outgoing, data, serialised = [], bytearray(), None
         for peer, message in enumerate(messages):
             if message is not serialised and peer != me:
                 serialised, header = message, message.header
-                data = bytearray(_PREFIX.pack(fingerprint, len(metadata), len(header), text, host, device, several))
+                data = bytearray(
+                    _PREFIX.pack(fingerprint, len(metadata), len(header), text, host, device, needs_packing)
+                )
                 if 0 < text <= limit:
                     data += metadata + header + _PADDING[(len(metadata) + len(header)) % _ALIGNMENT]
                 if host and text + host <= limit:
@@ -229,7 +232,9 @@ class Handshake:
 
         received = channel.exchange(outgoing, _OVERHEAD + limit)
         is_reusable = messages[me] is serialised
-        received[me] = memoryview(data if is_reusable else _PREFIX.pack(fingerprint, 0, 0, text, host, device, several))
+        received[me] = memoryview(
+            data if is_reusable else _PREFIX.pack(fingerprint, 0, 0, text, host, device, needs_packing)
+        )
         return received
 
     def _read(self, received: Sequence[memoryview], fingerprint: bytes) -> bool:

@@ -18,7 +18,7 @@ from .outputs import OutputError, misfit
 
 
 class Payload(msgspec.Struct):
-    """Contiguous tensors whose bytes are sent. Accelerator data is kept apart, since it may take another route."""
+    """Tensors whose bytes are sent. Accelerator data is kept apart, since it may take another route."""
 
     host: list[torch.Tensor]
     device: list[torch.Tensor]
@@ -47,8 +47,8 @@ _Counts = list[tuple[bool, str, int]]  # for each tensor: whether it is on the h
 
 
 def message_of(parts: Parts) -> Message:
-    """This copies tensors that are not contiguous, so call it only once earlier calls have written to them."""
-    return Message(_header_of(parts), Payload.of(map(tensors.dense, parts)))
+    """This may copy tensors, so call it only once earlier calls have written to them."""
+    return Message(_header_of(parts), Payload.of(map(tensors.resolved, parts)))
 
 
 class Inbox:

@@ -22,7 +22,8 @@ from .._errors import MalformedError
 from .._transport import buffers
 from .._transport.buffers import Parts
 from .._transport.interface import CPU
-from . import limits, tensors
+from .._transport.limits import Limits
+from . import tensors
 from .message import Inbox, Message, Payload, message_of
 from .outputs import Outputs
 
@@ -118,12 +119,12 @@ def _start(context: CallContext) -> tuple[Matcher, float]:
     matcher = context.communicator.matcher
     assert matcher is not None
     context.call.met = time.monotonic()
-    return matcher, limits.eager_bytes(2) if isinstance(matcher, PeerMatcher) else math.inf
+    return matcher, context.communicator.limits.eager_bytes(2) if isinstance(matcher, PeerMatcher) else math.inf
 
 
 def _send(context: CallContext, matcher: Matcher, parts: Parts) -> None:
     assert isinstance(matcher, PeerMatcher)
-    for batch in _batches(parts):
+    for batch in _batches(parts, context.communicator.limits):
         outboxes = [buffers.packed(message, CPU) for message in batch]
         with context.watchdog.translating_errors():
             matcher.link.send_data(outboxes, context.watchdog.wait)
@@ -131,7 +132,7 @@ def _send(context: CallContext, matcher: Matcher, parts: Parts) -> None:
 
 def _receive(context: CallContext, matcher: Matcher, parts: Parts) -> None:
     assert isinstance(matcher, PeerMatcher)
-    for batch in _batches(parts):
+    for batch in _batches(parts, context.communicator.limits):
         inboxes = [buffers.buffer_for(message, CPU) for message in batch]
         with context.watchdog.translating_errors():
             matcher.link.receive_data(inboxes, context.watchdog.wait)
@@ -139,21 +140,22 @@ def _receive(context: CallContext, matcher: Matcher, parts: Parts) -> None:
             buffers.unpack(inbox, message)
 
 
-def _batches(parts: Parts) -> Iterator[Sequence[Parts]]:
+def _batches(parts: Parts, limits: Limits) -> Iterator[Sequence[Parts]]:
     """The parts of each message, in batches that need less than two chunks of scratch memory.
 
-    Scratch memory is needed to pack small tensors together, and to stage accelerator data through the host.
+    Scratch memory is needed to pack small or strided tensors, and to stage accelerator data through the host.
     """
-    messages = list(buffers.chunks([part for part in parts if part.nbytes < limits.PACKED], limits.CHUNK))
+    messages = list(buffers.chunks([part for part in parts if part.nbytes < limits.packed], limits.chunk))
     for part in parts:
-        if part.nbytes >= limits.PACKED:
-            messages += buffers.chunks([part], limits.CHUNK)
+        if part.nbytes >= limits.packed:
+            messages += buffers.chunks([part], limits.chunk)
     batch: list[Parts] = []
     scratch = 0
     for message in messages:
         batch.append(message)
-        scratch += 0 if len(message) == 1 and message[0].is_cpu else buffers.length(message)
-        if scratch >= limits.CHUNK:
+        is_sent_in_place = len(message) == 1 and message[0].is_cpu and message[0].is_contiguous()
+        scratch += 0 if is_sent_in_place else buffers.length(message)
+        if scratch >= limits.chunk:
             yield batch
             batch, scratch = [], 0
     if batch:

@@ -8,14 +8,14 @@ import torch
 
 from .._communicator.identity import ResolvedGroup
 from .._communicator.operation import CallContext, Operation
-from .._transport.buffers import Parts, Scratch, allocate, length
-from . import blocks, limits, tensors
+from .._transport.buffers import Parts, allocate, length
+from . import tensors
 from .arithmetic import result_dtype
 from .channel import Channel
 from .handshake import Handshake, check_signatures, exchange_payloads
 from .message import Message, Payload
 from .outputs import Outputs, misfit
-from .plan import Bucket, Plan, plan_for
+from .plan import Plan, plan_for
 from .reduce_algorithms import reduce_in_chunks, reduce_payloads, reduce_scatter_in_chunks
 
 
@@ -127,10 +127,7 @@ class Reduce(Operation):
 
 
 class ReduceScatter(Reduce):
-    """`outputs[i] = op(every member's shares[position][i])`, on the member at each position.
-
-    The members' shares of one tensor are its parts along `dim`, and need not be contiguous.
-    """
+    """`outputs[i] = op(every member's shares[position][i])`, on the member at each position."""
 
     def __init__(
         self,
@@ -139,7 +136,6 @@ class ReduceScatter(Reduce):
         op: str,
         group: ResolvedGroup,
         *,
-        dim: int = 0,
         deterministic: bool = False,
         plan: Plan | None = None,
     ) -> None:
@@ -152,7 +148,6 @@ class ReduceScatter(Reduce):
             deterministic=deterministic,
             plan=plan or _plan_for_shares(shares, counts, op, deterministic),
         )
-        self.dim = dim
         self._shares = shares
         if plan is None:
             self.fields += (("sizes", ", ".join(map(str, counts))),)
@@ -172,7 +167,7 @@ class ReduceScatter(Reduce):
             ]
 
         if not self.may_launch and max(map(length, shares)) <= channel.eager_bytes:
-            in_order = ([tensors.dense(share[index]) for index in self._plan.order] for share in shares)
+            in_order = ([tensors.resolved(share[index]) for index in self._plan.order] for share in shares)
             payloads = self._exchange(channel, [Message(b"", Payload(parts, [])) for parts in in_order])
             own = [
                 each._replace(nbytes=length([self._sources[i] for i in each.indices])) for each in self._plan.buckets
@@ -183,23 +178,12 @@ class ReduceScatter(Reduce):
         self._handshake(channel)
         with (self._outputs or Outputs(results)).writable():
             for bucket in self._plan.buckets:
-                self._reduce_in_blocks(channel, bucket, shares)
+                sources = [[tensors.resolved(share[index]) for index in bucket.indices] for share in shares]
+                outputs = [results[index] for index in bucket.indices]
+                reduce_scatter_in_chunks(channel, bucket, sources, outputs, self.op, deterministic=self.deterministic)
 
     def arguments(self) -> Iterable[torch.Tensor]:
         return [*(part for share in self._shares for part in share), *(self._outputs.given if self._outputs else ())]
-
-    def _reduce_in_blocks(self, channel: Channel, bucket: Bucket, shares: Sequence[Parts]) -> None:
-        """Parts along a later dimension are not contiguous, so they are copied: a few rows of the input at a time."""
-        rows = [self._sources[index].shape[: self.dim] for index in bucket.indices]
-        sizes = [sum(share[index].nbytes for share in shares) for index in bucket.indices]
-        # A single row needs no copy, and counts as nothing.
-        cells = [size // row.numel() if row.numel() > 1 else 0 for size, row in zip(sizes, rows, strict=True)]
-        limit = limits.DEVICE_CHUNK if bucket.on_device else limits.CHUNK // 2
-        scratches = [Scratch(self._sources[bucket.indices[0]].device) for _ in shares]
-        for batch in blocks.batches(zip(rows, cells, strict=True), limit):
-            views = [[share[bucket.indices[b.tensor]][b.where] for b in batch] for share in (*shares, self._results)]
-            sources = [*map(blocks.densified, views[:-1], scratches)]
-            reduce_scatter_in_chunks(channel, bucket, sources, views[-1], self.op, deterministic=self.deterministic)
 
 
 def _plan_for_shares(shares: Sequence[Parts], counts: Sequence[Sequence[int]], op: str, deterministic: bool) -> Plan:

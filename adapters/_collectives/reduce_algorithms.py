@@ -13,7 +13,7 @@ import torch
 from .._transport import buffers, row_buffer
 from .._transport.buffers import Parts, Scratch
 from .._transport.interface import CPU
-from . import limits, tree_reduce
+from . import tree_reduce
 from .arithmetic import divide, reduce_locally, working_dtype
 from .channel import Channel
 from .plan import Bucket
@@ -75,13 +75,13 @@ def reduce_scatter_in_chunks(
     dtype, result_dtype, lengths = bucket.dtype, bucket.result_dtype, [*map(buffers.length, shares)]
     staging = channel.staging_device(on_device=bucket.on_device, nbytes=sum(lengths))
     reducer = _SliceReducer(channel, bucket, op, staging, deterministic=deterministic)
-    count = math.ceil(limits.chunk(staging) / channel.size / result_dtype.itemsize)
-    source_chunks = [buffers.chunks(parts, count * dtype.itemsize) for parts in shares]
+    count = math.ceil(channel.limits.chunk_on(staging) / channel.size / result_dtype.itemsize)
+    sources = [(buffers.chunks(parts, count * dtype.itemsize), Scratch(staging)) for parts in shares]
     result_chunks = buffers.chunks(results, count * result_dtype.itemsize)
     for _ in range(0, max(lengths), count * dtype.itemsize):
         result_chunk = next(result_chunks, [])
         result = buffers.buffer_for(result_chunk, staging)
-        slices = [buffers.packed(next(chunks, []), staging).view(dtype) for chunks in source_chunks]
+        slices = [buffers.packed(next(chunks, []), staging, scratch).view(dtype) for chunks, scratch in sources]
         channel.reduce_slices(slices, result.view(result_dtype), (), reducer)
         buffers.unpack(result, result_chunk)
 
@@ -96,8 +96,8 @@ class _SliceReducer:
         self._for_rows, self._for_own_row = Scratch(staging), Scratch(staging)
         # A mean of integers, or a count of bools, would cross between hosts in a much wider dtype.
         may_regroup = not deterministic and bucket.dtype is bucket.result_dtype
-        is_by_host = may_regroup and staging == CPU and channel.transport.has_hierarchy
-        is_by_host &= bucket.nbytes >= limits.LEAST_BY_HOST
+        is_by_host = may_regroup and staging == CPU and channel.transport.traits.shared_memory == "within each host"
+        is_by_host &= bucket.nbytes >= channel.limits.least_by_host
         self.partial_dtype = working_dtype(bucket.dtype) if is_by_host else None
 
     def scratch(self, nbytes: int) -> torch.Tensor:
@@ -124,17 +124,18 @@ def _choose_algorithm(
     channel: Channel, bucket: Bucket, reducer: _SliceReducer, staging: torch.device, *, deterministic: bool
 ) -> tuple[_Algorithm, int]:
     """Also returns the bytes of a chunk."""
-    size, backend = limits.chunk(staging), channel.backend
+    size = channel.limits.chunk_on(staging)
+    backend = channel.backend.traits
     needs_no_packing = len(bucket.indices) == 1 and not bucket.on_device
-    if staging == CPU and channel.is_on_one_host:
-        size = size * channel.transport.chunks_per_reduce if needs_no_packing else size // 2
+    if staging == CPU and channel.transport.traits.shared_memory == "all":
+        size = size * channel.transport.traits.chunks_per_reduce if needs_no_packing else size // 2
         return _reduce_by_slices, size
-    if not deterministic and (reducer.partial_dtype is None or backend.has_slow_all_to_all):
+    if not deterministic and (reducer.partial_dtype is None or backend.slow == "all_to_all"):
         is_right = bucket.dtype is bucket.result_dtype and _for_backend(bucket.dtype, reducer.op) in backend.reducible
-        if is_right and (channel.is_large or not backend.is_slow_to_reduce):
+        if is_right and (channel.is_large or backend.slow != "all_reduce"):
             return _reduce_by_backend, size * backend.chunks_per_reduce if needs_no_packing else size
     size = size // 2 if staging == CPU else size  # smaller slices stay in the CPU's cache
-    is_small = bucket.nbytes <= limits.EAGER and staging == CPU
+    is_small = bucket.nbytes <= channel.limits.eager and staging == CPU
     return _reduce_by_tree if channel.is_large and is_small and not deterministic else _reduce_by_slices, size
 
 

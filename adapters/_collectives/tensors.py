@@ -92,6 +92,11 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_dense(tensor) else tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
+def resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy if it has its conjugate or negative bit set."""
+    return dense(tensor) if tensor.is_conj() or tensor.is_neg() else tensor
+
+
 def spec(tensor: torch.Tensor) -> Spec:
     return "cpu" if tensor.is_cpu else tensor.device.type, DTYPE_NAMES[tensor.dtype], tensor.shape
 

@@ -8,7 +8,6 @@ import torch
 
 from .._transport import buffers
 from .._transport.interface import EMPTY
-from . import limits
 from .channel import Channel
 
 
@@ -17,8 +16,8 @@ def all_reduce(channel: Channel, partial: torch.Tensor, merge: Callable[[Sequenc
     nothing, stride = EMPTY, 1
     while stride < channel.size:
         sends, receives = [nothing] * channel.size, [nothing] * channel.size
-        family = range(channel.position - channel.position % (stride * limits.BRANCHES), channel.size, stride)[
-            : limits.BRANCHES
+        family = range(channel.position - channel.position % (stride * channel.limits.branches), channel.size, stride)[
+            : channel.limits.branches
         ]
         rows = {child: torch.empty_like(partial) for child in family[1:]} if channel.position == family[0] else {}
         for child, row in rows.items():
@@ -28,7 +27,7 @@ def all_reduce(channel: Channel, partial: torch.Tensor, merge: Callable[[Sequenc
         channel.all_to_all(sends, receives)
         if rows:
             merge([partial, *rows.values()])
-        stride *= limits.BRANCHES
+        stride *= channel.limits.branches
     channel.broadcast([partial], 0)
 
 

@@ -11,6 +11,7 @@ from .._locks import Lock, RLock
 from .._membership.control_plane import ControlPlane
 from .._membership.records import Failure
 from .._transport.backend import Connection, Members
+from .._transport.limits import Limits
 from .._transport.row_buffer import RowBuffer
 from .call import Call, Direction
 from .identity import CommunicatorId
@@ -69,6 +70,8 @@ class Communicator:
 
     A group's communicator has one queue of collectives. A pair's has one queue of sends and one of receives.
     """
+
+    limits = Limits()
 
     def __init__(self, id: CommunicatorId, name: str, shared: SharedState, *, is_pair: bool) -> None:
         self.id = id

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from .._collectives import limits, tensors
+from .._collectives import tensors
 from .._collectives.arithmetic import reduce_locally
 from .._collectives.channel import Channel
 from .._collectives.handshake import Handshake
@@ -94,7 +94,7 @@ def fill_shards(
 def _schedule_for(channel: Channel, routes: tuple[Route, ...]) -> Schedule:
     # A round is packed, perhaps packed again by the transport, and unpacked, and the allocator keeps some of that.
     members = channel.call.group.ranks
-    return schedule(routes, members, members[channel.position], limits.CHUNK // 2)
+    return schedule(routes, members, members[channel.position], channel.limits.chunk // 2)
 
 
 def _allocate(channel: Channel, route: Route, me: int) -> torch.Tensor:

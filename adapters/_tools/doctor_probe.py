@@ -8,7 +8,7 @@ import torch
 
 from .._api import collectives, current, lifecycle, point_to_point
 from .._collectives.channel import STAGING_WARNING
-from .._collectives.limits import LARGE_TO_STAGE
+from .._transport.limits import Limits
 from .doctor import OBSTACLE, SHARES_MEMORY, STAGED, SUCCESS
 
 if __name__ == "__main__":
@@ -16,7 +16,7 @@ if __name__ == "__main__":
     rank, size = lifecycle.rank(), lifecycle.world_size()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        total = collectives.all_reduce(torch.ones(LARGE_TO_STAGE // 4, device=lifecycle.device()))
+        total = collectives.all_reduce(torch.ones(Limits().large_to_stage // 4, device=lifecycle.device()))
     if any(STAGING_WARNING in str(each.message) for each in caught):
         print(STAGED, flush=True)
     if connection := current.job().communicators.connection_of(tuple(range(size))):

@@ -1,4 +1,8 @@
-"""Treating several contiguous tensors, of any shapes and dtypes, as one sequence of bytes."""
+"""Treating several tensors, of any shapes, strides and dtypes, as one sequence of bytes.
+
+A tensor's bytes are its elements in row-major order, so ranks cut the sequence alike whatever their strides. No tensor
+may have its conjugate or negative bit set. `flat`, `as_bytes` and `memory_of` take contiguous tensors only.
+"""
 
 from __future__ import annotations
 
@@ -81,16 +85,44 @@ def chunks(parts: Parts, size: int) -> Iterator[list[torch.Tensor]]:
     chunk: list[torch.Tensor] = []
     room = size
     for part in parts:
-        left = part.nbytes
-        while left > room:
-            part = as_bytes(part)
-            yield [*chunk, part[:room]] if room else chunk
-            chunk, part, left, room = [], part[room:], left - room, size
-        if left:
-            chunk.append(part)
-            room -= left
+        start, end = 0, part.nbytes
+        while end - start > room:
+            yield [*chunk, *_byte_range(part, start, start + room)]
+            start += room
+            chunk, room = [], size
+        if start < end:
+            chunk += _byte_range(part, start, end) if start else [part]
+            room -= end - start
     if chunk:
         yield chunk
+
+
+def _byte_range(part: torch.Tensor, start: int, end: int) -> list[torch.Tensor]:
+    """Views that hold these of its bytes."""
+    if start == end:
+        return []
+    if part.is_contiguous():
+        return [as_bytes(part)[start:end]]
+    if start % part.itemsize or end % part.itemsize:
+        part = _with_byte_dim(part)
+    return _element_range(part.data, start // part.itemsize, end // part.itemsize)
+
+
+def _element_range(part: torch.Tensor, start: int, end: int) -> list[torch.Tensor]:
+    """The end of one row, some whole rows, and the start of another."""
+    row = part.numel() // len(part)
+    first, skipped = divmod(start, row)
+    last, rest = divmod(end, row)
+    if first == last:
+        return _element_range(part[first], skipped, rest)
+    head = _element_range(part[first], skipped, row) if skipped else []
+    whole = part[first + 1 if skipped else first : last]
+    tail = _element_range(part[last], 0, rest) if rest else []
+    return [*head, whole, *tail] if len(whole) else [*head, *tail]
+
+
+def _with_byte_dim(part: torch.Tensor) -> torch.Tensor:
+    return part.data.unsqueeze(-1).view(torch.uint8)
 
 
 class Scratch:
@@ -109,11 +141,11 @@ class Scratch:
 
 def buffer_for(parts: Parts, device: torch.device, scratch: Scratch | None = None) -> torch.Tensor:
     """One byte buffer on `device`, as long as the sequence: a lone part's own memory, or else uninitialised."""
-    if len(parts) == 1 and parts[0].device == device:
+    if len(parts) == 1 and parts[0].device == device and parts[0].is_contiguous():
         return as_bytes(parts[0])
     if parts and not parts[0].is_cpu and device == CPU:
         return _pinned(length(parts))
-    if scratch:
+    if scratch and parts:
         return scratch.take(length(parts))
     return allocate([length(parts)], torch.uint8, device) if parts or device != CPU else EMPTY
 
@@ -123,15 +155,15 @@ def joined(parts: Parts) -> torch.Tensor | None:
     first = parts[0]
     storage, address = first.untyped_storage().data_ptr(), first.data_ptr()
     for part in parts:
-        if part.data_ptr() != address or part.untyped_storage().data_ptr() != storage:
+        if part.data_ptr() != address or part.untyped_storage().data_ptr() != storage or not part.is_contiguous():
             return None
         address += part.nbytes
     return as_bytes(first).as_strided((length(parts),), (1,))
 
 
-def packed(parts: Parts, device: torch.device) -> torch.Tensor:
+def packed(parts: Parts, device: torch.device, scratch: Scratch | None = None) -> torch.Tensor:
     """Like `buffer_for`, but filled with the sequence's bytes."""
-    buffer = buffer_for(parts, device)
+    buffer = buffer_for(parts, device, scratch)
     pack(parts, buffer)
     return buffer
 
@@ -147,9 +179,11 @@ def unpack(buffer: torch.Tensor, parts: Parts) -> None:
 
 
 def copy(source: torch.Tensor, sink: torch.Tensor) -> None:
-    """Between two parts of the same length."""
+    """Between two parts of the same length. If neither is contiguous, they must have one dtype and shape."""
     size = source.nbytes
-    if size == sink.nbytes <= _LONGEST_COPY_WITH_GIL and source.is_cpu and sink.is_cpu:
+    if not sink.is_contiguous():
+        unpack(source, [sink]) if source.is_contiguous() else sink.data.copy_(source.data)
+    elif size == sink.nbytes <= _LONGEST_COPY_WITH_GIL and source.is_cpu and sink.is_cpu and source.is_contiguous():
         view = _array_types[size].from_address
         view(sink.data_ptr()).raw = view(source.data_ptr())
     else:
@@ -159,7 +193,8 @@ def copy(source: torch.Tensor, sink: torch.Tensor) -> None:
 def append(data: bytearray, parts: Parts) -> None:
     """Add the bytes of CPU tensors to the end of `data`."""
     for part in parts:
-        data += _array_types[part.nbytes].from_address(part.data_ptr())
+        dense = part if part.is_contiguous() else part.data.contiguous()
+        data += _array_types[dense.nbytes].from_address(dense.data_ptr())
 
 
 def fill(parts: Parts, data: memoryview) -> None:
@@ -169,30 +204,43 @@ def fill(parts: Parts, data: memoryview) -> None:
         end = start + (size := part.nbytes)
         if end > len(data):
             raise ValueError(f"{len(data)} bytes cannot fill {length(parts)}")
-        _array_types[size].from_address(part.data_ptr()).raw = data[start:end]
+        if part.is_contiguous():
+            _array_types[size].from_address(part.data_ptr()).raw = data[start:end]
+        else:
+            unpack(from_bytes(data[start:end]), [part])
         start = end
 
 
 def _copy(parts: Parts, buffer: torch.Tensor, *, into_buffer: bool) -> None:
     if length(parts) != buffer.nbytes:
         raise ValueError(f"{buffer.nbytes} bytes do not match {length(parts)}")
-    if len(parts) == 1 and parts[0].data_ptr() == buffer.data_ptr():
+    if len(parts) == 1 and parts[0].data_ptr() == buffer.data_ptr() and parts[0].is_contiguous():
         return  # the buffer is that part's own memory
-    if not (buffer.is_cpu and (not parts or parts[0].is_cpu)):
+    is_on_host = buffer.is_cpu and (not parts or parts[0].is_cpu)
+    if not is_on_host and all(part.is_contiguous() for part in parts):
         _copy_with_accelerator(parts, as_bytes(buffer), into_buffer=into_buffer)
         return
     start = 0
     for part in parts:
         size = part.nbytes
-        if part.is_cpu and size <= _LONGEST_COPY_WITH_GIL:
+        if is_on_host and part.is_cpu and size <= _LONGEST_COPY_WITH_GIL and part.is_contiguous():
             view = _array_types[size].from_address
             in_buffer, own = view(buffer.data_ptr() + start), view(part.data_ptr())
             sink, source = (in_buffer, own) if into_buffer else (own, in_buffer)
             sink.raw = source
         else:
-            window = as_bytes(buffer)[start : start + size]
-            window.copy_(as_bytes(part)) if into_buffer else as_bytes(part).copy_(window)
+            window, view = _alike(as_bytes(buffer)[start : start + size], part)
+            window.copy_(view) if into_buffer else view.copy_(window)
         start += size
+
+
+def _alike(window: torch.Tensor, part: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of some bytes and of a part, with one dtype and shape."""
+    if part.is_contiguous():
+        return window, as_bytes(part)
+    is_aligned = window.storage_offset() % part.itemsize == 0 and window.data_ptr() % part.itemsize == 0
+    view = part.data if is_aligned else _with_byte_dim(part)  # whole elements are copied much faster
+    return window.view(view.dtype).view(view.shape), view
 
 
 def _copy_with_accelerator(parts: Parts, buffer: torch.Tensor, *, into_buffer: bool) -> None:

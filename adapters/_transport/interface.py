@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
@@ -12,6 +12,11 @@ from .._waiting import Wait
 
 CPU = torch.device("cpu")
 EMPTY = torch.empty(0, dtype=torch.uint8, device=CPU)
+
+_REDUCIBLE = frozenset(
+    [(dtype, op) for dtype in (torch.float32, torch.float64) for op in ("sum", "prod")]
+    + [(dtype, op) for dtype in (torch.int32, torch.int64) for op in ("sum", "prod", "min", "max")]
+)
 
 
 class PeerGoneError(ConnectionError):
@@ -82,7 +87,7 @@ class Collectives(ABC):
 
     @abstractmethod
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
-        """Reduce in place. The dtype and `op` are in `Transport.reducible`."""
+        """Reduce in place. The dtype and `op` are in `Traits.reducible`."""
 
 
 class Launch(Protocol):
@@ -121,29 +126,27 @@ class DeviceTransport(Collectives):
         """Start to end every launch, and refuse new ones. Any thread may call it, and it does not block."""
 
 
+class Traits(NamedTuple):
+    """What a transport can do, and what it is good at. The algorithms choose their route from this alone."""
+
+    reducible: frozenset[tuple[torch.dtype, str]] = _REDUCIBLE
+    """The dtypes and ops that `all_reduce` gets right. Gloo, Horovod and MPI each get some of the others wrong."""
+
+    slow: Literal["all_reduce", "all_to_all"] | None = None
+    """A collective to avoid. In a small group, an all-to-all and an all-gather can replace `all_reduce`. And the
+    backend's own `broadcast` and `all_reduce` can replace going within each host first, which needs `all_to_all`."""
+
+    chunks_per_reduce: int = 1
+    """How many chunks one reduction may take. More than one only if its scratch memory does not grow with them."""
+
+    shared_memory: Literal["all", "within each host"] | None = None
+    """Which members share memory. Between those a message is cheap, and `reduce_slices` beats `all_reduce`."""
+
+
 class Transport(Collectives):
     """The connections of one communicator. It moves CPU tensors, and a collective returns once it has ended."""
 
-    reducible: frozenset[tuple[torch.dtype, str]] = frozenset(
-        [(dtype, op) for dtype in (torch.float32, torch.float64) for op in ("sum", "prod")]
-        + [(dtype, op) for dtype in (torch.int32, torch.int64) for op in ("sum", "prod", "min", "max")]
-    )
-    """The dtypes and ops that `all_reduce` gets right. Gloo, Horovod and MPI each get some of the others wrong."""
-
-    is_slow_to_reduce: ClassVar[bool] = False
-    """Whether, in a small group, `all_reduce` is slower than an all-to-all followed by an all-gather."""
-
-    chunks_per_reduce: ClassVar[int] = 1
-    """How many chunks one reduction may take. More than one only if its scratch memory does not grow with them."""
-
-    has_slow_all_to_all: ClassVar[bool] = False
-    """Whether its `broadcast` and `all_reduce` beat going within each host first, which uses its `all_to_all`."""
-
-    has_hierarchy: ClassVar[bool] = False
-    """Whether `reduce_slices` can reduce within each host first."""
-
-    is_on_one_host: ClassVar[bool] = False
-    """Whether all members share memory. A message is then cheap, and `reduce_slices` beats `all_reduce`."""
+    traits = Traits()
 
     make_progress: Callable[[], object] | None = None
     """For a backend whose transfers, the program's own too, advance only while some call into it is made."""

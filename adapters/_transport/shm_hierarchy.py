@@ -14,12 +14,12 @@ import torch
 
 from .._waiting import Wait
 from .buffers import as_bytes
-from .interface import EMPTY, Reducer, Slicing, Transport
+from .interface import EMPTY, Reducer, Slicing, Traits, Transport
 from .shm_transport import SharedMemoryTransport
 
 
 class HierarchicalTransport(Transport):
-    has_hierarchy = True
+    traits = Traits(shared_memory="within each host")
 
     def __init__(
         self, backend: Transport, local: SharedMemoryTransport, hosts: Sequence[Sequence[int]], own: int
@@ -57,7 +57,7 @@ class HierarchicalTransport(Transport):
 
     def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
         """Between the root's relays, the number that have the data doubles in each step."""
-        if self._backend.has_slow_all_to_all:
+        if self._backend.traits.slow == "all_to_all":
             self._backend.broadcast(buffer, root, wait)
             return
         relays, have = [root, *(_relay(root, host) for host in self._hosts if root not in host)], 1

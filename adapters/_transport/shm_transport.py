@@ -18,7 +18,7 @@ import torch
 
 from .._waiting import Wait
 from .buffers import memory_of
-from .interface import EMPTY, Reducer, Slicing, Transport
+from .interface import EMPTY, Reducer, Slicing, Traits, Transport
 from .shm_segment import Segment
 from .shm_semaphores import TAKEN, Semaphore, Waiter
 
@@ -58,8 +58,7 @@ class _Buffers:
 class SharedMemoryTransport(Transport):
     """Every member must have constructed its own before any uses it."""
 
-    is_on_one_host = True
-    chunks_per_reduce = 16
+    traits = Traits(shared_memory="all", chunks_per_reduce=16)
 
     def __init__(self, segment: Segment, backend: Transport) -> None:
         self._backend, self._own = backend, segment.own

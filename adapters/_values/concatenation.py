@@ -16,6 +16,7 @@ from .._collectives.mismatch import mismatch, shorten
 from .._communicator.call import Call
 from .._errors import read_json
 from .._transport.interface import CPU
+from .._transport.limits import Limits
 from . import arrays, direct_join
 from .direct_join import Direct, DirectJoin
 from .encoding import Encoded
@@ -34,7 +35,7 @@ _Layout = tuple[str, list[tuple[str, list[int], bool] | None], list[Direct]] | N
 
 
 class Concatenation:
-    """Each member receives all members' `metadata`, so that all raise if the values cannot be concatenated."""
+    """Each member receives all members' metadata, so that all raise if the values cannot be concatenated."""
 
     direct: DirectJoin | None = None  # after `check`, if any member has pieces to be received in place
 
@@ -43,11 +44,11 @@ class Concatenation:
         self._nest = None if value is None else Nest(value)
         self._pieces = self._nest.map(self._describe) if self._nest else []
 
-    def announce(self, encoded: Encoded) -> None:
-        """Set `metadata`, and `apart`: the indices of this member's buffers that are not to be in its payload."""
-        direct = direct_join.choose(self._nest.leaves, encoded, self.dim) if self._nest else []
+    def announce(self, encoded: Encoded, limits: Limits) -> bytes:
+        """This member's metadata."""
+        direct = direct_join.choose(self._nest.leaves, encoded, self.dim, limits) if self._nest else []
         layout = self._nest and [self._nest.outline("*" * len(self._pieces)), self._pieces, direct]
-        self.metadata, self.apart = json.dumps(layout).encode(), direct_join.apart(direct)
+        return json.dumps(layout).encode()
 
     def check(self, call: Call, metadata: Sequence[bytes]) -> None:
         layouts = [read_json(text, _Layout, "a member's layout") for text in metadata]

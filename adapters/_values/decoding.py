@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -53,24 +53,23 @@ class Decoder:
         self,
         max_bytes: float = math.inf,
         accelerator: Callable[[], torch.device] = lambda: CPU,
-        into: Mapping[int, Any] = _NONE,
-        apart: Collection[int] = (),
+        into: Mapping[int, tuple[Any, torch.Tensor]] = _NONE,
     ) -> None:
         """It allocates nothing if the payload would exceed `max_bytes`.
 
-        `into` has tensors or arrays to use as some of the buffers, by index. The payload leaves out those in `apart`.
+        `into` has tensors or arrays to use as some of the buffers, by index, each with its memory as a tensor.
         """
         self.payload = Payload([], [])
-        for index, (kind, dtype, shape) in enumerate(self._read_specs(max_bytes, apart)):
-            buffer = into.get(index)
+        for index, (kind, dtype, shape) in enumerate(self._read_specs(max_bytes)):
+            buffer, memory = into.get(index, (None, None))
             if buffer is None:
                 buffer = allocate_buffer(kind, dtype, shape, accelerator)
             elif kind == "bytes" or buffer.dtype != dtype or list(buffer.shape) != shape:
                 raise _malformed("it describes another buffer than its sender has announced")
             self._buffers.append(buffer)
-            if index in apart:
-                continue
-            if kind == "bytes":
+            if memory is not None:
+                (self.payload.host if memory.is_cpu else self.payload.device).append(memory)
+            elif kind == "bytes":
                 self.payload.host.append((arrays.from_bytes if type(buffer) is bytes else buffers.from_bytes)(buffer))
             elif kind in _NUMPY_KINDS:
                 self.payload.host.append(_checked(arrays.as_bytes, buffer))
@@ -143,13 +142,13 @@ class Decoder:
         data: bytes | bytearray = self._buffers[index]
         return data
 
-    def _read_specs(self, max_bytes: float, apart: Collection[int]) -> list[tuple[str, Any, list[int]]]:
+    def _read_specs(self, max_bytes: float) -> list[tuple[str, Any, list[int]]]:
         specs, total = [], 0
-        for index, (kind, name, shape) in enumerate(self.specs):
+        for kind, name, shape in self.specs:
             dtype = (kind not in _NUMPY_KINDS and tensors.DTYPES.get(name)) or _checked(_read_dtype, kind, name)
             if shape and min(shape) < 0:
                 raise _malformed("a size is negative")
-            total += 0 if index in apart else dtype.itemsize * math.prod(shape)
+            total += dtype.itemsize * math.prod(shape)
             specs.append((kind, dtype, shape))
         if total > max_bytes:
             raise _malformed("it describes more bytes than its sender has announced")

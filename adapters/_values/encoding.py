@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 import re
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -48,13 +48,9 @@ class Encoded(msgspec.Struct):
     local_classes: Mapping[str, type]  # the dataclasses and named tuples in it that pickle cannot find by name
     indices: Mapping[int, int]  # the buffer of each tensor and array, by its id
 
-    def message(self, apart: Collection[int] = ()) -> Message:
-        """This copies tensors that are not contiguous, so call it only once earlier calls have written to them.
-
-        The payload leaves out the buffers that are to travel `apart`.
-        """
-        sent = [each for index, each in enumerate(self.tensors) if index not in apart] if apart else self.tensors
-        return Message(self.header, Payload.of(map(tensors.dense, sent)) if sent else NO_PAYLOAD)
+    def message(self) -> Message:
+        """This may copy tensors, so call it only once earlier calls have written to them."""
+        return Message(self.header, Payload.of(map(tensors.resolved, self.tensors)) if self.tensors else NO_PAYLOAD)
 
 
 NOTHING = Encoded(b"", (), (), (), {}, {})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set, Sized
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from itertools import accumulate, islice, repeat
 from typing import Any
 
@@ -32,7 +32,6 @@ class MoveValues(Move):
     is_differentiable = True
     _receiver: int | None = None  # if a single value goes to one member and not to all
     _direct: DirectJoin | None = None  # if a gather receives pieces straight into its result
-    _apart: Collection[int] = ()  # the buffers that it sends, instead of the handshake
 
     def __init__(self, values: Sequence[Encoded], allow_pickle: bool) -> None:
         """`values` has one for each member, or a single one."""
@@ -47,10 +46,7 @@ class MoveValues(Move):
         self.metadata = _REQUIRES_GRAD if self.sends_tracked else b""
 
     def communicate(self, context: CallContext) -> None:
-        channel = Channel(context)
-        handshake = self._move(channel)
-        if self._direct:
-            self._direct.transfer(channel, self._values[0], self._receiver)
+        handshake = self._move(Channel(context))
         self.outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.tracked]
         if not self.outputs and _REQUIRES_GRAD in handshake.metadata:
             # The peers' backward needs this rank to take part, so its results must require grad too.
@@ -80,7 +76,7 @@ class MoveValues(Move):
     def _messages(self, channel: Channel) -> Sequence[Message]:
         if len(self._values) > 1:
             return [value.message() for value in self._values]
-        message = self._values[0].message(self._apart)
+        message = self._values[0].message()
         if self._receiver is None:
             return [message] * channel.size
         return [message if member == self._receiver else NO_MESSAGE for member in range(channel.size)]
@@ -140,10 +136,6 @@ class GatherValues(MoveValues):
         self._is_all_gather = root is None
         encoded = encode(value, allow_pickle=allow_pickle, track=torch.is_grad_enabled(), open_objects=dim is not None)
         super().__init__([encoded], allow_pickle)
-        if self._concatenation:
-            self._concatenation.announce(encoded)
-            self.metadata = self._concatenation.metadata
-            self._apart = self._concatenation.apart
 
     def result(self) -> Any:
         values = super().result() or None
@@ -152,10 +144,16 @@ class GatherValues(MoveValues):
     def finish(self, result: Any) -> Any:
         return self._concatenation.apply(result) if self._concatenation else result
 
+    def _move(self, channel: Channel) -> Handshake:
+        if self._concatenation:
+            self.metadata = self._concatenation.announce(self._values[0], channel.limits)
+        return super()._move(channel)
+
     def _sinks(self, channel: Channel, handshake: Handshake) -> Sequence[Payload]:
         if self._concatenation:
             self._concatenation.check(channel.call, handshake.metadata)
             self._direct = self._concatenation.direct
+            handshake.has_strided_sinks = self._direct is not None and self._direct.is_strided_on_device
         return super()._sinks(channel, handshake)
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from .._collectives import limits
 from .._collectives.message import Message, Payload
 from .._collectives.point_to_point import Receive, Send
 from .._communicator.call import LEAVES_RECORDED
 from .._transport import buffers
+from .._transport.limits import Limits
 from .decoding import Decoder
 from .encoding import encode
 
@@ -19,11 +19,11 @@ class SendValue(Send):
         self._value = encode(value, allow_pickle=allow_pickle, track=True)
         super().__init__(self._value.tensors, tag, self._value.specs)
 
-    def fits_in(self, buffered_bytes: int) -> bool:
+    def fits_in(self, buffered_bytes: int, limits: Limits) -> bool:
         """See `Link.buffered_bytes`."""
         room = limits.eager_bytes(2) - len(self._value.header)
         size = buffers.length(self._value.tensors)
-        is_one_message = room >= 0 and self.leaf_count == 1 and size <= limits.CHUNK
+        is_one_message = room >= 0 and self.leaf_count == 1 and size <= limits.chunk
         return size <= buffered_bytes and (size <= room or is_one_message)
 
     def _message(self) -> Message:

@@ -127,7 +127,8 @@ class ReduceScatterValue(_OfValue, ReduceScatter):
         with transforms.suspended():
             parts = [_split(tensor, shard, size) for tensor in self._tensors]
         shares = [*zip(*parts, strict=True)] or [()] * size
-        super().__init__(shares, None, op, group, dim=shard.dim, deterministic=deterministic, plan=plan)
+        super().__init__(shares, None, op, group, deterministic=deterministic, plan=plan)
+        self.dim = shard.dim
         self.fields += (("dim", str(shard.dim)), ("sizes", str(shard.sizes and list(shard.sizes))))
 
 

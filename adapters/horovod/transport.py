@@ -13,7 +13,7 @@ import torch
 
 from .._transport import buffers
 from .._transport.backend import GroupSpec
-from .._transport.interface import CPU, Transport
+from .._transport.interface import CPU, Traits, Transport
 from .._waiting import Wait
 from ..torch.lending import lent
 from . import engine
@@ -28,7 +28,7 @@ class HorovodTransport(Transport):
     Only one collective is in flight at a time, so a name can repeat, and is then served from Horovod's cache.
     """
 
-    has_slow_all_to_all = True  # it needs a packed input, and fills a tensor of its own
+    traits = Traits(slow="all_to_all")  # it needs a packed input, and fills a tensor of its own
 
     def __init__(self, process_set: Any, spec: GroupSpec) -> None:
         self._set = process_set

@@ -10,7 +10,7 @@ from itertools import repeat
 import torch
 from mpi4py import MPI
 
-from .._transport.interface import PointToPointTransport, Transfer
+from .._transport.interface import PointToPointTransport, Traits, Transfer
 from .._waiting import Wait, polled
 from ..torch.lending import lent
 from .requests import SPIN, MpiTransfer, in_flight, test_all
@@ -34,7 +34,8 @@ _UNUSED_TAG = 32767  # a probe that finds a message makes no progress
 
 
 class MpiTransport(PointToPointTransport):
-    is_slow_to_reduce = True  # Iallreduce takes twice as long as Allreduce, which cannot be given a deadline
+    # Iallreduce takes twice as long as Allreduce, which cannot be given a deadline.
+    traits = Traits(slow="all_reduce")
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self._comm = comm

@@ -14,7 +14,7 @@ from .._signals import reraise_if_from_handler
 from .._thread_pool import JOIN_SECONDS
 from .._transport import buffers
 from .._transport.backend import GroupSpec
-from .._transport.interface import CPU, DeviceTransport, PointToPointTransport, Transfer
+from .._transport.interface import CPU, DeviceTransport, PointToPointTransport, Traits, Transfer
 from .._waiting import FOREVER, Deadline, Ready, Wait, to_timedelta
 from . import closing, nccl, private
 from .group_store import GroupStore
@@ -23,7 +23,7 @@ from .transfer import GlooTransfer
 
 
 class TorchTransport(PointToPointTransport):
-    chunks_per_reduce = 16
+    traits = Traits(chunks_per_reduce=16)
 
     def __init__(self, store: GroupStore, spec: GroupSpec, rank: int, gloo: private.Engine, timeout: timedelta) -> None:
         self._timeout = timeout

@@ -1,19 +1,17 @@
-"""The routes of groups above `MAX_SMALL_GROUP`, on four ranks by lowering that."""
-
-from unittest import mock
+"""The routes of groups above `LIMITS.max_small_group`, on four ranks by lowering that."""
 
 import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._collectives import limits
 
+from ..internals import with_limits
 from ..matrix import NATURAL
 from ..oracle import BULK, OPS, assert_same, assert_usable, my_groups, reduced, reducible, sample
 from ..steps import NAMES, Step, run_steps
 
 pytestmark = pytest.mark.ranks(4, launchers=NATURAL)
-as_if_large = mock.patch.multiple(limits, MAX_SMALL_GROUP=2, BRANCHES=2)
+as_if_large = with_limits(max_small_group=2, branches=2)
 
 
 @as_if_large

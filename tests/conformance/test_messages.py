@@ -11,11 +11,10 @@ import torch
 
 import rankgroup as rg
 from rankgroup._api import current
-from rankgroup._collectives import limits
 from rankgroup._tools.pytest_rank import sync
 from rankgroup._values.encoding import encode
 
-from ..internals import communicator_of
+from ..internals import LIMITS, communicator_of, with_limits
 from ..matrix import STATIC
 from ..oracle import BULK, DTYPES, Pair, Record, assert_same, assert_usable, noise, rankgroup_trace, sample, tiny_limits
 
@@ -58,11 +57,11 @@ def test_around_every_size_at_which_the_route_changes(beyond):
     def head(value):
         return len(encode(value, allow_pickle=False).header)
 
-    count = limits.eager_bytes(2) - head(noise(0, (limits.eager_bytes(2),), torch.uint8)) + beyond
+    count = LIMITS.eager_bytes(2) - head(noise(0, (LIMITS.eager_bytes(2),), torch.uint8)) + beyond
     check_ring(lambda rank: noise(rank, (count,), torch.uint8))
-    check_ring(lambda rank: [noise(rank + n, (limits.PACKED + beyond * (n % 2),), torch.uint8) for n in range(6)])
-    with tiny_limits(chunk=1200), mock.patch.object(limits, "PACKED", 500):
-        check_ring(lambda rank: str(rank) * (limits.eager_bytes(2) - head("") + beyond))
+    check_ring(lambda rank: [noise(rank + n, (LIMITS.packed + beyond * (n % 2),), torch.uint8) for n in range(6)])
+    with tiny_limits(chunk=1200), with_limits(packed=500):
+        check_ring(lambda rank: str(rank) * (LIMITS.eager_bytes(2) - head("") + beyond))
         check_ring(lambda rank: noise(rank, (3 * 1200 + beyond,), torch.uint8))
         check_ring(
             lambda rank: {f"leaf {n}": noise(rank + n, (n * 37 % 700 + beyond + 1,), torch.int8) for n in range(90)}
@@ -74,7 +73,7 @@ def test_large_tensors_are_sent_without_a_copy_and_small_ones_together():
     after, before = neighbours()
     rg.send_recv(None, after, before)
     link = communicator_of([rg.rank(), after], "pair").matcher.link
-    large = torch.ones(limits.PACKED)
+    large = torch.ones(LIMITS.packed)
     with mock.patch.object(link, "send_data", wraps=link.send_data) as spy:
         rg.send_recv([large, *(torch.ones(256) for _ in range(1000))], after, before)
     packed, direct = [message for call in spy.call_args_list for message in call.args[0]]

@@ -7,11 +7,9 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._collectives import limits
-from rankgroup._transport.interface import Transport
 from rankgroup._values.encoding import encode
 
-from ..internals import communicator_of
+from ..internals import LIMITS, communicator_of
 from ..matrix import NATURAL
 from ..oracle import assert_same, my_groups, noise, reduced, sample, tiny_limits
 
@@ -35,7 +33,7 @@ def check_moves(ranks, make):
 @pytest.mark.parametrize("beyond", [-1, 0, 1])
 def test_around_what_is_sent_with_the_handshake(beyond):
     for ranks in my_groups():
-        room = limits.eager_bytes(len(ranks))
+        room = LIMITS.eager_bytes(len(ranks))
         check_reductions(ranks, room + beyond, torch.uint8)
         check_reductions(ranks, room // 4 + beyond, torch.float32)
         # Numbers and headers take their share of the room.
@@ -49,7 +47,7 @@ def test_around_what_is_sent_with_the_handshake(beyond):
 def test_around_the_longest_eager_header(beyond):
     with tiny_limits():
         for ranks in my_groups():
-            count = limits.eager_bytes(len(ranks)) - len(encode("", allow_pickle=False).header) + beyond
+            count = LIMITS.eager_bytes(len(ranks)) - len(encode("", allow_pickle=False).header) + beyond
             check_moves(ranks, lambda rank, count=count: str(rank) * (count - rank % 2))
 
 
@@ -68,9 +66,9 @@ def test_just_over_a_chunk_of_the_real_size():
     ranks = [2, 1]
     if rg.rank() not in ranks:
         return
-    check_reductions(ranks, limits.CHUNK // 8 + 1, torch.float64)
-    check_reductions(ranks, limits.CHUNK // 2 + 1, torch.bfloat16)
-    check_moves(ranks, lambda rank: noise(rank, (limits.CHUNK // 8 + rank,), torch.int64))
+    check_reductions(ranks, LIMITS.chunk // 8 + 1, torch.float64)
+    check_reductions(ranks, LIMITS.chunk // 2 + 1, torch.bfloat16)
+    check_moves(ranks, lambda rank: noise(rank, (LIMITS.chunk // 8 + rank,), torch.int64))
 
 
 def test_leaves_that_straddle_chunks_and_headers_longer_than_one():
@@ -119,7 +117,7 @@ def test_pieces_that_are_joined_in_blocks(dim):
 
 def test_a_small_piece_beside_large_ones_and_their_gradients():
     def piece(rank):
-        return sample(rank, (2, limits.EAGER // 4 if rank % 2 else 3))
+        return sample(rank, (2, LIMITS.eager // 4 if rank % 2 else 3))
 
     mine, whole = piece(rg.rank()).requires_grad_(), torch.cat([*map(piece, range(4))], 1)
     for x in (mine, mine.detach()):
@@ -147,8 +145,7 @@ def count_rounds(call):
     connection = communicator_of(range(rg.world_size())).connection
     attribute = "shared_memory" if connection.shared_memory else "transport"
     transport = getattr(connection, attribute)
-    flags = {name: getattr(transport, name) for name in Transport.__annotations__} | {"is_slow_to_reduce": False}
-    spy = mock.Mock(wraps=transport, **flags)
+    spy = mock.Mock(wraps=transport, traits=transport.traits._replace(slow=None))
     with mock.patch.object(connection, attribute, spy):
         call()
     return len(spy.method_calls)
@@ -166,10 +163,10 @@ def test_rounds_do_not_grow_with_the_number_of_leaves(name):
 @pytest.mark.ranks(4, init={"checks": False})
 def test_without_checks_a_large_call_saves_its_handshake():
     for ranks in my_groups():
-        for count in (5, limits.EAGER):
+        for count in (5, LIMITS.eager):
             check_reductions(ranks, count, torch.float32)
             check_reductions(ranks, count, torch.bfloat16)
             check_moves(ranks, lambda rank, count=count: sample(rank, (count,)))
             assert rg.all_reduce([torch.ones(count), 1], group=ranks)[1] == len(ranks)
-    large = torch.ones(limits.EAGER)
+    large = torch.ones(LIMITS.eager)
     assert [count_rounds(lambda f=f: f(large)) for f in (rg.all_reduce, rg.all_reduce_, rg.broadcast_)] == [2, 1, 1]

@@ -7,8 +7,9 @@ import torch
 
 import rankgroup as rg
 from rankgroup._api import current
-from rankgroup._collectives import limits
 from rankgroup._waiting import polled
+
+from ..internals import LIMITS
 
 pytestmark = pytest.mark.ranks(4, launchers=["torchrun"])
 
@@ -27,11 +28,11 @@ CALLS = {
 def test_scratch_memory_is_bounded(name):
     call, chunks = CALLS[name]
     rg.all_reduce_(torch.ones(1))
-    x = torch.zeros(3 * limits.DEVICE_CHUNK // 4, device="cuda")
+    x = torch.zeros(3 * LIMITS.device_chunk // 4, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     result = call(x)
     torch.cuda.synchronize()
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= chunks * limits.DEVICE_CHUNK + 4096
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= chunks * LIMITS.device_chunk + 4096
     del result
 
 

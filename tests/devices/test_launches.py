@@ -2,19 +2,17 @@
 
 import contextlib
 import threading
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import rankgroup as rg
-from rankgroup._collectives import limits
 from rankgroup._tools.pytest_rank import sync
 from rankgroup._waiting import polled
 from rankgroup.torch import nccl
 
-from ..internals import communicator_of
+from ..internals import LIMITS, communicator_of, with_limits
 from ..oracle import assert_same, tiny_limits
 from .probes import IS_FAKE, module, never_waiting_for_the_device, recorded_launches
 
@@ -83,11 +81,11 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_whole_chunk_takes_few_launches(name):
     call, expected = CALLS[name]
-    assert limits.DEVICE_CHUNK == 256 << 20
+    assert LIMITS.device_chunk == 256 << 20
     connect(None)
-    scaled_down = mock.patch.multiple(limits, CHUNK=16 << 10, DEVICE_CHUNK=256 << 10)
+    scaled_down = with_limits(chunk=16 << 10, device_chunk=256 << 10)
     with scaled_down if IS_FAKE else contextlib.nullcontext(), recorded_launches() as launches:
-        call(torch.ones(limits.DEVICE_CHUNK // 4))
+        call(torch.ones(LIMITS.device_chunk // 4))
     assert [each.name for each in launches] == expected
 
 

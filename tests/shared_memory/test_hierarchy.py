@@ -8,10 +8,9 @@ import torch
 
 import rankgroup as rg
 from rankgroup import _network
-from rankgroup._collectives import limits
 from rankgroup._transport import shm_transport
 
-from ..internals import communicator_of
+from ..internals import LIMITS, communicator_of, with_limits
 from ..matrix import NATURAL
 from ..oracle import OPS, assert_same, reduced, reducible, sample, tiny_limits
 from ..steps import NAMES, Step, run_steps
@@ -44,7 +43,7 @@ def check_every_reduction(op):
 @pytest.mark.parametrize("hosts", ["aabb", "abbb", "aabc"])
 def test_results_across_hosts(hosts, placement):
     with on_hosts(hosts) as connection:
-        assert connection.shared_memory.has_hierarchy
+        assert connection.shared_memory.traits.shared_memory == "within each host"
         leaves = [(40, torch.int16), (400, torch.float32)]
         for root in (1, 2):
             run_steps([Step(name, [3, 1, 0, 2], root, "sum", leaves, 7, {0, 3}, None, None) for name in NAMES])
@@ -63,7 +62,7 @@ def test_results_across_hosts(hosts, placement):
 
 @pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
 def test_a_large_group():
-    with on_hosts("abab"), mock.patch.multiple(limits, MAX_SMALL_GROUP=2, BRANCHES=2):
+    with on_hosts("abab"), with_limits(max_small_group=2, branches=2):
         leaves = [(40, torch.int16), (400, torch.float32)]
         run_steps([Step(name, [3, 1, 0, 2], 1, "max", leaves, 7, {0, 3}, None, None) for name in NAMES])
 
@@ -84,7 +83,7 @@ def test_what_each_rank_sends_to_the_other_host():
         return sum(rg.all_gather(sum(each.nbytes for c in spy.call_args_list for each in c.args[0]))) / x.nbytes
 
     with on_hosts("aabb", shm_transport._PIECE) as connection:
-        backend, x = connection.transport, torch.ones(limits.LEAST_BY_HOST)
+        backend, x = connection.transport, torch.ones(LIMITS.least_by_host)
         assert sent_by(lambda: rg.all_reduce_(x)) == 2
         assert sent_by(lambda: rg.all_reduce_(x, deterministic=True)) == 3
         assert sent_by(lambda: rg.all_reduce_(x.view(torch.bfloat16))) == 3  # the partial sums are float32

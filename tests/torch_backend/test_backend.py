@@ -202,9 +202,7 @@ def test_full_tensor_on_one_rank_is_explained_at_the_users_lines(tmp_path):
                 line = line_below()
                 model(stack.batch(0))
         first, other, *_ = sync(line)
-        assert f"rank 0: all_gather(value=float32[128], parts=equal, group=[0, 1, 2, 3]), at {first}" in str(
-            caught.value
-        )
+        assert f"rank 0: all_gather(value=4 x float32[32], group=[0, 1, 2, 3]), at {first}" in str(caught.value)
         assert f", at {other}" in str(caught.value)
 
 
