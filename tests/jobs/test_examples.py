@@ -10,18 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from ..manual import quoted
 from ..matrix import LAUNCHERS, NATURAL, ROOT
 from ..oracle import rankgroup_trace
 from ..whole_jobs import run
 
 EXAMPLE = ROOT / "examples" / "group_all_reduce.py"
-
-EXPECTED = """\
-rank 0 holds 1: [0, 2] -> 4, world -> 10
-rank 1 holds 2: [3, 1] -> 6, [1, 2, 3] -> 9, world -> 10
-rank 2 holds 3: [0, 2] -> 4, [1, 2, 3] -> 9, world -> 10
-rank 3 holds 4: [3, 1] -> 6, [1, 2, 3] -> 9, world -> 10
-"""
 
 
 def call(*command, cwd=None):
@@ -68,7 +62,7 @@ def test_the_same_results_under_every_launcher(launcher, way, flags, pythons, tm
     outcome = run(launcher.command(4, EXAMPLE, *flags, python=pythons[way]), launcher.environment(), cwd=tmp_path)
     assert outcome.status == 0, outcome.output
     untagged = re.sub(r"\[[\d,]+\]<stdout>:", "", outcome.output)
-    assert f"backend: {launcher.backend}\n{EXPECTED}" in untagged
+    assert f"backend: {launcher.backend}\n" + quoted("group_all_reduce") in untagged
 
 
 def test_under_plain_python(pythons, tmp_path):
@@ -81,8 +75,10 @@ def test_under_plain_python(pythons, tmp_path):
     assert call(pythons["wheel"].with_name("rankgroup"), "--version").startswith("rankgroup 0.")
 
 
-def test_the_readme_shows_this_output():
-    assert EXPECTED in (ROOT / "README.md").read_text()
+def test_the_uneven_script_says_what_the_readme_shows():
+    outcome = run(["rankgroup", "run", "-n", "2", "examples/uneven_ddp.py"], LAUNCHERS["python"].environment())
+    assert outcome.status != 0
+    assert all(line in outcome.output for line in quoted("uneven_ddp").splitlines()), outcome.output
 
 
 @pytest.mark.parametrize("launcher", ["mpirun"], indirect=True)
@@ -90,8 +86,7 @@ def test_the_stuck_job_says_what_the_manual_shows(launcher, tmp_path):
     command = launcher.command(3, ROOT / "examples" / "stuck_job.py")
     outcome = run(command, launcher.environment(RANKGROUP_TRACE_DIR=str(tmp_path)))
     assert outcome.status != 0
-    manual = (ROOT / "docs" / "debugging.md").read_text()
-    shown = re.findall(r"  rank . waits for .*", manual)  # the first line depends on which call times out first
+    shown = quoted("stuck_job").splitlines()[1:]  # the first line depends on which call times out first
     assert len(shown) == 2
     assert all(line in outcome.output for line in ["This is a deadlock:", *shown]), outcome.output
     assert "First divergence: call #4 on " in rankgroup_trace(tmp_path)

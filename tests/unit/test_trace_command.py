@@ -7,6 +7,7 @@ import pytest
 
 from rankgroup._tools.cli import main
 
+from ..manual import quoted
 from ..matrix import ROOT
 from ..oracle import rankgroup_trace
 
@@ -26,7 +27,7 @@ def edit(folder, rank, change):
 
 
 def test_version_1_opens_and_reads_as_the_manual_shows():
-    assert f"```\n{rankgroup_trace(STORED)}```" in (ROOT / "docs" / "debugging.md").read_text()
+    assert rankgroup_trace(STORED) == quoted("trace")
 
 
 def test_bad_files_are_named_and_the_rest_are_read(folder, capsys):
