@@ -9,8 +9,7 @@ import torch
 from rankgroup._collectives.channel import STAGING_WARNING
 from rankgroup._tools import pytest_plugin
 
-from . import routine
-from .devices import selection
+from . import selection
 from .hosts.network import two_hosts
 from .matrix import LAUNCHERS, ROOT
 
@@ -28,6 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    for marker, meaning in selection.MARKERS.items():
+        config.addinivalue_line("markers", f"{marker}: {meaning}")
     if config.getoption("markexpr").strip() == "cuda":
         config.option.device = "cuda"
     if config.option.device == "cuda" and not torch.cuda.is_available():
@@ -50,11 +51,6 @@ def launcher(request):
     return LAUNCHERS[request.param]
 
 
-def fits_hosts(item, where):
-    needs_two = item.path.parent.name == "hosts"
-    return needs_two or (where and where.size == 4) if item.config.getoption("two_hosts") else not needs_two
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     chosen, kept = {each.name for each in pytest_plugin.chosen(config)}, []
@@ -62,13 +58,11 @@ def pytest_collection_modifyitems(config, items):
     device = config.option.device
     for item in items:
         where = pytest_plugin.placement_of(item)
-        if not selection.runs_on(device, item, where):
-            continue
-        if item.path.parent.name == "shared_memory" and not routine.USES_SHARED_MEMORY:
+        if not selection.can_run(item, where, device):
             continue
         if where:
             item.add_marker(pytest.mark.filterwarnings("error"), append=False)
-            if not (routine.on_device if device else routine.on_cpu)(item, where):
+            if not selection.is_routine(item, where, device):
                 item.add_marker(pytest.mark.soak)
         if device:
             item.add_marker(pytest.mark.filterwarnings(f"ignore:{STAGING_WARNING}"))
@@ -76,7 +70,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.cuda)
         own = getattr(getattr(item, "callspec", None), "params", {}).get("launcher", "python")
         is_chosen = where or (own in chosen and not item.get_closest_marker("ranks"))
-        if is_chosen and fits_hosts(item, where):
+        if is_chosen:
             kept.append(item)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept

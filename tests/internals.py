@@ -5,9 +5,11 @@ from unittest import mock
 import msgspec
 
 from rankgroup._api import current
+from rankgroup._api.settings import Settings
 from rankgroup._communicator.communicator import Communicator
 from rankgroup._communicator.identity import CommunicatorId
 
+USES_SHARED_MEMORY = Settings().shared_memory
 LIMITS = Communicator.limits
 
 

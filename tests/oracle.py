@@ -7,6 +7,7 @@ import math
 from collections import namedtuple
 
 import numpy as np
+import pytest
 import torch
 
 import rankgroup as rg
@@ -16,6 +17,9 @@ from .internals import LIMITS, with_limits
 from .matrix import groups_for
 
 OPS = ["sum", "mean", "min", "max", "prod"]
+each_op = pytest.mark.parametrize(
+    "op", [pytest.param(op, marks=[pytest.mark.alike_on_device] if op in ("min", "prod") else []) for op in OPS]
+)
 
 INTEGERS = [torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32, torch.uint64, torch.int64]
 HALVES = [torch.float16, torch.bfloat16]

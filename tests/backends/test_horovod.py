@@ -38,6 +38,7 @@ def registered():
 
 
 @before_init
+@pytest.mark.routine_under("mpirun-horovod")
 def test_the_modes_are_horovods_own(placement):
     hvd = horovod()
     rg.init(groups=[[2, 0], [1]])
@@ -136,6 +137,7 @@ def test_addresses_left_in_the_rendezvous_are_cleared():
 
 
 @pytest.mark.ranks(4, launchers=CONTROLLERS, restart=True)
+@pytest.mark.routine_under("horovodrun-mpi")
 def test_horovods_optimizer_trains_on_native_beside_our_calls():
     import horovod.torch as hvd
 

@@ -13,7 +13,7 @@ from rankgroup._tools.pytest_rank import sync
 from ..matrix import STATIC
 from ..oracle import BULK, assert_same, assert_usable, my_groups, reduced, sample
 
-pytestmark = pytest.mark.ranks(1, 3, 4, groups=STATIC)
+pytestmark = [pytest.mark.ranks(1, 3, 4, groups=STATIC), pytest.mark.transport]
 
 
 def test_every_collective_and_waiting_in_any_order():

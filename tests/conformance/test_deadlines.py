@@ -17,7 +17,7 @@ from rankgroup._tools.pytest_rank import sync
 from ..matrix import STATIC
 from ..oracle import BULK, assert_usable
 
-pytestmark = pytest.mark.ranks(4, restart=True)
+pytestmark = [pytest.mark.ranks(4, restart=True), pytest.mark.transport]
 
 SOON = 0.3
 TRIO = [3, 1, 2]

@@ -17,7 +17,7 @@ from rankgroup._tools.pytest_rank import sync
 from ..matrix import NATURAL
 from ..oracle import assert_usable
 
-pytestmark = pytest.mark.ranks(4, restart=True, launchers=NATURAL)
+pytestmark = [pytest.mark.ranks(4, restart=True, launchers=NATURAL), pytest.mark.also_under("horovodrun-mpi")]
 
 SOON = 0.3
 

@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 import rankgroup as rg
 
 from ..matrix import NATURAL, STATIC
-from ..oracle import BULK, OPS, Record, assert_usable, my_groups, reduced, sample, tiny_limits
+from ..oracle import BULK, Record, assert_usable, each_op, my_groups, reduced, sample, tiny_limits
 
-pytestmark = pytest.mark.ranks(1, 4, launchers=NATURAL)
+pytestmark = [pytest.mark.ranks(1, 4, launchers=NATURAL), pytest.mark.tensors]
 
 
 def leaf(seed, shape, requires_grad=True, dtype=torch.float64):
@@ -54,7 +54,7 @@ def chunk(tensor, count, position, dim):
 
 
 @pytest.mark.ranks(1, 4, groups=STATIC)
-@pytest.mark.parametrize("op", OPS)
+@each_op
 def test_reductions(op):
     def make(rank):  # with ties, zeros and an empty leaf
         ties = torch.tensor([1.0, rank % 2, rank // 3, 2 - rank], dtype=torch.float64, requires_grad=True)
@@ -129,6 +129,7 @@ def test_what_only_the_root_had_to_pass_leads_backward_on(name):
     assert x.grad.tolist() == [size, size]
 
 
+@pytest.mark.only_on("cpu", "cuda")  # the fake accelerator has no sparse tensors, and cannot resize storage
 def test_parameters_in_records_and_gradients_of_unusual_kinds():
     size, weight = rg.world_size(), torch.nn.Parameter(torch.ones(2, 2))
     sum(each.first.sum() for each in rg.all_gather(Record(weight, None))).backward()

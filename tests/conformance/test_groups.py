@@ -11,7 +11,7 @@ from ..matrix import NATURAL, STATIC
 from ..natives import members_of, native_sum
 from ..oracle import assert_same, assert_usable, my_groups
 
-pytestmark = pytest.mark.ranks(4)
+pytestmark = [pytest.mark.ranks(4), pytest.mark.starting, pytest.mark.basic]
 afresh = pytest.mark.ranks(4, restart=True)
 
 BAD_GROUPS = [[], [0, 0, 1], [0, 9], [-1, 0], [0.0, 1.0], [False, True], "01", 0, [[0, 1]], {0: 1}, [None], object()]

@@ -19,7 +19,7 @@ from ..layouts import MOVES, WORLD, numbered, pieces
 from ..matrix import NATURAL, STATIC
 from ..oracle import BULK, Pair, Record, assert_same, assert_usable, sample, tiny_limits
 
-pytestmark = pytest.mark.ranks(4, launchers=NATURAL)
+pytestmark = [pytest.mark.ranks(4, launchers=NATURAL), pytest.mark.tensors]
 
 
 def weights(seed, shape=(3, 2), dtype=torch.float32):

@@ -13,6 +13,7 @@ from ..resources import assert_flat, held
 pytestmark = [
     pytest.mark.ranks(1, 4, launchers=NATURAL, restart=True),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),  # from importing Ignite
+    pytest.mark.tools,
 ]
 
 

@@ -4,9 +4,9 @@ import torch
 import rankgroup as rg
 
 from ..matrix import STATIC
-from ..oracle import BULK, OPS, assert_same, assert_usable, my_groups, reduced, reducible, sample, tiny_limits
+from ..oracle import BULK, assert_same, assert_usable, each_op, my_groups, reduced, reducible, sample, tiny_limits
 
-pytestmark = pytest.mark.ranks(1, 4)
+pytestmark = [pytest.mark.ranks(1, 4), pytest.mark.basic, pytest.mark.tensors]
 both_routes = pytest.mark.parametrize("count", [6, BULK], ids=["small", "bulk"])
 
 
@@ -30,7 +30,7 @@ def test_in_place_on_groups(count):
             assert_same(mine, sample(sender, (count,)))
 
 
-@pytest.mark.parametrize("op", OPS)
+@each_op
 def test_every_dtype_that_the_op_keeps(op):
     kept, changed = [], []
     for dtype in reducible(op):

@@ -19,6 +19,8 @@ from rankgroup._tools.pytest_rank import sync
 from ..matrix import NATURAL
 from ..oracle import assert_usable
 
+pytestmark = pytest.mark.transport
+
 
 class Preempted(Exception):
     pass

@@ -12,6 +12,8 @@ from ..matrix import STATIC
 from ..natives import native_sum
 from ..oracle import assert_usable
 
+pytestmark = pytest.mark.starting
+
 before_init = pytest.mark.ranks(4, init=None)
 
 

@@ -19,6 +19,8 @@ from ..natives import native_sum
 from ..oracle import assert_usable
 from ..resources import MAX_WORKERS, assert_flat, held, workers
 
+pytestmark = pytest.mark.transport
+
 BYTES_A_GROUP = {"torch": 1024, "horovod": 256, "mpi": 64}  # torch and Horovod keep a little of every group themselves
 
 

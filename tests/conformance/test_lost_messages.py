@@ -13,7 +13,7 @@ from rankgroup._tools.pytest_rank import sync
 from ..matrix import NATURAL
 from ..oracle import BULK, assert_same, assert_usable, sample
 
-pytestmark = pytest.mark.ranks(4, restart=True, launchers=NATURAL)
+pytestmark = [pytest.mark.ranks(4, restart=True, launchers=NATURAL), pytest.mark.transport]
 
 SOON = 0.3
 

@@ -18,7 +18,7 @@ from ..internals import LIMITS, communicator_of, with_limits
 from ..matrix import STATIC
 from ..oracle import BULK, DTYPES, Pair, Record, assert_same, assert_usable, noise, rankgroup_trace, sample, tiny_limits
 
-pytestmark = pytest.mark.ranks(1, 4)
+pytestmark = [pytest.mark.ranks(1, 4), pytest.mark.basic, pytest.mark.tensors]
 
 
 def neighbours():
@@ -69,6 +69,7 @@ def test_around_every_size_at_which_the_route_changes(beyond):
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.only_on("cpu")  # it counts on a short cut that only CPU tensors take
 def test_large_tensors_are_sent_without_a_copy_and_small_ones_together():
     after, before = neighbours()
     rg.send_recv(None, after, before)
@@ -187,6 +188,7 @@ BAD_CALLS = [
 ]
 
 
+@pytest.mark.only_on("cpu", "cuda")  # the fake accelerator has no sparse tensors, and cannot resize storage
 def test_bad_use_raises_before_anything_leaves():
     for call, error, words in BAD_CALLS[rg.rank() % 2 :]:
         with pytest.raises(error, match=words):

@@ -13,7 +13,7 @@ import rankgroup as rg
 from ..matrix import STATIC
 from ..oracle import BULK, assert_usable
 
-pytestmark = pytest.mark.ranks(4)
+pytestmark = [pytest.mark.ranks(4), pytest.mark.basic]
 
 ONES, MANY = torch.ones(4), torch.ones(BULK)
 

@@ -8,7 +8,7 @@ from rankgroup._tools.pytest_rank import sync
 from ..matrix import STATIC, groups_for
 from ..oracle import BULK, DTYPES, Pair, assert_same, my_groups, noise, sample
 
-pytestmark = pytest.mark.ranks(1, 3, 4, groups=STATIC)
+pytestmark = [pytest.mark.ranks(1, 3, 4, groups=STATIC), pytest.mark.basic, pytest.mark.tensors, pytest.mark.staged]
 both_routes = pytest.mark.parametrize("scale", [1, BULK], ids=["small", "bulk"])
 
 
@@ -75,6 +75,7 @@ def test_what_is_empty_adds_nothing_to_a_join():
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.only_on("cpu")  # it expects CPU results, or a message that describes them
 def test_scalars_join_as_tensors_of_length_one():
     rank = rg.rank()
     mine = [rank, rank / 10, rank > 1, torch.tensor(rank, dtype=torch.int8), np.float32(rank), 0.1 if rank else 2**40]

@@ -22,7 +22,7 @@ from ..resources import MAX_WORKERS, workers
 from ..torch_backend import calls, stack
 from ..torch_backend.calls import all_gather_single, reduce_scatter_single
 
-pytestmark = pytest.mark.ranks(4, launchers=NATURAL, restart=True)
+pytestmark = [pytest.mark.ranks(4, launchers=NATURAL, restart=True), pytest.mark.tools]
 without_torchs_own = pytest.mark.ranks(4, launchers=["mpirun", "horovodrun-gloo", "horovodrun-mpi"], restart=True)
 
 TRIO = [1, 2, 3]
@@ -246,6 +246,7 @@ def test_dtensor_on_a_mesh():
     assert torch.equal(whole, torch.cat([part(0) + part(1), part(2) + part(3)]))
 
 
+@pytest.mark.routine_under("mpirun")
 def test_torchmetrics():
     from torchmetrics import CatMetric, MeanSquaredError
 

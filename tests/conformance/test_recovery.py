@@ -13,12 +13,12 @@ import rankgroup as rg
 from rankgroup._communicator.watchdog import Watchdog
 from rankgroup._tools.pytest_rank import sync
 
+from ..internals import USES_SHARED_MEMORY
 from ..matrix import STATIC
 from ..natives import native_sum
 from ..oracle import BULK, assert_usable
-from ..routine import USES_SHARED_MEMORY
 
-pytestmark = pytest.mark.ranks(4, restart=True, groups=STATIC)
+pytestmark = [pytest.mark.ranks(4, restart=True, groups=STATIC), pytest.mark.transport]
 
 SOON = 0.3
 TRIO = rg.Group([3, 1, 2])

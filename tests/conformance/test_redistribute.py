@@ -18,7 +18,7 @@ from ..layouts import COLUMNS, MOVES, ROWS, WORLD, numbered, pieces, without_par
 from ..matrix import NATURAL, STATIC
 from ..oracle import BULK, DTYPES, Record, assert_same, assert_usable, noise, sample, tiny_limits
 
-pytestmark = pytest.mark.ranks(4, launchers=NATURAL)
+pytestmark = [pytest.mark.ranks(4, launchers=NATURAL), pytest.mark.transport, pytest.mark.tensors]
 
 
 def check(src, dst, whole, rng=None, **options):
@@ -104,6 +104,7 @@ def test_each_rank_receives_the_fewest_elements():
         assert received == (~torch.isin(wanted.flatten(), had.flatten())).sum()
 
 
+@pytest.mark.only_on("cpu")  # it counts on a short cut that only CPU tensors take
 def test_a_move_like_the_last_takes_one_round_and_one_that_only_seems_so_is_still_right():
     def rounds(lengths):
         whole = numbered((sum(lengths), 3))
@@ -172,6 +173,7 @@ MISFITS = {
 }
 
 
+@pytest.mark.only_on("cpu")  # it expects CPU results, or a message that describes them
 def test_pieces_that_do_not_fit_are_named_on_every_rank():
     for values, arguments, words in MISFITS.values():
         with pytest.raises(rg.MismatchError, match=words):

@@ -16,16 +16,16 @@ from ..oracle import (
     FLOATS,
     HALVES,
     INTEGERS,
-    OPS,
     assert_same,
     assert_usable,
+    each_op,
     my_groups,
     reduced,
     reducible,
     sample,
 )
 
-pytestmark = pytest.mark.ranks(1, 4)
+pytestmark = [pytest.mark.ranks(1, 4), pytest.mark.basic, pytest.mark.tensors]
 everywhere = pytest.mark.ranks(1, 3, 4, groups=STATIC)
 both_routes = pytest.mark.parametrize("padding", [0, BULK], ids=["small", "bulk"])
 
@@ -44,7 +44,7 @@ def test_members_get_the_sum_and_the_world_still_works():
 
 
 @both_routes
-@pytest.mark.parametrize("op", OPS)
+@each_op
 def test_every_dtype(op, padding):
     # Integers are random bits, so sums and products overflow, and uint64 passes the sign bit.
     def value(rank):
@@ -81,7 +81,7 @@ def test_half_precision_is_accumulated_in_float32(padding):
 
 
 @both_routes
-@pytest.mark.parametrize("op", OPS)
+@each_op
 def test_nan_spreads_from_every_rank_and_position(op, padding):
     holder = torch.arange(135) % 5  # 4 is nobody
     value = [torch.where(holder == rg.rank(), math.nan, rg.rank() + 1.0).to(dtype) for dtype in FLOATS]
@@ -185,7 +185,7 @@ def test_reduce_goes_to_a_world_rank(count):
             assert_same(result, expected if rg.rank() == receiver else None)
 
 
-@pytest.mark.parametrize("op", OPS)
+@each_op
 def test_reduce_scatter_cuts_as_chunk_does(op):
     shapes = [(8, 2), (5, 3), (1, 2), (0, 2), (BULK // 2 if op == "mean" else 2, 2)]
 

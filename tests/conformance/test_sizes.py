@@ -13,7 +13,7 @@ from ..internals import LIMITS, communicator_of
 from ..matrix import NATURAL
 from ..oracle import assert_same, my_groups, noise, reduced, sample, tiny_limits
 
-pytestmark = pytest.mark.ranks(4)
+pytestmark = [pytest.mark.ranks(4), pytest.mark.transport]
 
 
 def check_reductions(ranks, count, dtype):
@@ -62,6 +62,7 @@ def test_around_whole_chunks(beyond):
 
 
 @pytest.mark.ranks(3, launchers=NATURAL)
+@pytest.mark.routine_under("torchrun")
 def test_just_over_a_chunk_of_the_real_size():
     ranks = [2, 1]
     if rg.rank() not in ranks:

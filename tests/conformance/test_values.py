@@ -14,7 +14,7 @@ from rankgroup._tools import pytest_rank as harness
 
 from ..oracle import BULK, DTYPES, Pair, Record, assert_same, assert_usable, noise, reduced, sample
 
-pytestmark = pytest.mark.ranks(1, 4)
+pytestmark = [pytest.mark.ranks(1, 4), pytest.mark.transport, pytest.mark.tensors]
 
 VIEWS = {
     "transposed": lambda x: x.transpose(0, 2).contiguous().transpose(0, 2),
@@ -152,6 +152,7 @@ def test_dicts_are_matched_by_key():
     assert_same(rg.all_reduce_(value), {key: torch.tensor([weights[key] * count]) for key in order})
 
 
+@pytest.mark.only_on("cpu", "cuda")  # the fake accelerator has no sparse tensors, and cannot resize storage
 def test_results_own_their_memory():
     value = {"x": torch.ones(4), "y": torch.ones(3, dtype=torch.int8), "array": np.ones(4), "list": [1]}
     count = rg.world_size()
@@ -234,6 +235,7 @@ def test_a_rank_without_pickle_loads_none_that_a_peer_sends():
     assert_usable()
 
 
+@pytest.mark.only_on("cpu")  # it expects CPU results, or a message that describes them
 def test_torch_modes_do_not_matter():
     count = rg.world_size()
     with torch.device("meta"):

@@ -19,7 +19,10 @@ from ..internals import communicator_of
 from . import fake_nccl
 from .probes import module
 
-pytestmark = pytest.mark.ranks(4, launchers=["torchrun"], init={"checks": False}, restart=True)
+pytestmark = [
+    pytest.mark.ranks(4, launchers=["torchrun"], init={"checks": False}, restart=True),
+    pytest.mark.only_on("fake", "cuda"),
+]
 
 
 @contextlib.contextmanager
@@ -56,6 +59,7 @@ def test_a_kernel_that_waits_for_an_absent_peer_ends_the_process(has_stderr, mon
     assert rg.all_reduce_(torch.ones(1)).item() == 4
 
 
+@pytest.mark.only_on("fake")  # only it can be made to do this, or can see it
 def test_an_error_that_nccl_reports_ends_the_process(monkeypatch):
     x = rg.all_reduce_(torch.ones(5), group=[0, 1])
     if rg.rank() == 0:

@@ -11,7 +11,7 @@ from rankgroup._waiting import polled
 
 from ..internals import LIMITS
 
-pytestmark = pytest.mark.ranks(4, launchers=["torchrun"])
+pytestmark = [pytest.mark.ranks(4, launchers=["torchrun"]), pytest.mark.only_on("cuda")]
 
 # Each call, and the most scratch memory that the manual allows it, in chunks.
 CALLS = {

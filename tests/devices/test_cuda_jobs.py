@@ -2,9 +2,13 @@
 
 import textwrap
 
+import pytest
+
 from rankgroup._tools.launchers import PYTHON
 
 from ..whole_jobs import run
+
+pytestmark = pytest.mark.only_on("cuda")
 
 
 def run_on_two_ranks(folder, script):

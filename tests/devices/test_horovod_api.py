@@ -10,7 +10,7 @@ from ..horovod_api import initialized
 from ..oracle import BULK
 from .probes import keep_stream_busy
 
-pytestmark = pytest.mark.ranks(1, 4)
+pytestmark = [pytest.mark.ranks(1, 4), pytest.mark.only_on("fake", "cuda")]
 
 
 def test_operations_follow_their_input_and_precede_their_use():

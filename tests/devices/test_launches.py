@@ -16,7 +16,7 @@ from ..internals import LIMITS, communicator_of, with_limits
 from ..oracle import assert_same, tiny_limits
 from .probes import IS_FAKE, module, never_waiting_for_the_device, recorded_launches
 
-pytestmark = pytest.mark.ranks(4, launchers=["torchrun", "mpirun-torch"])
+pytestmark = [pytest.mark.ranks(4, launchers=["torchrun", "mpirun-torch"]), pytest.mark.only_on("fake", "cuda")]
 
 
 def connect(*groups):

@@ -13,6 +13,8 @@ from ..oracle import BULK, assert_same
 from . import fake, fake_nccl
 from .probes import IS_FAKE, recorded_launches
 
+pytestmark = [pytest.mark.only_on("fake", "cuda"), pytest.mark.staged]
+
 REASONS = {"torch": "share a GPU", "mpi": 'pass backend="torch"', "horovod": 'pass backend="torch"'}
 
 

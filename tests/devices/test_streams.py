@@ -15,7 +15,7 @@ from ..oracle import BULK, OPS, assert_same, my_groups, reduced, sample, tiny_li
 from . import fake
 from .probes import IS_FAKE, keep_stream_busy, module
 
-pytestmark = pytest.mark.ranks(1, 4)
+pytestmark = [pytest.mark.ranks(1, 4), pytest.mark.only_on("fake", "cuda"), pytest.mark.staged]
 
 CALLS = {
     "all_reduce": lambda x: rg.all_reduce(x, "max", async_op=True),
@@ -75,6 +75,7 @@ def test_a_process_groups_work_orders_the_stream_that_waits():
 
 
 @pytest.mark.ranks(4, launchers=["mpirun"])
+@pytest.mark.only_on("fake")  # only it can be made to do this, or can see it
 def test_a_future_leaves_the_programs_stream_free(monkeypatch):
     group, x, waiting = rg.as_process_group(), torch.ones(3), []
     work = dist.all_reduce(x, group=group, async_op=True)
@@ -92,12 +93,14 @@ def test_a_result_that_is_joined_in_blocks_is_ordered_and_protected():
     assert not IS_FAKE or (fake.address(result), module().current_stream().stream_id) in fake.protected
 
 
+@pytest.mark.only_on("fake")  # only it can be made to do this, or can see it
 def test_a_call_without_device_tensors_stays_out_of_a_graphs_capture(monkeypatch):
     monkeypatch.setattr(module(), "is_current_stream_capturing", lambda: True)
     monkeypatch.setattr(module().current_stream(), "record_event", None)
     assert rg.all_reduce(1, async_op=True).wait() == rg.world_size()
 
 
+@pytest.mark.only_on("fake")  # only it can be made to do this, or can see it
 def test_a_program_that_never_uses_the_device_keeps_its_backward_on_the_cpu(monkeypatch):
     monkeypatch.setattr(devices, "_have_held_tensors", set())
     monkeypatch.setattr(module(), "memory_reserved", lambda device: 0)

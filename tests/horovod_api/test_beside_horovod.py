@@ -27,6 +27,7 @@ def load(folder, name, rank):
 
 @pytest.mark.ranks(4, launchers=NATURAL)
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.routine_under("mpirun", "horovodrun-mpi")
 def test_with_the_import_changed(name, horovods):
     with initialized():
         assert_same(CASES[name](hvd), load(horovods, name, hvd.rank()))

@@ -9,6 +9,8 @@ from rankgroup._tools.launchers import PYTHON
 
 from ..matrix import ROOT
 
+pytestmark = pytest.mark.two_hosts
+
 PROGRAM = """
 import os, subprocess, sys, torch, rankgroup as rg
 from tests.internals import communicator_of

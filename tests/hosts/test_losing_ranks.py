@@ -10,6 +10,8 @@ from ..matrix import LAUNCHERS
 from ..whole_jobs import run
 from .network import ADDRESSES, namespace_of, spread
 
+pytestmark = pytest.mark.two_hosts
+
 
 @pytest.mark.parametrize("runs", [4, pytest.param(48, marks=pytest.mark.soak)])
 def test_chaos(runs):

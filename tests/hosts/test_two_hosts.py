@@ -24,6 +24,8 @@ from ..natives import native_sum
 from ..oracle import BULK, assert_usable
 from .network import spread
 
+pytestmark = pytest.mark.two_hosts
+
 
 @pytest.mark.ranks(4, restart=True)
 def test_each_rank_knows_its_place_and_the_backends_own_calls_cross_too():

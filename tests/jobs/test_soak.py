@@ -8,6 +8,7 @@ import pytest
 
 import rankgroup as rg
 
+from ..internals import USES_SHARED_MEMORY
 from ..matrix import NATURAL
 from ..oracle import reducible
 from ..resources import assert_flat, held
@@ -41,6 +42,7 @@ def rounds(seeds, **options):
 
 
 @pytest.mark.ranks(4, launchers=NATURAL)
+@pytest.mark.routine_under("torchrun", *(() if USES_SHARED_MEMORY else ("mpirun", "horovodrun-mpi")))
 def test_a_slice_of_the_soak():
     assert min(rounds(range(2))) > 0
 

@@ -19,7 +19,7 @@ from ..matrix import NATURAL
 from ..oracle import BULK, assert_same, reduced, sample
 from ..resources import segment_files, segments
 
-pytestmark = pytest.mark.ranks(4, launchers=["torchrun"])
+pytestmark = [pytest.mark.ranks(4, launchers=["torchrun"]), pytest.mark.shared_memory]
 
 
 def use(ranks):

@@ -6,6 +6,8 @@ from rankgroup._tools.launchers import PYTHON
 
 from ..whole_jobs import run
 
+pytestmark = pytest.mark.shared_memory
+
 
 @pytest.mark.parametrize("runs", [3, pytest.param(300, marks=pytest.mark.soak)])
 def test_at_random_moments(runs):

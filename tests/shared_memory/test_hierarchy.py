@@ -15,7 +15,7 @@ from ..matrix import NATURAL
 from ..oracle import OPS, assert_same, reduced, reducible, sample, tiny_limits
 from ..steps import NAMES, Step, run_steps
 
-pytestmark = pytest.mark.ranks(4, launchers=NATURAL, restart=True)
+pytestmark = [pytest.mark.ranks(4, launchers=NATURAL, restart=True), pytest.mark.shared_memory]
 
 
 @contextlib.contextmanager
@@ -40,7 +40,9 @@ def check_every_reduction(op):
     assert_same(rg.all_reduce(value(rg.rank()), op, group=ranks), expected)
 
 
-@pytest.mark.parametrize("hosts", ["aabb", "abbb", "aabc"])
+@pytest.mark.parametrize(
+    "hosts", [*(pytest.param(each, marks=pytest.mark.routine_under("torchrun")) for each in ("aabb", "abbb")), "aabc"]
+)
 def test_results_across_hosts(hosts, placement):
     with on_hosts(hosts) as connection:
         assert connection.shared_memory.traits.shared_memory == "within each host"

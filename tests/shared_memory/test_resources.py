@@ -16,7 +16,7 @@ from ..internals import communicator_of
 from ..oracle import assert_usable
 from ..resources import python_calls, segment_files, segments
 
-pytestmark = pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
+pytestmark = [pytest.mark.ranks(4, launchers=["torchrun"], restart=True), pytest.mark.shared_memory]
 
 MIB = 1 << 20
 

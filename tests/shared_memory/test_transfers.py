@@ -15,7 +15,7 @@ from rankgroup._transport.link import TAGS
 from ..oracle import assert_same, noise, reduced, sample
 from ..resources import python_calls
 
-pytestmark = pytest.mark.ranks(4, launchers=["torchrun"])
+pytestmark = [pytest.mark.ranks(4, launchers=["torchrun"]), pytest.mark.shared_memory]
 
 GROUPS = [[0, 1, 2, 3], [3, 1, 2], [2, 0]]
 
