@@ -57,7 +57,8 @@ class CallBuilder:
     ) -> None:
         """`root` is the name and the value of the argument `src` or `dst`."""
         self.job = job = current.job()
-        self.checks = not is_in_place or job.settings.checks is not False  # whether the call starts with a handshake
+        # Only in-place calls may skip the handshake. The others need it to learn which inputs require grad.
+        self.checks = not is_in_place or job.settings.checks is not False
         self._name = name
         try:
             if group is None:

@@ -30,6 +30,7 @@ from .job import Job
 def send(value: Any, dst: int, *, tag: int = 0, timeout: Timeout | None = None, async_op: bool = False) -> Any:
     """Send any value, and return once `dst` has received it. A send to oneself keeps a copy, and returns at once.
 
+    It waits at any size, so that a program that works with small messages cannot start to deadlock with large ones.
     A bad rank, tag or value raises before anything leaves, and later calls are not affected.
 
         send({"x": torch.ones(3), "step": 7}, dst=1)

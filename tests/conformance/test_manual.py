@@ -11,7 +11,10 @@ from rankgroup._tools.pytest_rank import sync
 from .. import manual
 from ..matrix import NATURAL
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from importing Ignite
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),  # from importing Ignite
+    pytest.mark.tools,
+]
 
 # These need one launcher or some preparation, and have tests of their own.
 SPECIAL = {"from-horovod.md", "from-torch-distributed.md", "recovery.md"}
