@@ -17,6 +17,10 @@ def communicator_of(ranks, context=""):
     return current.job().communicators._shared.retained[CommunicatorId(tuple(sorted(ranks)), context)]
 
 
+def current_limits():
+    return Communicator.limits
+
+
 def with_limits(**changes):
     """A context manager. Every rank must enter it at the same point."""
     return mock.patch.object(Communicator, "limits", msgspec.structs.replace(Communicator.limits, **changes))

@@ -4,7 +4,6 @@
 and on a fake accelerator. Whatever it leaves out gets the marker `soak`.
 """
 
-
 from .internals import USES_SHARED_MEMORY
 
 MARKERS = {

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 
+import msgspec
 import torch
 
 from .._transport.buffers import Parts, as_bytes
@@ -21,21 +22,20 @@ def misfit(output: torch.Tensor, result: str) -> OutputError:
     return OutputError(f"the output is {tensors.describe(output)}, but the result is {result}")
 
 
-class Outputs:
+class Outputs(msgspec.Struct):
     """Call `load` when the call's turn has come, write into its result, and then call `write_back`."""
 
+    given: Parts
+    loaded: Parts = ()
     copied: Sequence[int] = ()  # the indices of those that `load` has replaced by copies
     _spans: list[tuple[int, int]] | None = None  # their addresses, from start to end
-
-    def __init__(self, given: Parts) -> None:
-        self.given = self.loaded = given
 
     def load(self) -> Parts:
         """The given tensors, with copies in place of those that cannot be written directly.
 
         Copies must not be made earlier: an async call before this one may still be writing to the tensors.
         """
-        given = self.given
+        given = self.loaded = self.given
         if len(given) == 1 and (lone := given[0]).is_contiguous() and not (lone.is_conj() or lone.is_neg()):
             return given
         are_dense = all(map(tensors.is_dense, given))

@@ -46,16 +46,14 @@ class _Translation(msgspec.Struct):
             self.watchdog.translate(error)
 
 
-class Watchdog:
+class Watchdog(msgspec.Struct, eq=False):
     """Before it raises, it breaks the communicator (or closes one tag of a pair) and tells the other members."""
 
+    _communicator: Communicator
+    _call: Call
+    _inspect_wait: InspectWait | None = None
     non_members: Sequence[int] = ()  # non-members that the current wait depends on
-    peers_may_leave = False  # True once a member's clean shutdown no longer fails the call
-
-    def __init__(self, communicator: Communicator, call: Call, inspect_wait: InspectWait | None = None) -> None:
-        self._communicator = communicator
-        self._call = call
-        self._inspect_wait = inspect_wait
+    peers_may_leave: bool = False  # True once a member's clean shutdown no longer fails the call
 
     def wait(self, ready: Ready) -> None:
         """Return once `ready` is true. Raise if the deadline passes, or if a member fails or leaves."""

@@ -1,5 +1,7 @@
 """The sizes at which the algorithm changes. They must be the same on every rank of a job."""
 
+import functools
+
 import msgspec
 import torch
 
@@ -39,6 +41,7 @@ class Limits(msgspec.Struct, frozen=True):
     def chunk_on(self, staging: torch.device) -> int:
         return self.chunk if staging.type == "cpu" else self.device_chunk
 
+    @functools.lru_cache(1024)  # noqa: B019 (there are few, and every call asks)
     def eager_bytes(self, group_size: int) -> int:
         """How many bytes one member may send to another with the handshake."""
         share = self.eager // (group_size - 1 or 1) // 16 * 16  # keeps messages that arrive side by side aligned

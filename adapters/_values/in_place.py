@@ -21,7 +21,8 @@ def all_reduce_in_place(value: Any, op: str, *, deterministic: bool, checks: boo
     plan = plan_for(specs, op, deterministic, nest)
     operation = Reduce(outputs, outputs, op, deterministic=deterministic, checks=checks, plan=plan)
     operation.returned = value
-    operation.describe_leaves = partial(leaves_by_place, nest, specs) if nest else None
+    if nest:
+        operation.describe_leaves = partial(leaves_by_place, nest, specs)
     return operation
 
 
@@ -29,7 +30,8 @@ def broadcast_in_place(value: Any, root: int, *, checks: bool) -> Broadcast:
     value, nest, outputs, specs = _take_apart(value)
     operation = Broadcast(outputs, root, checks=checks, plan=plan_for(specs, nest=nest))
     operation.returned = value
-    operation.describe_leaves = partial(leaves_by_place, nest, specs) if nest else None
+    if nest:
+        operation.describe_leaves = partial(leaves_by_place, nest, specs)
     return operation
 
 

@@ -12,7 +12,12 @@ import rankgroup as rg
 from ..oracle import BULK, assert_same, assert_usable, sample, tiny_limits
 from ..torch_backend.calls import all_gather_single, reduce_scatter_single
 
-pytestmark = [pytest.mark.ranks(4), pytest.mark.transport]
+# Under torchrun, `as_process_group` would return Gloo's own group.
+pytestmark = [
+    pytest.mark.ranks(4, launchers=["mpirun", "horovodrun-mpi"], restart=True),
+    pytest.mark.also_under("mpirun"),
+    pytest.mark.transport,
+]
 
 RANKS = [0, 1, 2, 3]
 sizes = pytest.mark.parametrize("length", [3, BULK // 4])

@@ -104,7 +104,7 @@ def test_a_finished_rank_waits_only_for_a_peer_that_answers(answers, tmp_path):
     job.settings = dataclasses.replace(job.settings, timeout=0.2)
     if rg.rank() == 0:
         if not answers:
-            job.communicators._control.agent.stop()
+            job.communicators.control.agent.stop()
         sync()
         deadline = time.monotonic() + (1 if answers else 30)
         while len(list(tmp_path.iterdir())) < 3 and time.monotonic() < deadline:

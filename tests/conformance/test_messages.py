@@ -14,7 +14,7 @@ from rankgroup._api import current
 from rankgroup._tools.pytest_rank import sync
 from rankgroup._values.encoding import encode
 
-from ..internals import LIMITS, communicator_of, with_limits
+from ..internals import LIMITS, communicator_of, current_limits, with_limits
 from ..matrix import STATIC
 from ..oracle import BULK, DTYPES, Pair, Record, assert_same, assert_usable, noise, rankgroup_trace, sample, tiny_limits
 
@@ -57,11 +57,11 @@ def test_around_every_size_at_which_the_route_changes(beyond):
     def head(value):
         return len(encode(value, allow_pickle=False).header)
 
-    count = LIMITS.eager_bytes(2) - head(noise(0, (LIMITS.eager_bytes(2),), torch.uint8)) + beyond
+    count = current_limits().eager_bytes(2) - head(noise(0, (current_limits().eager_bytes(2),), torch.uint8)) + beyond
     check_ring(lambda rank: noise(rank, (count,), torch.uint8))
     check_ring(lambda rank: [noise(rank + n, (LIMITS.packed + beyond * (n % 2),), torch.uint8) for n in range(6)])
     with tiny_limits(chunk=1200), with_limits(packed=500):
-        check_ring(lambda rank: str(rank) * (LIMITS.eager_bytes(2) - head("") + beyond))
+        check_ring(lambda rank: str(rank) * (current_limits().eager_bytes(2) - head("") + beyond))
         check_ring(lambda rank: noise(rank, (3 * 1200 + beyond,), torch.uint8))
         check_ring(
             lambda rank: {f"leaf {n}": noise(rank + n, (n * 37 % 700 + beyond + 1,), torch.int8) for n in range(90)}

@@ -9,7 +9,7 @@ import torch
 import rankgroup as rg
 from rankgroup._values.encoding import encode
 
-from ..internals import LIMITS, communicator_of
+from ..internals import LIMITS, communicator_of, current_limits
 from ..matrix import NATURAL
 from ..oracle import assert_same, my_groups, noise, reduced, sample, tiny_limits
 
@@ -33,7 +33,7 @@ def check_moves(ranks, make):
 @pytest.mark.parametrize("beyond", [-1, 0, 1])
 def test_around_what_is_sent_with_the_handshake(beyond):
     for ranks in my_groups():
-        room = LIMITS.eager_bytes(len(ranks))
+        room = current_limits().eager_bytes(len(ranks))
         check_reductions(ranks, room + beyond, torch.uint8)
         check_reductions(ranks, room // 4 + beyond, torch.float32)
         # Numbers and headers take their share of the room.
@@ -47,7 +47,7 @@ def test_around_what_is_sent_with_the_handshake(beyond):
 def test_around_the_longest_eager_header(beyond):
     with tiny_limits():
         for ranks in my_groups():
-            count = LIMITS.eager_bytes(len(ranks)) - len(encode("", allow_pickle=False).header) + beyond
+            count = current_limits().eager_bytes(len(ranks)) - len(encode("", allow_pickle=False).header) + beyond
             check_moves(ranks, lambda rank, count=count: str(rank) * (count - rank % 2))
 
 

@@ -85,7 +85,7 @@ def test_a_whole_chunk_takes_few_launches(name):
     connect(None)
     scaled_down = with_limits(chunk=16 << 10, device_chunk=256 << 10)
     with scaled_down if IS_FAKE else contextlib.nullcontext(), recorded_launches() as launches:
-        call(torch.ones(LIMITS.device_chunk // 4))
+        call(torch.ones((256 << 10 if IS_FAKE else LIMITS.device_chunk) // 4))
     assert [each.name for each in launches] == expected
 
 

@@ -157,7 +157,7 @@ def test_join_returns_the_rank_that_called_it_last():
         return sum(bool(report["joined"]) for report in agent.collect_reports(range(4)).values() if report)
 
     with initialized():
-        agent = current.job().communicators._control.agent
+        agent = current.job().communicators.control.agent
         for order in ([3, 2, 1, 0], [0, 3, 1, 2]):
             if hvd.rank() == order[-1]:
                 assert polled(lambda: number_joined() == 3)(30)
