@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 import msgspec
 import torch
 
+from .._communicator.call import Call
 from .._errors import MalformedError, read_json
 from .._transport import buffers
 from .._transport.buffers import Parts
@@ -72,15 +73,17 @@ class Inbox:
             ]
         self.payload = Payload.of(self._arrived)
 
-    def close(self) -> None:
+    def close(self, call: Call) -> None:
         """Raise if the message does not fit. One that came from another kind of device is copied over."""
         if self._arrived is self._outputs:
             return
         if len(self._arrived) != len(self._outputs):
-            raise OutputError(f"there are {len(self._outputs)} outputs, but {len(self._arrived)} tensors have arrived")
+            raise OutputError(
+                f"{call.title}: there are {len(self._outputs)} outputs, but {len(self._arrived)} tensors have arrived"
+            )
         for output, arrived in zip(self._outputs, self._arrived, strict=True):
             if (output.dtype, output.numel()) != (arrived.dtype, arrived.numel()):
-                raise misfit(output, tensors.describe(arrived))
+                raise OutputError(f"{call.title}: {misfit(output, tensors.describe(arrived))}")
             buffers.pack([arrived], output)
 
 

@@ -103,6 +103,7 @@ class AllToAll(Move):
         self.leaves, self.leaf_count = [*map(tensors.spec, sent[:LEAVES_RECORDED])], len(sent)
 
     def communicate(self, context: CallContext) -> None:
+        self._call = context.call
         loaded = iter(self._outputs.load())
         self._loaded = [[*islice(loaded, count)] for count in self._counts]
         with self._outputs.writable():
@@ -111,7 +112,7 @@ class AllToAll(Move):
     def result(self) -> None:
         with self._outputs.writable():
             for inbox in self._inboxes.values():
-                inbox.close()
+                inbox.close(self._call)
         if self._outputs.copied:
             self._outputs.write_back()
 

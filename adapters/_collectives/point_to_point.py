@@ -78,6 +78,7 @@ class Receive(Operation):
 
     def communicate(self, context: CallContext) -> None:
         matcher, limit = _start(context)
+        self._call = context.call
         first = matcher.take_first(self._tag)
         _, header_size, host, device = _PREFIX.unpack_from(first)
         header_end = _PREFIX.size + header_size
@@ -102,7 +103,7 @@ class Receive(Operation):
 
     def result(self) -> Any:
         with self._outputs.writable():
-            self._inbox.close()
+            self._inbox.close(self._call)
         if self._outputs.copied:
             self._outputs.write_back()
 

@@ -277,7 +277,7 @@ def test_what_is_wrong_is_an_error():
     group, x = rg.as_process_group(), torch.ones(2)
     with pytest.raises(TypeError, match="a bitwise and takes integers and bools"):
         dist.all_reduce(x, dist.ReduceOp.BAND, group=group)
-    with pytest.raises(ValueError, match=r"all_gather: the output is torch.float32\[3\], but the result is"):
+    with pytest.raises(ValueError, match=r"all_gather on .*: the output is float32\[3\], but the result is 4 x "):
         all_gather_single(torch.ones(3), x, group=group)
     with pytest.raises(rg.MismatchError):
         dist.all_reduce(torch.ones(1 + rg.rank()))

@@ -18,9 +18,9 @@ from ..._api.dispatch import CallBuilder
 from ..._api.point_to_point import find_sender, start_message
 from ..._collectives.barrier import Barrier
 from ..._collectives.move import AllGather, AllToAll, Broadcast
-from ..._collectives.outputs import OutputError
+from ..._collectives.outputs import OutputError, misfit
 from ..._collectives.reduce import Reduce, ReduceScatter
-from ..._collectives.tensors import checked
+from ..._collectives.tensors import checked, describe
 from ..._communicator.operation import Operation
 from ..._errors import GroupBrokenError, PeerTimeoutError
 from ..._future import Future
@@ -176,6 +176,9 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
 
     def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
         with self._call("all_gather", opts) as call:
+            for output, tensor in zip(outputs, tensors, strict=True):
+                if (output.dtype, output.numel()) != (tensor.dtype, len(self._ranks) * tensor.numel()):
+                    raise misfit(output, f"{len(self._ranks)} x {describe(tensor)}")
             operation = AllGather(detached(tensors), self._shares(outputs))
             return self._run(call, operation, outputs, for_nccl("_allgather_base", opts, outputs, *outputs, *tensors))
 
