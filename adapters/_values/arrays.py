@@ -1,7 +1,5 @@
 """NumPy's arrays and scalars, and Python's bytes, as tensors."""
 
-from __future__ import annotations
-
 import ast
 import re
 from types import SimpleNamespace
@@ -20,6 +18,8 @@ Array: TypeAlias = npt.NDArray[Any]
 
 SHORT = 4096
 """Up to this length, copying bytes is cheaper than sharing their memory with a tensor."""
+
+NUMBERS = frozenset(np.dtype(code).type for code in "?bBhHiIlLefdFD")
 
 _DTYPE_TEXT = re.compile(r"[<>|][biufcmMSUV]\d+(\[\w+\])?|\[.*\]")
 

@@ -1,7 +1,5 @@
 """Keeping a container's attributes in step with its items."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import operator

@@ -1,7 +1,5 @@
 """Which objects are containers, what their items are, and how to make one like them with other items."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections import UserDict, deque

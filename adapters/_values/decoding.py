@@ -1,11 +1,10 @@
 """From a header that `encoding` wrote to empty buffers, and from the filled buffers to the value."""
 
-from __future__ import annotations
-
 import math
-from collections import OrderedDict
+import operator
+from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import msgspec
@@ -18,17 +17,19 @@ from .._errors import MalformedError, OutOfMemoryError, summarize
 from .._signals import reraise_if_from_handler
 from .._transport import buffers, devices
 from .._transport.interface import CPU
-from . import arrays, columns, pickling
+from . import arrays, pickling
 from .nest import MAX_DEPTH
 
 _NUMPY_KINDS = ("array", "scalar", "bytes")
 _CONTAINERS = ("dict", "list", "tuple", "OrderedDict")
+_TYPES: dict[str, Any] = {t.__name__: t for t in (dict, list, tuple, str, np.str_, bytes, bytearray, np.bytes_)}
 
 # NumPy, torch and Python each have their own ways to reject what a header asks for.
 _REJECTIONS = (ArithmeticError, LookupError, RuntimeError, SyntaxError, TypeError, ValueError, msgspec.DecodeError)
 
-_NONE: Mapping[int, Any] = {}
 _parse = msgspec.json.Decoder(tuple[Any, list[tuple[str, str, list[int]]], list[int]]).decode
+_unpack_literals = msgspec.msgpack.Decoder(list[bool | int | float | str | None]).decode
+_unpack_blobs = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
 class Decoder:
@@ -53,7 +54,7 @@ class Decoder:
         self,
         max_bytes: float = math.inf,
         accelerator: Callable[[], torch.device] = lambda: CPU,
-        into: Mapping[int, tuple[Any, torch.Tensor]] = _NONE,
+        into: Mapping[int, tuple[Any, torch.Tensor]] = {},
     ) -> None:
         """It allocates nothing if the payload would exceed `max_bytes`.
 
@@ -95,33 +96,32 @@ class Decoder:
             case ["buffer", index] if type(index) is int:  # a lone tensor or array
                 return self._leaf(index)
             case ["pickle", int(index)]:
-                pickled, self._local_classes = self.bytes_at(index), local_classes
+                pickled = self._bytes_at(index)
                 if not allow_pickle:
                     raise TypeError("a member sent a pickled object, and allow_pickle is False on this rank")
-                return pickling.load(pickled, self._resolve)
+                return pickling.load(pickled, self._leaf, local_classes)
         self._built: dict[int, Any] = {}
-        return _checked(self.build, self._tree, 0)
+        return _checked(self._build, self._tree, 0)
 
-    def build(self, node: Any, depth: int) -> Any:
+    def _build(self, node: Any, depth: int) -> Any:
         if type(node) is not list:
             return node
         if node and node[0] in _CONTAINERS:
-            items, depth = node[1:], self.inside(depth)
-            return _container(node[0], [*map(self.build, items, repeat(depth))] if list in map(type, items) else items)
+            return _container(node[0], self._items(node[1:], _inside(depth)))
         match node:
             case ["buffer", index] if type(index) is int:
                 return self._leaf(index)
             case ["long", tag, column] if tag in _CONTAINERS:
-                return _container(tag, columns.read(self, column, self.inside(depth)))
+                return _container(tag, self._column(column, _inside(depth)))
             # A tuple is never shared: a chain of them could be nested without limit.
-            case ["once", int(number), first] if not isinstance(built := self.build(first, depth), tuple):
+            case ["once", int(number), first] if not isinstance(built := self._build(first, depth), tuple):
                 return self._built.setdefault(number, built)
             case ["again", int(number)]:
                 return self._built[number]
             case ["str" | "str_" as tag, int(index)]:
-                return (str if tag == "str" else np.str_)(self.bytes_at(index).decode(errors="surrogatepass"))
+                return _TYPES[tag](self._bytes_at(index).decode(errors="surrogatepass"))
             case ["bytes" | "bytearray" | "bytes_" as tag, int(index)]:
-                return {"bytes": bytes, "bytearray": bytearray, "bytes_": np.bytes_}[tag](bytes(self.bytes_at(index)))
+                return _TYPES[tag](bytes(self._bytes_at(index)))
             case ["int", str(digits)]:
                 return int(digits, 16)
             case ["float", str(digits)]:
@@ -130,20 +130,55 @@ class Decoder:
                 return complex(float.fromhex(real), float.fromhex(imaginary))
         raise ValueError("it has an unknown kind of node")
 
-    def inside(self, depth: int) -> int:
-        """The depth of the items of a container that lies at `depth`."""
-        if depth >= MAX_DEPTH:
-            raise _malformed(f"it is nested more than {MAX_DEPTH} deep")
-        return depth + 1
+    def _items(self, nodes: list[Any], depth: int) -> list[Any]:
+        return [*map(self._build, nodes, repeat(depth))] if list in map(type, nodes) else nodes
 
-    def bytes_at(self, index: int) -> bytes | bytearray:
+    def _column(self, node: Any, depth: int) -> list[Any]:
+        match node:
+            case ["items", *items]:
+                return self._items(items, depth)
+            case ["literals", int(index)]:
+                return _unpack_literals(self._bytes_at(index))
+            case ["blobs", int(index)]:
+                return _unpack_blobs(self._bytes_at(index))
+            case ["scalars", int(index)] if _is_row_of_numbers(array := self._leaf(index)):
+                return list(array)
+            case ["rows", "list" | "tuple" as tag, None, *columns]:
+                rows = zip(*[self._column(column, _inside(depth)) for column in columns], strict=True)
+                return list(rows if tag == "tuple" else map(list, rows))
+            case ["rows", "dict", keys, *columns]:
+                return self._dicts(keys, columns, _inside(depth))
+            case ["ragged", "list" | "tuple" | "dict" as tag, lengths, column]:
+                sizes = self._column(lengths, depth)
+                rest = iter(_of_length(self._column(column, _inside(depth)), sum(sizes) * (2 if tag == "dict" else 1)))
+                source = zip(rest, rest, strict=True) if tag == "dict" else rest
+                return list(map(_TYPES[tag], map(islice, repeat(source), sizes)))
+            case ["mixed", choices, *columns]:
+                sources = [iter(self._column(column, depth)) for column in columns]
+                chosen = self._column(choices, depth)
+                return _of_length(list(map(next, map(sources.__getitem__, chosen))), len(chosen))
+            case ["repeats", indices, column]:
+                return list(map(self._column(column, depth).__getitem__, self._column(indices, depth)))
+        raise ValueError("it has an unknown kind of column")
+
+    def _dicts(self, keys: Any, columns: Sequence[Any], depth: int) -> list[Any]:
+        template = dict.fromkeys(self._column(keys, depth))
+        rows: list[dict[Any, Any]] = []
+        for key, node in zip(template, columns, strict=True):
+            column = self._column(node, depth)
+            rows = rows or [*map(dict.copy, repeat(template, len(column)))]
+            deque(map(operator.setitem, rows, repeat(key), _of_length(column, len(rows))), maxlen=0)  # a loop in C
+        return rows
+
+    def _bytes_at(self, index: int) -> bytes | bytearray:
         if not 0 <= index < len(self._buffers) or self.specs[index][0] != "bytes":
             raise _malformed(f"it has no bytes {index}")
         data: bytes | bytearray = self._buffers[index]
         return data
 
     def _read_specs(self, max_bytes: float) -> list[tuple[str, Any, list[int]]]:
-        specs, total = [], 0
+        specs = []
+        total = 0
         for kind, name, shape in self.specs:
             dtype = (kind not in _NUMPY_KINDS and tensors.DTYPES.get(name)) or _checked(_read_dtype, kind, name)
             if shape and min(shape) < 0:
@@ -158,15 +193,6 @@ class Decoder:
         if not 0 <= index < len(self._buffers) or self.specs[index][0] == "bytes":
             raise _malformed(f"it has no tensor or array {index}")
         return self._buffers[index][()] if self.specs[index][0] == "scalar" else self._buffers[index]
-
-    def _resolve(self, reference: int | str) -> Any:
-        if isinstance(reference, int):
-            return self._leaf(reference)
-        if reference not in self._local_classes:
-            raise TypeError(
-                f"a member sent a {reference}, which this rank cannot find; define that class at module level"
-            )
-        return self._local_classes[reference]
 
 
 def allocate_buffer(kind: str, dtype: Any, shape: Sequence[int], accelerator: Callable[[], torch.device]) -> Any:
@@ -207,6 +233,23 @@ def _checked(build: Callable[..., Any], *arguments: Any) -> Any:
 
 def _read_dtype(kind: str, text: str) -> Any:
     return arrays.dtype_from_text(text) if kind in _NUMPY_KINDS else tensors.DTYPES[text]
+
+
+def _inside(depth: int) -> int:
+    """The depth of the items of a container that lies at `depth`."""
+    if depth >= MAX_DEPTH:
+        raise _malformed(f"it is nested more than {MAX_DEPTH} deep")
+    return depth + 1
+
+
+def _of_length(column: list[Any], length: int) -> list[Any]:
+    if len(column) != length:
+        raise ValueError("its columns differ in length")
+    return column
+
+
+def _is_row_of_numbers(array: Any) -> bool:
+    return type(array) is np.ndarray and array.ndim == 1 and array.dtype.type in arrays.NUMBERS
 
 
 def _container(tag: str, items: list[Any]) -> Any:

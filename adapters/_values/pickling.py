@@ -4,13 +4,11 @@ Tensors and arrays are left out, to travel as buffers. So are the dataclasses an
 defined, for which the receiver has its own. A call of `left_out` stands in for each.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import io
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any, NoReturn
 
@@ -38,8 +36,18 @@ def dump(value: Any, buffer_of: Callable[[Any], int | None], open_objects: bool)
     return file.getvalue(), pickler.local_classes
 
 
-def load(pickled: bytes | bytearray, resolve: Callable[[int | str], Any]) -> Any:
-    """`resolve` gives the tensor or array for an index, and the class for a name."""
+def load(pickled: bytes | bytearray, buffer_at: Callable[[int], Any], local_classes: Mapping[str, type]) -> Any:
+    """`buffer_at` gives the tensor or array for an index."""
+
+    def resolve(reference: int | str) -> Any:
+        if isinstance(reference, int):
+            return buffer_at(reference)
+        if reference not in local_classes:
+            raise TypeError(
+                f"a member sent a {reference}, which this rank cannot find; define that class at module level"
+            )
+        return local_classes[reference]
+
     return _Unpickler(io.BytesIO(pickled), resolve).load()
 
 
@@ -48,7 +56,8 @@ class _Pickler(pickle.Pickler):
         self, file: io.BytesIO, buffer_of: Callable[[Any], int | None], find_bare: Callable[[], set[int]]
     ) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._buffer_of, self._find_bare = buffer_of, find_bare
+        self._buffer_of = buffer_of
+        self._find_bare = find_bare
         self._bare: set[int] | None = None
         self.local_classes: dict[str, type] = {}
         self.parameters: set[int] = set()

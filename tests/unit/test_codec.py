@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_strategies
 
 from rankgroup._transport import buffers
-from rankgroup._values import columns
+from rankgroup._values import encoding
 from rankgroup._values.decoding import Decoder
 from rankgroup._values.encoding import encode
 from rankgroup._values.nest import MAX_DEPTH, Nest
@@ -153,7 +153,7 @@ def similar_items(children):
 @seeded
 @given(st.recursive(leaves, similar_items, max_leaves=12), st.integers(1, 3))
 def test_columns_arrive_the_same(value, many):
-    with mock.patch.object(columns, "MANY", many):
+    with mock.patch.object(encoding, "MANY", many):
         assert_same(carried(value, allow_pickle=False, chunk=1000), value)
 
 
@@ -184,18 +184,18 @@ def test_many_plain_items_need_no_pickle_and_no_call_for_each(kind):
 
 def test_items_that_have_no_packed_form():
     for odd in (2**64, "\ud800", b"x" * 5000):
-        value = [odd, *[type(odd)()] * columns.MANY, *(odd[:n] for n in range(200) if type(odd) is bytes)]
+        value = [odd, *[type(odd)()] * encoding.MANY, *(odd[:n] for n in range(200) if type(odd) is bytes)]
         assert_same(carried(value, allow_pickle=False, chunk=1000), value)
 
 
 def test_a_long_list_that_holds_itself_falls_back_on_pickle():
     cycle = []
-    cycle += [cycle] * columns.MANY
+    cycle += [cycle] * encoding.MANY
     result = carried(cycle, chunk=1000)
     assert result[0] is result[-1] is result
 
 
-@pytest.mark.parametrize("count", [2, columns.MANY])
+@pytest.mark.parametrize("count", [2, encoding.MANY])
 @pytest.mark.parametrize(
     "shared",
     [torch.ones(9000), np.ones(9000), b"x" * 9000, "x" * 9000, bytearray(9000), OrderedDict(a="é" * 4000)],
