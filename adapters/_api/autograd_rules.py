@@ -13,7 +13,7 @@ from .._collectives.arithmetic import working_dtype
 from .._communicator.operation import Operation
 from .._redistribute.redistribution import Redistribution
 from .._redistribute.schedule import Route
-from .._redistribute.shard_transfer import ShardTransfer
+from .._redistribute.transfer import ShardTransfer
 from .._values.move import AllToAllValues, BroadcastValue, GatherValues, MoveValues
 from .._values.reduce import ReduceScatterValue, ReduceValue
 

@@ -1,7 +1,5 @@
 """`redistribute`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -65,8 +63,8 @@ def redistribute(
         if grad is not None and is_in_place:
             raise ValueError("grad= needs a Layout as dst and no out=, which is written outside autograd")
         gradient = None if grad is None else side_on(target.grid, grad)
-        options = {"strict": read_flag(strict, "strict"), "allow_pickle": call.allow_pickle}
-        return call.run(Redistribution(value, source, target, gradient, out, job.rank, **options))
+        strict = read_flag(strict, "strict")
+        return call.run(Redistribution(value, source, target, gradient, out, job.rank, strict, call.allow_pickle))
 
 
 def _emptied(value: Any, is_layout: bool) -> Any:

@@ -1,20 +1,16 @@
 """A DTensor's mesh and placements, as a grid and placements of our own."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._cache import cached
 from .._collectives import tensors
 from .._values.placements import Grid, Partial, Placement, Placements, Replicate, Shard, show
 from ..torch import arguments, dtensor
-from . import boxes, tiling
-from .boxes import Shape
-from .shard_order import in_cutting_order
-
-Spread = tuple[Grid, Placements]
+from .tiling import Shape, Sharding, addends, from_whole, shape_of
 
 
 def local_tensor(tensor: torch.Tensor, *, is_tracked: bool) -> torch.Tensor:
@@ -36,47 +32,61 @@ def from_torch(given: object) -> Placement | None:
     return None
 
 
-class Spreads:
-    """Reads the DTensors of one value. They share few meshes, and a mesh is slow to read."""
-
-    def __init__(self) -> None:
-        self._known: dict[tuple[int, Any], Spread] = {}
-
-    def of(self, tensor: Any) -> Spread:
-        key = (id(tensor.device_mesh), tensor.placements)
-        if key not in self._known:
-            ranks = arguments.unwrap_mesh(tensor.device_mesh)
-            grid = Grid(tuple(ranks.flatten().tolist()), tuple(ranks.shape))
-            factors = [dtensor.split_factor(each) or 1 for each in tensor.placements]
-            self._known[key] = in_cutting_order(grid, tuple(map(_read_placement, tensor.placements)), factors)
-        return self._known[key]
+def sharding_of(tensor: Any) -> Sharding:
+    ranks = arguments.unwrap_mesh(tensor.device_mesh)
+    grid = Grid(tuple(ranks.flatten().tolist()), tuple(ranks.shape))
+    factors = [dtensor.split_factor(each) or 1 for each in tensor.placements]
+    return in_cutting_order(grid, tuple(map(_read_placement, tensor.placements)), factors)
 
 
-def fitted(piece: torch.Tensor, spread: Spread, shape: Shape, me: int) -> torch.Tensor:
-    """The local piece, in the shape that the placements give it. Raises `ValueError` if it has other elements."""
-    box = tiling.from_whole(*spread, shape).held.get(me)
-    if box is None or piece.shape == (expected := boxes.shape_of(box)):
-        return piece
-    if piece.numel() or boxes.volume(box):
+def in_cutting_order(grid: Grid, placements: Placements, split_factors: Sequence[int]) -> Sharding:
+    """Turns strided shards, which FSDP2 uses for a dim that tensor parallelism has cut before it, into plain ones.
+
+    A grid's axes cut a tensor from left to right. An axis's split factor is the number of parts that axes to its right
+    cut before it, so it is an ordinary shard of a grid whose axes are in another order. Raises `ValueError`.
+    """
+    order: list[int] = []
+    for axis in reversed(range(len(placements))):
+        position, parts = 0, 1
+        while parts < split_factors[axis] and position < len(order):
+            if isinstance(placements[axis], Shard) and placements[order[position]] == placements[axis]:
+                parts *= grid.shape[order[position]]
+            position += 1
+        if parts != split_factors[axis]:
+            raise ValueError(
+                f"a strided shard with split_factor={split_factors[axis]} that no later mesh axis accounts for gives "
+                "a rank several separate slices; first .redistribute() this DTensor to Shard or Replicate"
+            )
+        order.insert(position, axis)
+    ranks = np.reshape(grid.ranks, grid.shape).transpose(order)
+    return Grid(tuple(ranks.ravel().tolist()), ranks.shape), tuple(placements[axis] for axis in order)
+
+
+@cached(lambda own, layout, *_: 100 * len(own[0].ranks + (layout or own)[0].ranks))
+def local_shape(own: Sharding, layout: Sharding | None, shape: Shape, local: Shape, me: int) -> Shape:
+    """The shape that a DTensor's placements give its local tensor, where torch gives some empty ones the shape [0].
+
+    Raises `ValueError` if the local tensor has other elements, or if the `layout` contradicts the placements.
+    """
+    tiling = from_whole(*own, shape)
+    expected = shape_of(tiling.held[me]) if me in tiling.held else local
+    if local != expected and not (0 in local and 0 in expected):
         raise ValueError(
-            f"this DTensor of shape {list(shape)} has a local tensor of shape {list(piece.shape)}, where its "
+            f"this DTensor of shape {list(shape)} has a local tensor of shape {list(local)}, where its "
             f"placements give {list(expected)}; pass its .to_local() with a Layout that says how it is cut"
         )
-    return piece.view(expected)  # torch gives some empty shards the shape [0]
-
-
-@cached(lambda own, given, *_: 100 * (len(own[0].ranks) + len(given[0].ranks)))
-def agrees(own: Spread, given: Spread, shape: Shape, me: int) -> bool:
-    """Whether two spreads of a tensor mean the same to the ranks that are in both, which must include this one."""
-    first, second = (tiling.from_whole(*each, shape) for each in (own, given))
-    return me in first.held and all(
-        first.held[rank] == second.held[rank] and tiling.addends(first, rank) == tiling.addends(second, rank)
-        for rank in first.held.keys() & second.held.keys()
-    )
-
-
-def describe(spread: Spread) -> str:
-    return f"{spread[0].nested()} as {show(spread[1])}"
+    if layout:
+        given = from_whole(*layout, shape)
+        if me not in tiling.held or any(
+            tiling.held[rank] != given.held[rank] or addends(tiling, rank) != addends(given, rank)
+            for rank in tiling.held.keys() & given.held.keys()
+        ):
+            raise ValueError(
+                f"this DTensor lies on {own[0].nested()} as {show(own[1])}, "
+                f"but the Layout says {layout[0].nested()} as {show(layout[1])}; "
+                f"pass the plain group {list(layout[0].ranks)} instead of the Layout"
+            )
+    return expected
 
 
 def _read_placement(given: Any) -> Placement:

@@ -1,7 +1,5 @@
 """What this rank holds on one side of a redistribution: its source value, or its `out`."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
@@ -16,22 +14,27 @@ from .._values.containers import as_registered
 from .._values.nest import Nest, Path
 from .._values.placements import Grid, Partial, Placements, Replicate, show
 from ..torch.dtensor import is_dtensor
-from . import dtensors, shard_metadata
+from . import dtensors
+from .metadata import NONE, OTHER, Piece, at, describe_value
 from .places import places_of, take_apart
-from .shard_metadata import Piece
-
-Placer = Callable[[Path, int], Placements]
+from .tiling import Sharding
 
 
 class Side(NamedTuple):
     """`src` or `dst`. A function's placements are checked as it returns them."""
 
     grid: Grid
-    placements: Placements | Placer | None  # None for a plain group, whose tensors describe themselves
+    placements: (
+        Placements | Callable[[Path, int], Placements] | None
+    )  # None for a plain group, whose tensors describe themselves
 
     @property
     def is_layout(self) -> bool:
         return self.placements is not None
+
+    @property
+    def layout(self) -> Grid | None:
+        return None if self.placements is None else self.grid
 
     def place(self, path: Path, ndim: int) -> Placements:
         if not callable(self.placements):
@@ -52,8 +55,11 @@ class Pieces:
         _check_containers(self.nest, is_out)
         self.places = places_of(value, self.nest)
         self.tensors: dict[str, torch.Tensor] = {}
-        self._side, self._me, self._is_out, self._may_track = side, me, is_out, may_track
-        self._spreads = dtensors.Spreads()
+        self._side = side
+        self._me = me
+        self._is_out = is_out
+        self._may_track = may_track
+        self._shardings: dict[Hashable, Sharding] = {}  # the DTensors share few meshes, and a mesh is slow to read
         self._first_places: dict[Hashable, str] = {}
         paths = self.nest.paths() if callable(side.placements) else [()] * len(self.nest.leaves)
         described: list[Piece | str] = []
@@ -63,28 +69,25 @@ class Pieces:
             except (TypeError, ValueError) as error:
                 reraise_if_from_handler(error)
                 if place and type(error) in (TypeError, ValueError):
-                    error.args = (f"{error} (at {'out' if is_out else 'value'}{place})",)
+                    error.args = (f"{error}{at('out' if is_out else 'value', place)}",)
                 raise
-        self.metadata = shard_metadata.describe_value(self.places, described)
+        self.metadata = describe_value(self.places, described)
 
     def _describe(self, place: str, path: Path, leaf: Any) -> Piece | str:
         if not isinstance(leaf, torch.Tensor):
-            return shard_metadata.NONE if leaf is None else shard_metadata.OTHER
+            return NONE if leaf is None else OTHER
         is_tracked = self._may_track and tensors.is_tracked(leaf)
         local = dtensors.local_tensor(leaf, is_tracked=is_tracked)
-        grid, placements, shape = None, self._side.place(path, leaf.ndim), tuple(leaf.shape)
+        grid = None
+        placements = self._side.place(path, leaf.ndim)
         if is_dtensor(leaf):
-            own = self._spreads.of(leaf)
-            local = dtensors.fitted(local, own, shape, self._me)
-            if not self._side.is_layout:
+            own = self._sharding_of(leaf)
+            layout = (self._side.grid, placements) if self._side.is_layout else None
+            expected = dtensors.local_shape(own, layout, leaf.shape, local.shape, self._me)
+            if local.shape != expected:
+                local = local.view(expected)
+            if not layout:
                 grid, placements = own
-            elif dtensors.agrees(own, given := (self._side.grid, placements), shape, self._me):
-                shape = tuple(local.shape)
-            else:
-                raise ValueError(
-                    f"this DTensor lies on {dtensors.describe(own)}, but the Layout says {dtensors.describe(given)}; "
-                    f"pass the plain group {list(self._side.grid.ranks)} instead of the Layout"
-                )
         if self._is_out:
             _check_writable(local, placements)
         self.tensors[place] = local
@@ -92,7 +95,13 @@ class Pieces:
         identity = view_of(local) if self._is_out and local.numel() else id(leaf)
         first = self._first_places.setdefault(identity, place)
         kind, dtype, _ = tensors.spec(local)
+        shape = tuple(leaf.shape if grid else local.shape)
         return Piece(kind, dtype, shape, is_tracked, grid, placements, None if first == place else first)
+
+    def _sharding_of(self, tensor: Any) -> Sharding:
+        if (key := (id(tensor.device_mesh), tensor.placements)) not in self._shardings:
+            self._shardings[key] = dtensors.sharding_of(tensor)
+        return self._shardings[key]
 
 
 def view_of(tensor: torch.Tensor) -> Hashable:

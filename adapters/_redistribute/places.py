@@ -3,8 +3,6 @@
 A leaf's place is its path as text, such as `['state'][0].step`. It is the same in every process.
 """
 
-from __future__ import annotations
-
 from collections import OrderedDict, UserDict, deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -46,9 +44,11 @@ def places_of(value: Any, nest: Nest) -> Places:
     key = tuple(nest.structure)
     if found := _known.get(key):
         return found
-    leaves, kinds = dict[str, int](), dict[str, str]()
+    leaves: dict[str, int] = {}
+    kinds: dict[str, str] = {}
     for index, path in enumerate(nest.paths()):
-        place, container = "", value
+        place = ""
+        container = value
         for step in path:
             kinds[place] = _kind(container)
             place += f".{step}" if is_field(container, step) else f"[{_key_text(step)}]"
@@ -78,7 +78,8 @@ def replaced(value: Any, path: Path, leaf: Any) -> Any:
     """`value` with another leaf at `path`. Containers are changed in place, and those that cannot be are replaced."""
     if not path:
         return leaf
-    key, branch = path[0], containers.take_apart(value, False, True, False) if attributes.of(value) else None
+    key = path[0]
+    branch = containers.take_apart(value, False, True, False) if attributes.of(value) else None
     old = items_of(value, branch.keys if branch else [key])
     item = replaced(old[key], path[1:], leaf)
     result = _with_item(value, key, item)

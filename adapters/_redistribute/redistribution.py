@@ -8,8 +8,6 @@ A small redistribution usually repeats the previous one between the same layouts
 sends its data eagerly along the previous routes. If all have guessed right, the call is done in one round.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -31,18 +29,18 @@ from .._transport.interface import EMPTY
 from .._values.decoding import Decoder
 from .._values.encoding import NOTHING, Encoded, encode
 from .._values.nest import leaves_of
-from . import dtensors, places, shard_metadata, shard_routes
+from . import dtensors, places
+from .metadata import MisfitError, Target, agreed_targets, describe_targets
 from .pieces import Pieces, Side, refuse_partial
-from .shard_metadata import Target
-from .shard_routes import Routes
-from .shard_sources import SourceLayout, read_source_layout
-from .shard_transfer import eager_messages, transfer_shards
-from .shard_writing import write_shards
+from .plan import Plan, SourceLayout, into_out, read_source, to_layout
+from .transfer import Transfer
 
 _GUESS = b"guess"  # starts the header of a guessed message; no encoded value's header starts with it
 _SEPARATOR = b"\0"  # between the metadata of the value and of `out`; JSON never holds it
 
-_previous: Cache[tuple[bytes, Routes]] = Cache()
+_sources: Cache[SourceLayout] = Cache()
+_plans: Cache[Plan] = Cache()
+_guesses: Cache[tuple[bytes, Plan]] = Cache()  # by what this rank knows before the handshake
 
 
 class Redistribution(Operation):
@@ -55,27 +53,18 @@ class Redistribution(Operation):
     _in_skeletons: Sequence[torch.Tensor] = ()  # the accelerator tensors inside the objects that have arrived
 
     def __init__(
-        self,
-        value: Any,
-        src: Side,
-        dst: Side,
-        grad: Side | None,
-        out: Any,
-        me: int,
-        *,
-        strict: bool,
-        allow_pickle: bool,
+        self, value: Any, src: Side, dst: Side, grad: Side | None, out: Any, me: int, strict: bool, allow_pickle: bool
     ) -> None:
-        self._src, self._dst, self._grad, self._out, self._me = src, dst, grad, out, me
-        self._strict, self._allow_pickle = strict, allow_pickle
-        fields = {
-            "src": str(src),
-            "dst": str(dst),
-            "grad": str(grad) if grad else "",
-            "strict": "" if strict else "False",
-        }
-        self.fields = tuple((name, text) for name, text in fields.items() if text)
-        self._has_function = callable(dst.placements) or callable((grad or dst).placements)
+        self._src = src
+        self._dst = dst
+        self._grad = grad or dst
+        self._out = out
+        self._me = me
+        self._strict = strict
+        self._allow_pickle = allow_pickle
+        fields = {"src": src, "dst": dst, "grad": grad, "strict": None if strict else False}
+        self.fields = tuple((name, str(given)) for name, given in fields.items() if given is not None)
+        self._has_function = callable(dst.placements) or callable(self._grad.placements)
         if isinstance(dst.placements, tuple):
             refuse_partial(dst.placements)
         if out is not None and me in dst.grid.ranks:
@@ -91,7 +80,8 @@ class Redistribution(Operation):
             self.inputs = [each for each in found if each is not None]
         if recorded := self._source or self._target:
             held = [*recorded.tensors.values()]
-            self.leaves, self.leaf_count = [*map(tensors.spec, held[:LEAVES_RECORDED])], len(held)
+            self.leaves = [*map(tensors.spec, held[:LEAVES_RECORDED])]
+            self.leaf_count = len(held)
         self._metadata = _SEPARATOR.join(side.metadata if side else b"" for side in (self._source, self._target))
 
     def communicate(self, context: CallContext) -> None:
@@ -99,27 +89,27 @@ class Redistribution(Operation):
         # Guessing needs all placements to be known in advance, and no skeleton to occupy the handshake's messages.
         may_guess = self._src.is_layout and not (self._skeleton.header or self._has_function or self._target)
         key = (self._me, self._metadata, self.fields)
-        previous = _previous.get(key)
+        previous = _guesses.get(key)
         guess = self._guessed_messages(channel, *previous) if previous and may_guess else None
         skeletons = self._skeleton_messages(channel)
         handshake = Handshake(channel, guess or skeletons, self._metadata)
         self._receive_skeletons(channel, handshake, skeletons[channel.position])
         try:
-            self._found, self._routes = found, routes = self._plan(channel, handshake)
-        except shard_metadata.MisfitError as misfit:
+            self._find_plan(channel, handshake)
+        except MisfitError as misfit:
             had = [misfit.had.get(rank, "") for rank in context.call.group.ranks]
             raise mismatch(context.call, misfit.problem, had) from None
-        pieces = _along(routes, self._source)
+        transfer = Transfer(channel, self._plan.there, _along(self._plan, self._source))
         if self._is_in_place:
-            write_shards(channel, routes.there, pieces, _along(routes, self._target))
+            transfer.into(_along(self._plan, self._target))
             return
-        header = _GUESS + found.digest
-        if may_guess and previous != (header, routes):
-            _previous.put(key, (header, routes), routes.size)
+        header = _GUESS + self._found.digest
+        if may_guess and previous != (header, self._plan):
+            _guesses.put(key, (header, self._plan), self._plan.size)
         all_guessed_right = set(handshake.headers) == {header}
-        self._results = transfer_shards(channel, routes.there, pieces, handshake if all_guessed_right else None)
-        if routes.tracked:
-            self._prepare_backward(routes)
+        self._results = transfer.into_new(handshake if all_guessed_right else None)
+        if self._plan.tracked:
+            self._prepare_backward(self._plan)
 
     def result(self) -> Any:
         if self._is_in_place and not self._target:
@@ -128,8 +118,8 @@ class Redistribution(Operation):
             raise self._unreadable
         if self._target:
             return self._out_with_other_leaves(self._target)
-        leaves, results = list(self._structure.leaves), self._routes.results
-        for index, route in zip(self._indices(self._found, results), results.values(), strict=True):
+        leaves = list(self._structure.leaves)
+        for index, route in zip(self._indices(self._plan.results), self._plan.results.values(), strict=True):
             leaves[index] = self._results[route]
         return (self._source.nest if self._source and self._src.is_layout else self._structure).rebuild(leaves)
 
@@ -141,10 +131,10 @@ class Redistribution(Operation):
         return [*arrived, *leaves_of(result)] if arrived else ()
 
     def _encode_skeleton(self, source: Pieces) -> None:
-        nest, src, dst = source.nest, self._src, self._dst
-        all_know_it = src.is_layout and (nest.is_leaf or set(dst.grid.ranks) <= set(src.grid.ranks))
-        if len(source.tensors) < len(nest.leaves) or (dst.is_layout and not all_know_it):
-            skeleton = places.skeleton_of(nest, is_layout=src.is_layout)
+        src, dst = self._src, self._dst
+        all_know_it = src.is_layout and (source.nest.is_leaf or set(dst.grid.ranks) <= set(src.grid.ranks))
+        if len(source.tensors) < len(source.nest.leaves) or (dst.is_layout and not all_know_it):
+            skeleton = places.skeleton_of(source.nest, is_layout=src.is_layout)
             self._skeleton = encode(skeleton, allow_pickle=self._allow_pickle)
 
     def _skeleton_messages(self, channel: Channel) -> list[Message]:
@@ -183,68 +173,80 @@ class Redistribution(Operation):
             reraise_if_from_handler(error)
             self._unreadable = error
 
-    def _plan(self, channel: Channel, handshake: Handshake) -> tuple[SourceLayout, Routes]:
+    def _find_plan(self, channel: Channel, handshake: Handshake) -> None:
         src, dst = self._src, self._dst
         texts = zip(channel.call.group.ranks, handshake.metadata, strict=True)
         metadata = {rank: text.partition(_SEPARATOR) for rank, text in texts}
-        found = read_source_layout(src.grid, src.is_layout, tuple(metadata[rank][0] for rank in src.grid.ranks))
-        outs = tuple(metadata[rank][2] for rank in dst.grid.ranks)
-        self._is_in_place = any(outs) or not dst.is_layout
-        if self._is_in_place:
-            return found, shard_routes.into_out(found, dst.grid, dst.is_layout, outs, self._strict)
-        return found, shard_routes.to_layout(found, dst.grid, self._targets(channel, found))
+        values = {rank: metadata[rank][0] for rank in src.grid.ranks}
+        key = (src.layout, *values.items())
+        if not (found := _sources.get(key)):
+            found = read_source(values, src.layout)
+            _sources.put(key, found, found.size)
+        self._found = found
 
-    def _targets(self, channel: Channel, found: SourceLayout) -> tuple[Target, ...]:
-        if not self._has_function:
-            return ((self._dst.place((), 0), (self._grad or self._dst).place((), 0)),) * len(found.sources)
-        own = shard_metadata.describe_targets(self._own_targets(found)) if self._me in self._dst.grid.ranks else b""
-        metadata = zip(channel.call.group.ranks, Handshake(channel, metadata=own).metadata, strict=True)
-        return shard_metadata.agreed_targets([*found.sources], {rank: text for rank, text in metadata if text})
+        # What the destination's ranks say: the tensors of `out`, or the placements that their function gave.
+        wanted = {rank: metadata[rank][2] for rank in dst.grid.ranks}
+        self._is_in_place = any(wanted.values()) or not dst.is_layout
+        if self._has_function and not self._is_in_place:
+            own = describe_targets(self._own_targets()) if self._me in wanted else b""
+            texts = zip(channel.call.group.ranks, Handshake(channel, metadata=own).metadata, strict=True)
+            wanted = {rank: text for rank, text in texts if text}
+        plan_key = (found, self.fields, *wanted.values())  # the fields spell out the call's other arguments
+        if not (plan := _plans.get(plan_key)):
+            if self._is_in_place:
+                plan = into_out(found, wanted, dst.layout, self._strict)
+            elif self._has_function:
+                plan = to_layout(found, dst.grid, agreed_targets([*found.sources], wanted))
+            else:
+                target = (dst.place((), 0), self._grad.place((), 0))
+                plan = to_layout(found, dst.grid, [target] * len(found.sources))
+            _plans.put(plan_key, plan, plan.size + sum(map(len, wanted.values())))
+        self._plan = plan
 
-    def _own_targets(self, found: SourceLayout) -> Sequence[Target] | str:
+    def _own_targets(self) -> Sequence[Target] | str:
         if self._unreadable:
             return summarize(self._unreadable)
-        paths, targets = self._structure.paths(), []
+        paths = self._structure.paths()
+        targets = []
         try:
-            for index, source in zip(self._indices(found, found.sources), found.sources.values(), strict=True):
+            for index, source in zip(self._indices(self._found.sources), self._found.sources.values(), strict=True):
                 leaf = (paths[index], len(source.tiling.box))
                 wanted = refuse_partial(self._dst.place(*leaf))
-                targets.append((wanted, self._grad.place(*leaf) if self._grad else wanted))
+                targets.append((wanted, wanted if self._grad is self._dst else self._grad.place(*leaf)))
         except Exception as error:
             reraise_if_from_handler(error)
             return summarize(error)
         return targets
 
-    def _guessed_messages(self, channel: Channel, header: bytes, routes: Routes) -> list[Message] | None:
-        payloads = eager_messages(channel, routes.there, _along(routes, self._source))
+    def _guessed_messages(self, channel: Channel, header: bytes, plan: Plan) -> list[Message] | None:
+        payloads = Transfer(channel, plan.there, _along(plan, self._source)).eager_messages()
         return [Message(header, Payload([payload], [])) for payload in payloads] if payloads else None
 
-    def _prepare_backward(self, routes: Routes) -> None:
+    def _prepare_backward(self, plan: Plan) -> None:
         """`tracked` gets the index in `inputs` to which each gradient goes back, or -1 where this rank has none."""
         inputs = {place: index for index, place in enumerate(self._source.tensors if self._source else ())}
         self.tracked = [
-            inputs[routes.places[index]] if self._me in back.target.held else -1
-            for index, back in zip(routes.tracked, routes.back, strict=True)
+            inputs[plan.places[index]] if self._me in back.target.held else -1
+            for index, back in zip(plan.tracked, plan.back, strict=True)
         ]
-        self.there, self.back = tuple(routes.there[index] for index in routes.tracked), routes.back
-        self.outputs = [self._results[index] for index in routes.tracked]
+        self.there = tuple(plan.there[index] for index in plan.tracked)
+        self.back = plan.back
+        self.outputs = [self._results[index] for index in plan.tracked]
 
     def _out_with_other_leaves(self, target: Pieces) -> Any:
-        out, found = self._out, self._found
-        if (
-            others := (target.places.leaves.keys() - target.tensors.keys() - found.sources.keys())
-            & found.columns.keys()
-        ):
+        out = self._out
+        others = target.places.leaves.keys() - target.tensors.keys() - self._found.sources.keys()
+        if others := others & self._found.columns.keys():
             paths = target.nest.paths()
-            for place, index in zip(others, self._indices(found, others), strict=True):
+            for place, index in zip(others, self._indices(others), strict=True):
                 out = places.replaced(out, paths[target.places.leaves[place]], self._structure.leaves[index])
         return out
 
-    def _indices(self, found: SourceLayout, wanted: Collection[str]) -> list[int]:
+    def _indices(self, wanted: Collection[str]) -> list[int]:
         """Where these of the source's places are among the leaves of `_structure`."""
         known: Mapping[str, int]
         if self._src.is_layout:
-            known = {place: index for index, place in enumerate(found.columns)}
+            known = {place: index for index, place in enumerate(self._found.columns)}
         else:
             known = places.places_of(self._merged, self._structure).leaves
         if lost := next((place for place in wanted if place not in known), None):
@@ -252,10 +254,10 @@ class Redistribution(Operation):
         return [known[place] for place in wanted]
 
 
-def _along(routes: Routes, side: Pieces | None) -> list[torch.Tensor]:
+def _along(plan: Plan, side: Pieces | None) -> list[torch.Tensor]:
     """This rank's tensor for each route, or an empty one."""
     held = side.tensors if side else {}
-    return [tensors.plain(held[place]) if place in held else EMPTY for place in routes.places]
+    return [tensors.plain(held[place]) if place in held else EMPTY for place in plan.places]
 
 
 def _input(leaf: Any) -> torch.Tensor | None:

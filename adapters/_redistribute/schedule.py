@@ -1,7 +1,6 @@
-"""One rank's share of the transfers of several tensors, in rounds of bounded size."""
+"""The fewest elements that must move between two tilings, and one rank's share of that, in rounds of bounded size."""
 
-from __future__ import annotations
-
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +9,8 @@ from typing import NamedTuple
 import torch
 
 from .._cache import Cache
-from . import boxes
-from .tiling import Tiling, size_of
-from .transfers import BoxTransfer, transfers
+from .._values.placements import Replicate, Shard
+from .tiling import Box, Tiling, overlap, size_of, slices, split, volume
 
 
 class Route(NamedTuple):
@@ -22,6 +20,14 @@ class Route(NamedTuple):
     dtype: torch.dtype
     source: Tiling
     target: Tiling
+
+
+class BoxTransfer(NamedTuple):
+    """The receiver gets the sum of what the senders hold of the box. The receiver may be one of the senders."""
+
+    box: Box
+    senders: tuple[int, ...]
+    receiver: int
 
 
 class Step(NamedTuple):
@@ -47,7 +53,10 @@ class Schedule:
     broadcasts: list[Round] = field(default_factory=list)  # each from one sender
     sums: list[int] = field(default_factory=list)  # the tensors whose move is an all-reduce
     rounds: list[Round] = field(default_factory=list)
+    received: set[int] = field(default_factory=set)  # the tensors of which this rank gets elements from another
 
+
+_Queue = list[tuple[int, BoxTransfer]]  # each with the index of its tensor
 
 _BYTES_PER_STEP = 600
 
@@ -64,16 +73,47 @@ def schedule(routes: tuple[Route, ...], members: tuple[int, ...], me: int, chunk
     return _known.put(key, found, _BYTES_PER_STEP * steps + size_of(tilings))
 
 
+def transfers(source: Tiling, target: Tiling) -> Sequence[BoxTransfer]:
+    """Each element of each target piece is in exactly one transfer. The target's placements are ignored."""
+    sent: Counter[int] = Counter()
+    found = []
+    for receiver, box in target.held.items():
+        for transfer in _cover(source, BoxTransfer(box, (), receiver), sent):
+            found.append(transfer)
+            sent.update({sender: volume(transfer.box) for sender in transfer.senders if sender != receiver})
+    return found
+
+
+def _cover(tiling: Tiling, wanted: BoxTransfer, sent: Counter[int]) -> list[BoxTransfer]:
+    """The part of `wanted` that lies in the tiling, with the tiling's senders added."""
+    box = overlap(wanted.box, tiling.box)
+    if box is None:
+        return []
+    if tiling.placement is None:
+        return [BoxTransfer(box, (*wanted.senders, *tiling.held), wanted.receiver)]
+    if isinstance(tiling.placement, Shard):
+        return [each for part in tiling.parts for each in _cover(part, wanted, sent)]
+    if isinstance(tiling.placement, Replicate):
+        own = [part for part in tiling.parts if wanted.receiver in part.held]
+        return _cover(min(own or tiling.parts, key=lambda part: sum(sent[rank] for rank in part.held)), wanted, sent)
+    sums = [wanted]
+    for addend in tiling.parts:
+        sums = [each for partial in sums for each in _cover(addend, partial, sent)]
+    return sums
+
+
 def _schedule(routes: tuple[Route, ...], members: tuple[int, ...], me: int, chunk: int) -> Schedule:
     result = Schedule()
-    direct: dict[bool, list[tuple[int, BoxTransfer]]] = {False: [], True: []}
-    common: defaultdict[tuple[int, bool], list[tuple[int, BoxTransfer]]] = defaultdict(list)
+    transfers_between = functools.cache(transfers)  # tensors of one shape share their tilings
+    direct: dict[bool, _Queue] = {False: [], True: []}
+    common: defaultdict[tuple[int, bool], _Queue] = defaultdict(list)
     for tensor, route in sorted(enumerate(routes), key=lambda pair: -pair[1].dtype.itemsize):
-        planned, on_device = transfers(route.source, route.target), route.kind != "cpu"
+        planned = transfers_between(route.source, route.target)
+        on_device = route.kind != "cpu"
         remote = [each for each in planned if each.senders != (each.receiver,)]
-        result.copies += [
-            _step(tensor, route, each, me) for each in planned if each.senders == (each.receiver,) == (me,)
-        ]
+        result.copies += [_step(tensor, route, t, me) for t in planned if t.senders == (t.receiver,) == (me,)]
+        if any(each.receiver == me for each in remote):
+            result.received.add(tensor)
         # With only two members, a collective has no advantage over a direct transfer.
         senders = _common_senders(route, remote) if len(members) > 2 else ()
         if len(senders) == 1 and len(remote) == len(members) - 1:
@@ -96,11 +136,9 @@ def _common_senders(route: Route, remote: Sequence[BoxTransfer]) -> tuple[int, .
     return remote[0].senders if alike else ()
 
 
-def _rounds(
-    routes: Sequence[Route], pending: Sequence[tuple[int, BoxTransfer]], me: int, chunk: int
-) -> list[list[Step]]:
+def _rounds(routes: Sequence[Route], pending: _Queue, me: int, chunk: int) -> list[list[Step]]:
     """The transfers with the same two ends form a queue, and every queue advances in every round."""
-    queues: defaultdict[tuple[int, tuple[int, ...]], list[tuple[int, BoxTransfer]]] = defaultdict(list)
+    queues: defaultdict[tuple[int, tuple[int, ...]], _Queue] = defaultdict(list)
     for tensor, transfer in pending:
         queues[transfer.receiver, transfer.senders].append((tensor, transfer))
     links = [(sender, receiver) for receiver, senders in queues for sender in senders if sender != receiver]
@@ -114,25 +152,22 @@ def _rounds(
     return [sorted(steps, key=lambda step: -routes[step.tensor].dtype.itemsize) for steps in rounds.values()]
 
 
-def _portions(
-    routes: Sequence[Route], queue: Sequence[tuple[int, BoxTransfer]], most: int
-) -> Iterator[tuple[int, int, BoxTransfer]]:
+def _portions(routes: Sequence[Route], queue: _Queue, most: int) -> Iterator[tuple[int, int, BoxTransfer]]:
     """The queue's transfers, cut down to `most` bytes a round, each with its round and tensor."""
     number = filled = 0
     for tensor, transfer in queue:
         itemsize = routes[tensor].dtype.itemsize
-        for box in boxes.split(transfer.box, max(most // itemsize, 1)):
-            size = boxes.volume(box) * itemsize
-            number, filled = (number + 1, size) if filled and filled + size > most else (number, filled + size)
+        for box in split(transfer.box, max(most // itemsize, 1)):
+            size = volume(box) * itemsize
+            if filled and filled + size > most:
+                number += 1
+                filled = 0
+            filled += size
             yield number, tensor, transfer._replace(box=box)
 
 
 def _step(tensor: int, route: Route, transfer: BoxTransfer, me: int) -> Step:
     box, senders, receiver = transfer
-    return Step(
-        tensor,
-        senders,
-        receiver,
-        boxes.index(box, route.source.held[me]) if me in senders else None,
-        boxes.index(box, route.target.held[me]) if me == receiver else None,
-    )
+    in_source = slices(box, route.source.held[me]) if me in senders else None
+    in_target = slices(box, route.target.held[me]) if me == receiver else None
+    return Step(tensor, senders, receiver, in_source, in_target)

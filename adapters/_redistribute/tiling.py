@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from .._arguments import check_dim
-from .._cache import cached
 from .._values.placements import Grid, Partial, Placement, Placements, Replicate, Shard, lengths
-from . import boxes
-from .boxes import Box, Shape
 
-BYTES_PER_RANK = 1000
-"""Roughly what a tiling holds, for bounding caches."""
+Shape = tuple[int, ...]
+
+Box = tuple[tuple[int, int], ...]
+"""A rectangular part of a tensor: a start and a stop in each dimension."""
+
+Sharding = tuple[Grid, Placements]
 
 
 @dataclass(frozen=True, eq=False)
 class Tiling:
-    """A tree with a level for each axis of the grid, and a rank at each leaf."""
+    """A tree with a level for each axis of the grid, and a rank at each leaf. A destination needs only the root."""
 
     box: Box
     held: Mapping[int, Box]  # the box of each rank in this subtree
@@ -26,12 +28,12 @@ class Tiling:
     parts: Sequence[Tiling] = ()
 
 
-@cached(lambda grid, *_: BYTES_PER_RANK * len(grid.ranks))
 def from_pieces(grid: Grid, placements: Placements, shapes: tuple[Shape, ...]) -> Tiling:
     """`shapes` has each rank's piece's shape, in grid order. Raises `ValueError` if the pieces do not fit together."""
     if len(set(map(len, shapes))) > 1:
         raise ValueError("the pieces differ in their number of dimensions")
-    by_rank, placements = dict(zip(grid.ranks, shapes, strict=True)), normalized(placements, shapes[0])
+    by_rank = dict(zip(grid.ranks, shapes, strict=True))
+    placements = normalized(placements, shapes[0])
 
     def extent(part: Grid) -> Shape:
         if not part.shape:
@@ -41,30 +43,26 @@ def from_pieces(grid: Grid, placements: Placements, shapes: tuple[Shape, ...]) -
     def measure(shard: Shard, part: Grid, box: Box) -> Sequence[int]:
         return [extent(row)[shard.dim] for row in part.rows()]
 
-    return _tile(grid, placements, boxes.whole(extent(grid)), measure)
+    return _tile(grid, placements, tuple((0, size) for size in extent(grid)), measure)
 
 
-@cached(lambda grid, *_: BYTES_PER_RANK * len(grid.ranks))
 def from_whole(grid: Grid, placements: Placements, shape: Shape) -> Tiling:
     """The tiling of a tensor of this shape. Raises `ValueError` if the placements do not fit it."""
 
     def measure(shard: Shard, part: Grid, box: Box) -> Sequence[int]:
-        return lengths(shard, boxes.shape_of(box)[shard.dim], part.shape[0])
+        return lengths(shard, shape_of(box)[shard.dim], part.shape[0])
 
-    return _tile(grid, normalized(placements, shape), boxes.whole(shape), measure)
-
-
-@cached(lambda parts: size_of(tiling for tiling, _ in parts) * 2)
-def union(parts: tuple[tuple[Tiling, frozenset[int]], ...]) -> Tiling:
-    """What some ranks of each of several tilings of a tensor hold. It has no tree, so it can only be a target."""
-    held = {rank: box for tiling, ranks in parts for rank, box in tiling.held.items() if rank in ranks}
-    return Tiling(parts[0][0].box, held)
+    return _tile(grid, normalized(placements, shape), tuple((0, size) for size in shape), measure)
 
 
-@cached(lambda tiling, ranks: 2 * size_of([tiling]))
-def within(tiling: Tiling, ranks: frozenset[int]) -> Tiling | None:
+def within(tiling: Tiling, ranks: set[int]) -> Tiling | None:
     """The tiling without the replicas that need other ranks than these. None if that leaves no replica."""
-    return _pruned(tiling, ranks)
+    if tiling.held.keys() <= ranks:
+        return tiling
+    parts = [kept for part in tiling.parts if (kept := within(part, ranks))]
+    if not parts or (tiling.placement != Replicate() and len(parts) < len(tiling.parts)):
+        return None
+    return _branch(tiling.box, tiling.placement, parts)
 
 
 def addends(tiling: Tiling, rank: int) -> set[int]:
@@ -81,8 +79,8 @@ def addends(tiling: Tiling, rank: int) -> set[int]:
 
 
 def size_of(tilings: Iterable[Tiling]) -> int:
-    """Roughly the bytes that they hold. The tensors of a model share a few."""
-    return BYTES_PER_RANK * sum(len(each.held) for each in set(tilings))
+    """Roughly the bytes that they hold, for bounding caches. The tensors of a model share a few."""
+    return 1000 * sum(len(each.held) for each in set(tilings))
 
 
 def normalized(placements: Placements, shape: Shape) -> Placements:
@@ -97,26 +95,50 @@ def normalized(placements: Placements, shape: Shape) -> Placements:
     return tuple(normal(each) if isinstance(each, Shard) else each for each in placements)
 
 
+def shape_of(box: Box) -> Shape:
+    return tuple(stop - start for start, stop in box)
+
+
+def volume(box: Box) -> int:
+    return math.prod(shape_of(box))
+
+
+def overlap(one: Box, other: Box) -> Box | None:
+    common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
+    return common if all(start < stop for start, stop in common) else None
+
+
+def _narrowed(box: Box, dim: int, offset: int, length: int) -> Box:
+    start = box[dim][0] + offset
+    return (*box[:dim], (start, start + length), *box[dim + 1 :])
+
+
+def slices(box: Box, within: Box) -> tuple[slice, ...]:
+    """The slices that select `box` from a tensor that holds the box `within`."""
+    return tuple(slice(start - origin, stop - origin) for (start, stop), (origin, _) in zip(box, within, strict=True))
+
+
+def split(box: Box, most: int) -> Iterator[Box]:
+    """Split a box into parts of at most `most` elements, cutting the outer dimensions first."""
+    if volume(box) <= most:
+        yield box
+        return
+    dim, extent = next((dim, extent) for dim, extent in enumerate(shape_of(box)) if extent > 1)
+    step = max(most // (volume(box) // extent), 1)
+    for offset in range(0, extent, step):
+        yield from split(_narrowed(box, dim, offset, min(step, extent - offset)), most)
+
+
 def _tile(grid: Grid, placements: Placements, box: Box, measure: Callable[[Shard, Grid, Box], Sequence[int]]) -> Tiling:
     if not placements:
         return Tiling(box, {grid.ranks[0]: box})
-    placement, shares = placements[0], [box] * grid.shape[0]
+    placement = placements[0]
+    shares = [box] * grid.shape[0]
     if isinstance(placement, Shard):
         sizes = measure(placement, grid, box)
-        shares = [
-            boxes.narrowed(box, placement.dim, end - n, n) for end, n in zip(accumulate(sizes), sizes, strict=True)
-        ]
+        shares = [_narrowed(box, placement.dim, end - n, n) for end, n in zip(accumulate(sizes), sizes, strict=True)]
     parts = [_tile(row, placements[1:], share, measure) for row, share in zip(grid.rows(), shares, strict=True)]
     return _branch(box, placement, parts)
-
-
-def _pruned(tiling: Tiling, ranks: frozenset[int]) -> Tiling | None:
-    if tiling.held.keys() <= ranks:
-        return tiling
-    parts = [kept for part in tiling.parts if (kept := _pruned(part, ranks))]
-    if not parts or (tiling.placement != Replicate() and len(parts) < len(tiling.parts)):
-        return None
-    return _branch(tiling.box, tiling.placement, parts)
 
 
 def _branch(box: Box, placement: Placement | None, parts: Sequence[Tiling]) -> Tiling:
@@ -128,7 +150,8 @@ def _joined(shapes: Sequence[Shape], placement: Placement) -> Shape:
         if len(set(shapes)) > 1:
             raise ValueError(f"the pieces of {placement} differ in shape")
         return shapes[0]
-    dim, sizes = placement.dim, tuple(shape[placement.dim] for shape in shapes)
+    dim = placement.dim
+    sizes = tuple(shape[dim] for shape in shapes)
     if len({(*shape[:dim], *shape[dim + 1 :]) for shape in shapes}) > 1:
         raise ValueError(f"the pieces of {placement} differ in another dim than {dim}")
     if placement.sizes not in (None, sizes):

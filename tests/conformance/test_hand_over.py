@@ -13,7 +13,7 @@ import torch
 import rankgroup as rg
 from rankgroup import Layout, Partial, Replicate, Shard
 from rankgroup._collectives.channel import Channel
-from rankgroup._redistribute import schedule, shard_metadata
+from rankgroup._redistribute import plan, schedule
 
 from ..layouts import MOVES, WORLD, numbered, pieces
 from ..matrix import NATURAL, STATIC
@@ -233,7 +233,7 @@ def test_a_repeated_hand_over_reuses_its_plan_and_notices_a_change():
     def plans(shape):
         out = {"w": blank(shape)}
         with (
-            mock.patch.object(shard_metadata, "read_values", wraps=shard_metadata.read_values) as reading,
+            mock.patch.object(plan, "read_values", wraps=plan.read_values) as reading,
             mock.patch.object(schedule, "transfers", wraps=schedule.transfers) as scheduling,
         ):
             rg.redistribute({"w": weights(0, shape)}, [0, 1], [2, 3], out=out)

@@ -11,6 +11,8 @@ import rankgroup as rg
 from rankgroup import _cache
 from rankgroup._transport.row_buffer import RowBuffer
 
+from ..resources import python_calls
+
 SMALL_BUDGET = 256 << 10
 
 
@@ -46,6 +48,23 @@ def test_ever_new_values_hold_bounded_memory_and_shutdown_releases_it(call):
         assert held() < SMALL_BUDGET / 4
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("has_out", [False, True])
+def test_tensors_of_one_shape_are_planned_once_and_a_repeated_call_plans_nothing(has_out):
+    def planning(count):
+        value = [torch.ones(2, 3) for _ in range(count)]
+        out = [*map(torch.zeros_like, value)] if has_out else None
+        rows, columns = rg.Layout([0], rg.Shard(0)), rg.Layout([0], lambda path, ndim: rg.Shard(1))
+        calls = python_calls(lambda: rg.redistribute(value, rows, columns, out=out))
+        return [calls.count(name) for name in ("from_pieces", "from_whole", "transfers")]
+
+    rg.init()
+    try:
+        assert planning(1) == planning(30) != [0, 0, 0]
+        assert planning(30) == [0, 0, 0]
+    finally:
+        rg.shutdown()
 
 
 def test_a_communicator_keeps_the_rows_of_few_shapes():

@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rankgroup as rg
-from rankgroup._redistribute import boxes, tiling
-from rankgroup._redistribute.schedule import Route, schedule
-from rankgroup._redistribute.shard_order import in_cutting_order
-from rankgroup._redistribute.transfers import transfers
+from rankgroup._redistribute import tiling
+from rankgroup._redistribute.dtensors import in_cutting_order
+from rankgroup._redistribute.schedule import Route, schedule, transfers
 from rankgroup._values.placements import Grid
 
 from ..layouts import numbered, pieces
@@ -42,7 +41,7 @@ def moves(draw, partial=True):
 def route(src, dst, held):
     shapes = tuple(tuple(held[rank].shape) for rank in src.ranks)
     source = tiling.from_pieces(Grid(src.ranks, src.shape), src.placements, shapes)
-    target = tiling.from_whole(Grid(dst.ranks, dst.shape), dst.placements, boxes.shape_of(source.box))
+    target = tiling.from_whole(Grid(dst.ranks, dst.shape), dst.placements, tiling.shape_of(source.box))
     return Route("cpu", torch.int64, source, target)
 
 
@@ -51,11 +50,11 @@ def route(src, dst, held):
 def test_every_rank_ends_with_its_piece(move):
     whole, src, dst, held = move
     _, _, source, target = route(src, dst, held)
-    results = {rank: torch.zeros(boxes.shape_of(box), dtype=torch.int64) for rank, box in target.held.items()}
+    results = {rank: torch.zeros(tiling.shape_of(box), dtype=torch.int64) for rank, box in target.held.items()}
     for box, senders, receiver in transfers(source, target):
         for sender in senders:
-            results[receiver][boxes.index(box, target.held[receiver])] += held[sender][
-                boxes.index(box, source.held[sender])
+            results[receiver][tiling.slices(box, target.held[receiver])] += held[sender][
+                tiling.slices(box, source.held[sender])
             ]
     torch.testing.assert_close(results, pieces(whole, dst), rtol=0, atol=0)
 
@@ -66,7 +65,7 @@ def test_a_rank_receives_only_what_it_lacks(move):
     whole, src, dst, held = move
     received = Counter()
     for box, senders, receiver in transfers(*route(src, dst, held)[2:]):
-        received[receiver] += boxes.volume(box) * (senders != (receiver,))
+        received[receiver] += tiling.volume(box) * (senders != (receiver,))
     for rank, wanted in pieces(whole, dst).items():
         assert received[rank] == (~torch.isin(wanted.flatten(), held.get(rank, torch.tensor([-1])).flatten())).sum()
 
@@ -136,8 +135,8 @@ def test_strided_shards_are_shards_in_another_order(axes, rng):
 def test_only_whole_replicas_are_kept():
     grid, placements = Grid(tuple(range(8)), (2, 2, 2)), (rg.Shard(0), rg.Replicate(), rg.Partial())
     whole = tiling.from_whole(grid, placements, (4,))
-    assert list(tiling.within(whole, frozenset([0, 1, 2, 6, 7])).held) == [0, 1, 6, 7]
-    assert tiling.within(whole, frozenset([0, 1, 2, 3, 4, 6])) is None
+    assert list(tiling.within(whole, {0, 1, 2, 6, 7}).held) == [0, 1, 6, 7]
+    assert tiling.within(whole, {0, 1, 2, 3, 4, 6}) is None
     assert tiling.addends(whole, 6) == {6, 7}
 
 

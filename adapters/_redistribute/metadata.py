@@ -1,29 +1,25 @@
 """What the ranks of a redistribution tell each other about their values."""
 
-from __future__ import annotations
-
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
-from .._cache import cached
 from .._collectives.mismatch import shorten
 from .._errors import read_json
-from .._signals import reraise_if_from_handler
 from .._values import placements
 from .._values.placements import Grid, Placements, WrittenPlacement, show
-from .boxes import Shape
 from .places import Places
+from .tiling import Shape
 
-NONE, OTHER = "None", "no tensor"
-"""The descriptions of leaves that are not tensors."""
+# The descriptions of leaves that are not tensors.
+NONE = "None"
+OTHER = "no tensor"
 
-_WrittenPiece = tuple[str, str, list[int], bool, int, str | None]  # the int is an index into the spreads
-_WrittenSpread = tuple[tuple[list[int], list[int]] | None, list[WrittenPlacement]]
-_ValueMetadata = tuple[str, dict[str, str], list[_WrittenSpread], dict[str, _WrittenPiece | str]]
+_WrittenPiece = tuple[str, str, list[int], bool, int, str | None]  # the int is an index into the shardings
+_WrittenSharding = tuple[tuple[list[int], list[int]] | None, list[WrittenPlacement]]
+_ValueMetadata = tuple[str, dict[str, str], list[_WrittenSharding], dict[str, _WrittenPiece | str]]
 _TargetMetadata = list[tuple[list[WrittenPlacement], list[WrittenPlacement]]] | str
 
 Target = tuple[Placements, Placements]
@@ -34,7 +30,8 @@ class MisfitError(Exception):
     """Becomes a `MismatchError`. `had` says what each rank passed."""
 
     def __init__(self, problem: str, had: Mapping[int, str]) -> None:
-        self.problem, self.had = problem, had
+        self.problem = problem
+        self.had = had
 
 
 class Piece(NamedTuple):
@@ -47,6 +44,7 @@ class Piece(NamedTuple):
     grid: Grid | None  # a DTensor's own
     placements: Placements  # none for a plain tensor in a plain group
     tied_to: str | None  # the first place at which the rank has the same tensor
+    ranks: tuple[int, ...] = ()  # once it has been read: the ranks that describe it so
 
     def __str__(self) -> str:
         mesh = f" on {self.grid.nested()}" if self.grid else ""
@@ -59,18 +57,20 @@ Column = Mapping[tuple[int, ...], Piece | str]
 
 
 def describe_value(places: Places, leaves: Sequence[Piece | str]) -> bytes:
-    spreads: dict[tuple[Grid | None, Placements], int] = {}
+    shardings: dict[tuple[Grid | None, Placements], int] = {}
     written = {
         place: leaf
         if isinstance(leaf, str)
-        else (*leaf[:4], spreads.setdefault((leaf.grid, leaf.placements), len(spreads)), leaf.tied_to)
+        else (*leaf[:4], shardings.setdefault((leaf.grid, leaf.placements), len(shardings)), leaf.tied_to)
         for place, leaf in zip(places.leaves, leaves, strict=True)
     }
-    table = [(grid, placements.write(each)) for grid, each in spreads]
+    table = [(grid, placements.write(each)) for grid, each in shardings]
     return msgspec.json.encode([places.outline, places.containers, table, written])
 
 
-def read_values(metadata: Mapping[int, bytes], what: str, *, must_match: bool, must_merge: bool) -> dict[str, Column]:
+def read_values(
+    metadata: Mapping[int, bytes], what: str, *, must_match: bool, must_merge: bool
+) -> Mapping[str, Column]:
     """The leaves of these ranks' values, by place. Raises `MisfitError`.
 
     With `must_match` the values need one structure. With `must_merge` only their dicts may differ, in their keys.
@@ -84,20 +84,20 @@ def read_values(metadata: Mapping[int, bytes], what: str, *, must_match: bool, m
     for text, listed in alike.items():
         ranks = tuple(listed)
         outlines[ranks], kinds, table, leaves = read_json(text, _ValueMetadata, "a rank's pieces")
-        spreads = [(grid and Grid(*map(tuple, grid)), placements.read(each)) for grid, each in table]
+        shardings = [(grid and Grid(*map(tuple, grid)), placements.read(each)) for grid, each in table]
         for place, kind in kinds.items():
             containers.setdefault(place, {})[ranks] = kind
         for place, leaf in leaves.items():
             if not isinstance(leaf, str):
-                kind, dtype, shape, is_tracked, spread, tied_to = leaf
-                grid, placed = spreads[spread]
-                leaf = Piece(kind, dtype, tuple(shape), is_tracked, grid, placed, tied_to)
+                kind, dtype, shape, is_tracked, sharding, tied_to = leaf
+                grid, placed = shardings[sharding]
+                leaf = Piece(kind, dtype, tuple(shape), is_tracked, grid, placed, tied_to, ranks)
             columns.setdefault(place, {})[ranks] = leaf
     if must_match:
         if len(set(outlines.values())) > 1:
             shown = dict(zip(outlines, shorten([*outlines.values()]), strict=True))
             raise MisfitError("the values differ in structure", by_rank(shown))
-        return dict(columns)
+        return columns
     for place, found in containers.items():
         found |= {ranks: str(leaf) for ranks, leaf in columns.get(place, {}).items() if leaf != NONE}
         if must_merge and len(set(found.values())) > 1:
@@ -110,8 +110,8 @@ def read_values(metadata: Mapping[int, bytes], what: str, *, must_match: bool, m
     }
 
 
-def pieces_in(column: Column) -> dict[tuple[int, ...], Piece]:
-    return {ranks: leaf for ranks, leaf in column.items() if isinstance(leaf, Piece)}
+def pieces_in(column: Column) -> tuple[Piece, ...]:
+    return tuple(leaf for leaf in column.values() if isinstance(leaf, Piece))
 
 
 def by_rank(column: Column) -> dict[int, str]:
@@ -122,38 +122,21 @@ def at(what: str, place: str) -> str:
     return f" (at {what}{place})" if place else ""
 
 
-@contextmanager
-def blaming(place: str, column: Column) -> Iterator[None]:
-    """Turns a refusal of the source's leaf at `place` into a `MisfitError`."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        reraise_if_from_handler(error)
-        had = {rank: OTHER if text == NONE else text for rank, text in by_rank(column).items()}
-        raise MisfitError(f"{error}{at('value', place)}", had) from None
-
-
 def describe_targets(targets: Sequence[Target] | str) -> bytes:
     """A destination rank's metadata: the placements that its function gave, or the error that it raised."""
-    return json.dumps(
-        targets if isinstance(targets, str) else [list(map(placements.write, w)) for w in targets]
-    ).encode()
+    written = targets if isinstance(targets, str) else [[*map(placements.write, each)] for each in targets]
+    return json.dumps(written).encode()
 
 
-def agreed_targets(places: Sequence[str], metadata: Mapping[int, bytes]) -> tuple[Target, ...]:
+def agreed_targets(places: Sequence[str], metadata: Mapping[int, bytes]) -> list[Target]:
     """The placements that all destination ranks state in their metadata. Raises `MisfitError` if they differ."""
-    stated = {rank: _read_targets(text) for rank, text in metadata.items()}
-    if refusals := {rank: f"raised {each}" for rank, each in stated.items() if isinstance(each, str)}:
+    written = {text: read_json(text, _TargetMetadata, "a rank's placements") for text in {*metadata.values()}}
+    if refusals := {rank: f"raised {written[text]}" for rank, text in metadata.items() if type(written[text]) is str}:
         raise MisfitError("the placements that a function gave were refused", refusals)
-    lists = {rank: each for rank, each in stated.items() if not isinstance(each, str)}
-    for place, column in zip(places, zip(*lists.values(), strict=True), strict=True):
-        if len(set(column)) > 1:
-            had = {rank: f"wants {show(a)}, with grad={show(b)}" for rank, (a, b) in zip(lists, column, strict=True)}
+    stated = {text: [(placements.read(a), placements.read(b)) for a, b in each] for text, each in written.items()}
+    for index, place in enumerate(places):
+        if len({each[index] for each in stated.values()}) > 1:
+            column = {rank: stated[text][index] for rank, text in metadata.items()}
+            had = {rank: f"wants {show(wanted)}, with grad={show(grad)}" for rank, (wanted, grad) in column.items()}
             raise MisfitError(f"the ranks disagree on the placements{at('value', place)}", had)
-    return next(iter(lists.values()))
-
-
-@cached(lambda text: 40 * len(text))
-def _read_targets(text: bytes) -> tuple[Target, ...] | str:
-    written = read_json(text, _TargetMetadata, "a rank's placements")
-    return written if isinstance(written, str) else tuple((placements.read(a), placements.read(b)) for a, b in written)
+    return next(iter(stated.values()))
