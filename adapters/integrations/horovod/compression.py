@@ -1,7 +1,5 @@
 """Sending floats in half precision."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

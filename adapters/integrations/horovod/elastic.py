@@ -1,7 +1,5 @@
 """`hvd.elastic`, of which every name refuses to be used."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .errors import unsupported

@@ -1,7 +1,5 @@
 """Horovod's error class, and ours combined with it, so that an `except` for either one works."""
 
-from __future__ import annotations
-
 from ..._errors import GroupBrokenError, MismatchError, PeerFailedError, PeerTimeoutError, summarize
 
 

@@ -5,11 +5,9 @@ wait, and a peer whose backward misses a parameter submits its gradient *late*, 
 is a deadlock, and is left out for a program that has late gradients and never changes any.
 """
 
-from __future__ import annotations
-
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,12 +15,12 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from ..._waiting import Deadline
-from ...torch.private import call_after_backward, running_backward
-from . import session, submitting
-from .change_detector import ChangeDetector
-from .process_sets import ProcessSet
+from ...torch.private import call_after_backward, running_backward, version_of
+from . import session
+from .negotiation import key_of
+from .operations import Allreduce, Operation, SparseAllreduce, wait_for_all
 from .reduction import Reduction
-from .submission import Submission, wait_for_all
+from .session import ProcessSet
 
 _LEAST_BYTES_TO_SUBMIT = 2 << 20
 
@@ -49,9 +47,58 @@ class _Tracked:
 
 
 class _Pending(NamedTuple):
-    submission: Submission
+    operation: Operation
     parameters: Sequence[torch.Tensor]
     contexts: Sequence[Any]  # of the compression; empty for a sparse gradient
+
+
+class _Seen(NamedTuple):
+    gradient: torch.Tensor
+    version: int
+    checksum: torch.Tensor | None  # the version misses a write through `data`
+    in_flight: torch.Tensor | None  # the real gradient, while the program has a copy
+
+
+class _ChangeDetector:
+    """Notices that the program has changed gradients between `backward` and `step`, as by clipping them."""
+
+    def __init__(self) -> None:
+        self._seen: dict[torch.Tensor, _Seen] = {}  # by parameter
+
+    def watch(self, parameter: torch.Tensor, *, exactly: bool, is_in_flight: bool) -> None:
+        """`exactly` costs a pass over the gradient. One that is being reduced is replaced by a copy meanwhile."""
+        if parameter in self._seen or parameter.grad is None:
+            return
+        in_flight = parameter.grad if is_in_flight else None
+        gradient = parameter.grad = parameter.grad.clone() if is_in_flight else parameter.grad
+        checksum = _checksum(gradient) if exactly else None
+        self._seen[parameter] = _Seen(gradient, version_of(gradient), checksum, in_flight)
+
+    def forget(self, parameters: Iterable[torch.Tensor]) -> None:
+        for parameter in parameters:
+            if (seen := self._seen.pop(parameter, None)) and seen.in_flight is not None:
+                parameter.grad = seen.in_flight
+
+    def finish(self) -> torch.Tensor | None:
+        """Forget all. Returns a parameter whose gradient has changed, if there is one."""
+        changed = next((parameter for parameter, seen in self._seen.items() if _has_changed(parameter, seen)), None)
+        self.forget([*self._seen])
+        return changed
+
+
+def _has_changed(parameter: torch.Tensor, seen: _Seen) -> bool:
+    gradient = parameter.grad
+    if gradient is None:  # dropping it, as `model.zero_grad()` does, cannot make the ranks differ
+        return False
+    if gradient is not seen.gradient or version_of(gradient) > seen.version:
+        return True
+    return seen.checksum is not None and not torch.equal(_checksum(gradient), seen.checksum)
+
+
+def _checksum(gradient: torch.Tensor) -> torch.Tensor:
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    words = torch.int16 if values.element_size() == 2 else torch.int32
+    return values.detach().resolve_conj().contiguous().view(-1).view(words).sum(dtype=words)
 
 
 @dataclass(eq=False)
@@ -68,7 +115,7 @@ class GradientReducer:
     _held_bytes: int = 0
     _complete: int = 0  # how many parameters are in complete buckets
     _backward: int | None = None  # the latest pass that has produced a gradient
-    _detector: ChangeDetector = field(default_factory=ChangeDetector)
+    _detector: _ChangeDetector = field(default_factory=_ChangeDetector)
     _is_first_step: bool = True
     _has_late_member: bool = False  # in one of this step's reductions that backward has waited for
     _seconds_to_wait: float = _SECONDS_TO_WAIT
@@ -100,7 +147,7 @@ class GradientReducer:
     def finish(self) -> None:
         """Submit what backward has not completed, since another rank may have gradients for it, and wait for all."""
         changed, was_late = self._detector.finish(), self._has_late_member
-        given_up = self._pending[0].submission if self._pending else None
+        given_up = self._pending[0].operation if self._pending else None
         try:
             for tracked in self._tracked.values():
                 if not tracked.bucket.is_submitted:
@@ -160,21 +207,22 @@ class GradientReducer:
         for each in held:
             self._submit(each, is_late=False)
         if held:
-            self._pending[-1].submission.start()
+            self._pending[-1].operation.start()
 
     def _end_backward(self) -> None:
         self._submit_held()
         if 0 < self._complete < len(self._tracked):
             missed = {tracked.bucket for tracked in self._tracked.values() if not tracked.bucket.is_submitted}
-            session.defer("allreduce", (self._name_of(bucket.parameters) for bucket in missed), self.process_set)
+            deferred = session.require().coordinator_of(self.process_set).deferred
+            deferred.update(key_of(Allreduce.kind, self._name_of(bucket.parameters)) for bucket in missed)
         call_after_backward(self._await_submitted)  # after the other optimizers have submitted too
 
     def _await_submitted(self) -> None:
         """An error is left for `finish` to raise."""
         deadline = Deadline(self._seconds_to_wait)
-        while self._pending and self._pending[0].submission.wait_unless_deadlocked(deadline):
+        while self._pending and self._pending[0].operation.wait_unless_deadlocked(deadline):
             reduced = self._pending.pop(0)
-            self._has_late_member |= reduced.submission.has_late_member
+            self._has_late_member |= reduced.operation.has_late_member
             self._detector.forget(reduced.parameters)
             self._store(reduced)
         in_flight = {parameter for each in self._pending for parameter in each.parameters}
@@ -191,8 +239,9 @@ class GradientReducer:
             gradient = self._gradient_of(parameter)
             if gradient.is_sparse and not self.sparse_as_dense:
                 name = self._tracked[parameter].name
-                submission = submitting.gradients([gradient], name, self.reduction, self.process_set, is_late=is_late)
-                self._pending.append(_Pending(submission, [parameter], ()))
+                reduction = Reduction(self.reduction.op)
+                operation = SparseAllreduce.submit(name, self.process_set, gradient, reduction, is_late=is_late)
+                self._pending.append(_Pending(operation, [parameter], ()))
             else:
                 dense[parameter] = gradient
         if dense:
@@ -200,8 +249,10 @@ class GradientReducer:
             compressed = [self.compression.compress(each.data.to_dense()) for each in dense.values()]
             tensors, contexts = zip(*compressed, strict=True)
             name = self._name_of([*dense])
-            submission = submitting.gradients(tensors, name, self.reduction, self.process_set, is_late=is_late)
-            self._pending.append(_Pending(submission, [*dense], contexts))
+            operation = Allreduce.submit(
+                name, self.process_set, tensors, self.reduction, in_place=True, is_late=is_late
+            )
+            self._pending.append(_Pending(operation, [*dense], contexts))
 
     def _name_of(self, parameters: Sequence[torch.Tensor]) -> str:
         others = f" and {len(parameters) - 1} more" if len(parameters) > 1 else ""
@@ -221,11 +272,11 @@ class GradientReducer:
         for tracked in self._tracked.values():
             tracked.passes = 0
             tracked.bucket.complete, tracked.bucket.is_submitted = 0, False
-        wait_for_all([each.submission for each in pending])
+        wait_for_all([each.operation for each in pending])
         return pending
 
     def _store(self, pending: _Pending) -> None:
-        results = pending.submission.wait()
+        results = pending.operation.wait()
         if pending.contexts:
             results = map(self.compression.decompress, results, pending.contexts)
         for parameter, result in zip(pending.parameters, results, strict=True):

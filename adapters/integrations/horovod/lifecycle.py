@@ -1,10 +1,12 @@
-"""Starting and stopping, adding and removing process sets, and asking about the job."""
+"""Starting and stopping, adding and removing process sets, the timeline, and asking about the job."""
 
-from __future__ import annotations
-
+import atexit
+import json
 import os
 import sys
 from collections.abc import Sequence
+from importlib.abc import MetaPathFinder
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -12,26 +14,26 @@ import torch
 from ..._api import backend_choice, current
 from ..._api.job import Job
 from ..._api.settings import Settings
+from ..._communicator import trace_chrome
 from ..._communicator.ranks import read_group
-from ..._errors import AlreadyInitializedError
+from ..._communicator.trace_analysis import Run
+from ..._errors import AlreadyInitializedError, BackendUnavailableError
 from ..._membership.launcher import detect, shares_world_with_mpi
 from ..._process import is_installed
 from ...torch.private import has_nccl
-from . import mpi_guard, session, timeline
+from . import session
 from .errors import unsupported
-from .process_sets import ProcessSet, is_mpi_communicator
+from .session import ProcessSet, is_mpi_communicator
 
 
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | Literal["dynamic"] | None = None) -> None:
     """Join the job, leaving torch.distributed and CUDA alone. `process_sets="dynamic"` allows adding sets later."""
     if session.running():
         return
-    is_dynamic = isinstance(process_sets, str)
-    if isinstance(process_sets, str) and process_sets.strip().lower() != "dynamic":
-        raise ValueError(f"hvd.init: process_sets must be a list of ProcessSets or 'dynamic', got {process_sets!r}")
+    is_dynamic = isinstance(process_sets, str) and process_sets.strip().lower() == "dynamic"
     static = [] if isinstance(process_sets, str) else [*(process_sets or ())]
-    if not all(isinstance(each, ProcessSet) for each in static):
-        raise ValueError(f"hvd.init: process_sets must be a list of ProcessSets or 'dynamic', got {static!r}")
+    if (isinstance(process_sets, str) and not is_dynamic) or not all(isinstance(each, ProcessSet) for each in static):
+        raise ValueError(f"hvd.init: process_sets must be a list of ProcessSets or 'dynamic', got {process_sets!r}")
     is_dynamic |= os.environ.get("HOROVOD_DYNAMIC_PROCESS_SETS", "").strip() not in ("", "0")
 
     shutdown()  # what is left of a session whose job has ended
@@ -39,18 +41,20 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | Literal["dynamic
     job = current.job()
     try:
         _check_numbering(job)
-        mpi_guard.start(job)
+        _guard_mpi4py(job)
         started = session.Session(job, is_dynamic=is_dynamic)
     except BaseException:
         current.release("horovod", None)
         raise
-    session.replace(started)
+    session.latest = started
     try:
         if (is_mpi_communicator(comm) or comm) and read_group(comm, None) != started.job.world:
             raise unsupported("init(comm=...) for a part of the job", "Use a ProcessSet of those ranks.")
         for process_set in static:
             started.register(process_set)
-        timeline.start_from_environment()
+        path = os.environ.get("HOROVOD_TIMELINE", "").strip()
+        if path and path.upper() != "DYNAMIC":  # which only allows `start_timeline`
+            start_timeline(path)
     except BaseException:
         shutdown()
         raise
@@ -58,15 +62,15 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | Literal["dynamic
 
 def shutdown() -> None:
     """Pending operations fail. It leaves the job, unless another API uses that, and waits for no peer."""
-    if (ending := session.latest()) is None or ending.job.is_forked:
+    if (ending := session.latest) is None or ending.job.is_forked:
         return
     is_running = ending is session.running()
-    session.replace(None)
+    session.latest = None
     try:
-        timeline.finish()
+        _write_timeline(ending)
     finally:
         ending.close()
-        mpi_guard.stop()
+        _unguard_mpi4py()
         if is_running:
             current.release("horovod", sys.exc_info()[1])
 
@@ -80,6 +84,38 @@ def _check_numbering(job: Job) -> None:
             f"hvd.init: {launch.launcher} started this process as rank {launch.rank} of {launch.size}, but in "
             f"torch.distributed it is rank {job.rank} of {job.size}. Call hvd.init() before init_process_group."
         )
+
+
+class _RefusedImport(BackendUnavailableError, ImportError):
+    """A library for which MPI is optional catches it, and does without."""
+
+
+class _MpiGuard(MetaPathFinder):
+    def __init__(self, problem: str) -> None:
+        self._problem = problem
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "mpi4py.MPI":
+            raise _RefusedImport(self._problem)
+
+
+def _guard_mpi4py(job: Job) -> None:
+    """Horovod scripts expect mpi4py to see Horovod's world. Where it would see a job of one, using it is refused."""
+    _unguard_mpi4py()
+    if job.backend.name != "mpi" and not shares_world_with_mpi(job.rank, job.size):
+        problem = f"the program imports mpi4py.MPI, which would not see the job's {job.size} ranks. "
+        problem += _mpi4py_advice(job.size)
+        if sys.modules.get("mpi4py.MPI"):
+            raise BackendUnavailableError(f"hvd.init: {problem}")
+        sys.meta_path.insert(0, _MpiGuard(problem))
+
+
+def _unguard_mpi4py() -> None:
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _MpiGuard)]
+
+
+def _mpi4py_advice(size: int) -> str:
+    return f"To use mpi4py beside Horovod, start the job with: mpirun -np {size} rankgroup run {sys.argv[0]} ..."
 
 
 def is_initialized() -> bool:
@@ -107,6 +143,33 @@ def _dynamic_session(what: str) -> session.Session:
     if not running.is_dynamic:
         raise ValueError(f"hvd.{what} needs hvd.init(process_sets='dynamic'), or HOROVOD_DYNAMIC_PROCESS_SETS=1")
     return running
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Keep rank 0's calls from now on. It writes them in the Trace Event format at `stop_timeline`, `shutdown` or exit.
+
+    The rounds of negotiation, which take the place of Horovod's cycles, are shown whatever `mark_cycles` is.
+    """
+    running = session.require()
+    if running.job.rank == 0:
+        _write_timeline(running)
+        path = Path(file_path).expanduser().absolute()
+        path.touch()  # fail now, and not after the training
+        running.job.communicators.recorder.start_keeping_all()
+        running.timeline = path
+        atexit.register(_write_timeline, running)
+
+
+def stop_timeline() -> None:
+    _write_timeline(session.require())
+
+
+def _write_timeline(recorded: session.Session) -> None:
+    if (path := recorded.timeline) and not recorded.job.is_forked:
+        recorded.timeline = None
+        atexit.unregister(_write_timeline)
+        trace = recorded.job.communicators.recorder.stop_keeping_all()
+        path.write_text(json.dumps(trace_chrome.timeline([Run([trace])])["traceEvents"]))
 
 
 def rank() -> int:
@@ -152,7 +215,7 @@ def mpi_enabled() -> bool:
 def mpi_threads_supported() -> bool:
     """rankgroup needs THREAD_MULTIPLE itself wherever it uses MPI, and mpi4py asks for it by default."""
     if not mpi_enabled():
-        raise ValueError(f"hvd.mpi_threads_supported: MPI is not enabled. {mpi_guard.advice(size())}")
+        raise ValueError(f"hvd.mpi_threads_supported: MPI is not enabled. {_mpi4py_advice(size())}")
     return True
 
 

@@ -1,6 +1,4 @@
-"""`DistributedOptimizer`."""
-
-from __future__ import annotations
+"""`DistributedOptimizer`, and making the ranks' optimizers alike."""
 
 import contextlib
 import sys
@@ -15,10 +13,12 @@ from torch.optim import Optimizer
 from ..._call_site import warn_user
 from ...torch.private import is_grad_scaler
 from . import session
+from .collectives import broadcast_object
 from .compression import Compression
 from .gradient_reducer import GradientReducer
-from .process_sets import ProcessSet, global_process_set
+from .operations import BroadcastObject
 from .reduction import Average, Reduction
+from .session import ProcessSet, global_process_set
 
 Groups: TypeAlias = int | Sequence[Sequence[torch.Tensor]] | None
 
@@ -171,9 +171,38 @@ class _Distributed(Optimizer):
                 self._reducer.track(names)
 
 
-def without_reduction(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
-    """Inside it, `step` does not communicate, whether or not the optimizer is a distributed one."""
-    return optimizer.skip_synchronize() if isinstance(optimizer, _Distributed) else contextlib.nullcontext()
+def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: torch.nn.Module | None = None) -> None:
+    """Overwrite the optimizer's state and options with the root's. `model` tells which gradients are sparse."""
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("hvd.broadcast_optimizer_state cannot broadcast the state of LBFGS")
+    if broadcast_object(not optimizer.state, root_rank, "whether the optimizer is new"):
+        _step_with_zeros(optimizer, model)
+    own = optimizer.state_dict()
+    roots = BroadcastObject.submit("optimizer state", global_process_set, own, root_rank, pickles=False).wait()
+    if roots is not own:
+        groups = optimizer.param_groups
+        optimizer.load_state_dict(roots)
+        # A scheduler that was made for the optimizer before it was wrapped still writes to these dicts.
+        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+            group.update(loaded)
+        optimizer.param_groups = groups
+
+
+def _step_with_zeros(optimizer: Optimizer, model: torch.nn.Module | None) -> None:
+    """Horovod creates the state this way. The step counts in Adam, and decays weights, so training depends on it."""
+    modules = model.modules() if model is not None and isinstance(optimizer, torch.optim.SGD) else ()
+    sparse = {parameter for each in modules if getattr(each, "sparse", False) for parameter in each.parameters(False)}
+    trainable = [parameter for parameter in _parameters(optimizer) if parameter.requires_grad]
+    gradients = [parameter.grad for parameter in trainable]
+    try:
+        for parameter in trainable:
+            is_sparse = parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
+            parameter.grad = torch.zeros_like(parameter).to_sparse(1) if is_sparse else torch.zeros_like(parameter)
+        with optimizer.skip_synchronize() if isinstance(optimizer, _Distributed) else contextlib.nullcontext():
+            optimizer.step()
+    finally:
+        for parameter, gradient in zip(trainable, gradients, strict=True):
+            parameter.grad = gradient
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:

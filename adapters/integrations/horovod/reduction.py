@@ -1,7 +1,5 @@
 """Horovod's reduction ops and scale factors, in terms of ours."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +20,7 @@ class Reduction(NamedTuple):
     postscale: float = 1.0
 
     @classmethod
-    def read(cls, op: Any, average: Any = None, prescale: Any = 1.0, postscale: Any = 1.0) -> Reduction:
+    def read(cls, op: Any, average: Any = None, prescale: Any = 1.0, postscale: Any = 1.0) -> "Reduction":
         if op is not None and average is not None:
             raise ValueError("pass either op or the older argument average, not both")
         if op is None:

@@ -1,46 +1,89 @@
-"""What exists between `hvd.init()` and `hvd.shutdown()`: the registered process sets, and the handles."""
-
-from __future__ import annotations
+"""Process sets, and the session that holds the registered ones between `hvd.init()` and `hvd.shutdown()`."""
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..._api import current
 from ..._api.job import Job
-from ..._communicator.ranks import check_range, read_ranks
-from ..._errors import name_the_call
+from ..._arguments import as_integer
+from ..._communicator.ranks import check_range, read_group, read_ranks
+from ..._errors import InvalidGroupError
 from ..._membership.records import Report
 from .coordinator import Coordinator
-from .negotiation import JOIN
-from .process_sets import ProcessSet, global_process_set
-from .requests import Join, Request
-from .stall_inspector import Limits
-from .submission import Submission
 
 # How often each list of ranks has been registered in a job. All members count alike, so this can name the context.
 _registrations: WeakKeyDictionary[Job, Counter[tuple[int, ...]]] = WeakKeyDictionary()
 
 
-class Handle(NamedTuple):
-    submission: Submission
-    unpack: Callable[[Any], Any]  # from the request's result to the program's
+class ProcessSet:
+    """Some ranks, from a list or an mpi4py communicator. Pass it to `init` or `add_process_set` before using it.
+
+    It iterates over its ranks, so rankgroup's own functions accept it as a group.
+    """
+
+    def __init__(self, ranks_or_comm: Any) -> None:
+        self.process_set_id: int | None = None
+        self.ranks: list[int] | None = None
+        self.mpi_comm: Any = None
+        if is_mpi_communicator(ranks_or_comm):
+            self.mpi_comm = ranks_or_comm
+            return
+        numbers = [*map(as_integer, ranks_or_comm)] if isinstance(ranks_or_comm, Iterable) else [None]
+        if None in numbers:
+            raise ValueError(f"ProcessSet takes a list of ranks or an mpi4py communicator, got {ranks_or_comm!r}")
+        self.ranks = sorted(number for number in numbers if number is not None)
+
+    def size(self) -> int | None:
+        """The number of ranks, or None if the set is not registered."""
+        return None if self.process_set_id is None else len(self.ranks or ())
+
+    def rank(self) -> int | None:
+        """This process's position among the sorted ranks, or None if the set is not registered."""
+        if self.process_set_id is None:
+            return None
+        rank = current.job().rank
+        if self.ranks is None or rank not in self.ranks:
+            raise ValueError(f"rank {rank} is not in the process set {self.ranks}; check included() first")
+        return self.ranks.index(rank)
+
+    def included(self) -> bool | None:
+        """Whether this process is a member, or None if the ranks are not known yet."""
+        return None if self.ranks is None else current.job().rank in self.ranks
+
+    def __iter__(self) -> Iterator[int]:
+        ranks = self.ranks if self.mpi_comm is None else read_group(self.mpi_comm, None)
+        if not ranks:
+            raise InvalidGroupError("the ranks of this ProcessSet are not known; has hvd.init() been called?")
+        return iter(ranks)
+
+    def __repr__(self) -> str:
+        return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks}, mpi_comm={self.mpi_comm})"
+
+
+def is_mpi_communicator(candidate: object) -> bool:
+    return hasattr(candidate, "Get_group")
+
+
+global_process_set = ProcessSet([])
+global_process_set.process_set_id = 0
 
 
 class Session:
     def __init__(self, job: Job, *, is_dynamic: bool) -> None:
         self.job, self.is_dynamic = job, is_dynamic
-        self.handles: dict[int, Handle] = {}
-        self._handle_numbers = itertools.count(1)
+        self.handles: dict[int, tuple[Any, Any]] = {}  # an operation, and the function that unpacks its results
+        self.handle_numbers = itertools.count(1)
+        self.timeline: Path | None = None  # the file, while rank 0 records one
         self._sets: dict[int, ProcessSet] = {}  # by id
         self._coordinators: dict[int, Coordinator] = {}  # by id, for the sets that hold this rank
         self._freed_ids: deque[int] = deque()
-        self._limits = Limits.read(job.settings)
-        job.communicators.extend_report = self._extend_report
         global_process_set.ranks = list(job.world)
         self.register(global_process_set)
+        job.communicators.extend_report = self._extend_report
 
     def register(self, process_set: ProcessSet) -> bool:
         """False if a set of those ranks is registered already. It does not communicate."""
@@ -52,8 +95,9 @@ class Session:
         if self.job.rank in ranks:
             counts = _registrations.setdefault(self.job, Counter())
             counts[ranks] += 1
-            self._coordinators[id] = Coordinator(self.job, ranks, f"horovod{counts[ranks]}", self._limits)
-        process_set.process_set_id, process_set.ranks, self._sets[id] = id, list(ranks), process_set
+            self._coordinators[id] = Coordinator(self.job, ranks, f"horovod{counts[ranks]}")
+        process_set.process_set_id, process_set.ranks = id, list(ranks)
+        self._sets[id] = process_set
         return True
 
     def remove(self, process_set: ProcessSet) -> bool:
@@ -82,63 +126,19 @@ class Session:
             raise ValueError(f"rank {self.job.rank} is not in the process set {process_set.ranks}")
         return self._coordinators[process_set.process_set_id]
 
-    def new_handle(self, submission: Submission, unpack: Callable[[Any], Any]) -> int:
-        number = next(self._handle_numbers)
-        self.handles[number] = Handle(submission.start(), unpack)
-        return number
-
-    def join(self) -> int:
-        coordinator = self._coordinators[0]
-        turn = self.job.communicators.status.take_number("join")
-        last_rank: int = coordinator.submit(JOIN, Join(turn)).wait()
-        coordinator.restart_numbering()
-        return last_rank
-
     def _extend_report(self, report: Report) -> None:
         for coordinator in self._coordinators.copy().values():
             coordinator.extend_report(report)
 
 
-_latest: Session | None = None
-
-
-def replace(session: Session | None) -> None:
-    global _latest
-    _latest = session
-
-
-def latest() -> Session | None:
-    """The session, even if `rankgroup.shutdown()` has ended its job."""
-    return _latest
+latest: Session | None = None  # even if `rankgroup.shutdown()` has ended its job
 
 
 def running() -> Session | None:
-    return _latest if _latest and _latest.job is current.joined() else None
+    return latest if latest and latest.job is current.joined() else None
 
 
 def require() -> Session:
     if (session := running()) is None:
         raise ValueError("Horovod has not been initialized. Call hvd.init() on every rank first.")
     return session
-
-
-def submit(
-    kind: str, name: str | None, process_set: ProcessSet, build: Callable[[tuple[int, ...]], Request]
-) -> Submission:
-    """`build` gets the ranks of the process set, and raises for bad arguments."""
-    session = require()
-    try:
-        coordinator = session.coordinator_of(process_set)
-        return coordinator.submit(_key(kind, name) if name else None, build(coordinator.group.ranks))
-    except Exception as error:
-        name_the_call(error, f"hvd.{kind}")
-        raise
-
-
-def defer(kind: str, names: Iterable[str], process_set: ProcessSet) -> None:
-    """Let peers that ask know that this rank will submit these operations only later."""
-    require().coordinator_of(process_set).deferred.update(_key(kind, name) for name in names)
-
-
-def _key(kind: str, name: str) -> str:
-    return f'{kind} "{name}"'

@@ -1,11 +1,9 @@
 """`SyncBatchNorm`."""
 
-from __future__ import annotations
-
 import torch
 
 from ...torch.private import BatchNormBase
-from .blocking import allreduce
+from .collectives import allreduce
 from .lifecycle import size
 from .reduction import Sum
 

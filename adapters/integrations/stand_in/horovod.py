@@ -1,7 +1,5 @@
 """The package `horovod` under `rankgroup run`. Its modules for PyTorch all hold rankgroup's implementation."""
 
-from __future__ import annotations
-
 import importlib
 import sys
 from importlib.abc import Loader, MetaPathFinder
