@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import rankgroup as rg
 import rankgroup.integrations.horovod as hvd
@@ -140,6 +141,29 @@ def test_objects_without_pickles_are_cut_off_from_autograd_too():
         assert not any(each.requires_grad for each in hvd.allgather_object(torch.ones(1, requires_grad=True) * 2))
         with pytest.raises(hvd.HorovodInternalError, match="allow_pickle"):
             hvd.allgather_object(lambda: 1)
+
+
+@everywhere
+def test_an_object_that_one_rank_cannot_pickle_fails_on_every_rank():
+    with initialized():
+        with pytest.raises(hvd.HorovodInternalError, match="cannot pickle"):
+            hvd.allgather_object(threading.Lock() if hvd.rank() == 2 else None)
+        assert hvd.allgather_object(hvd.rank()) == [0, 1, 2, 3]
+
+
+@alone_too
+@pytest.mark.parametrize("name", ["allreduce", "allgather", "broadcast", "alltoall", "reducescatter"])
+def test_the_graph_keeps_neither_the_input_nor_the_result_alive(name):
+    with initialized():
+        weight = torch.ones(4, requires_grad=True)
+        sent = weight + 1
+        result = hvd.broadcast(sent, 0) if name == "broadcast" else getattr(hvd, name)(sent)
+        loss = result.sum()
+        storages = [StorageWeakRef(each.untyped_storage()) for each in (sent, result)]
+        del sent, result
+        assert [each.expired() for each in storages] == [True, True]
+        loss.backward()
+        assert weight.grad is not None
 
 
 @everywhere
