@@ -267,6 +267,18 @@ def test_dtypes_and_strides_that_horovod_refuses():
 
 
 @alone_too
+@pytest.mark.parametrize("length", [3, 300_000])
+def test_empty_and_repeated_tensors_and_fewer_rows_than_ranks(length):
+    with initialized():
+        size, x, empty = hvd.size(), torch.arange(float(length)), torch.ones(0, 2)
+        assert hvd.allreduce(empty).shape == hvd.reducescatter(empty).shape == (0, 2)
+        hvd.grouped_allreduce_([x, empty, x], op=hvd.Sum)
+        assert torch.equal(x, torch.arange(float(length)) * size)
+        rows = torch.stack([x, x + 1], dim=1).T
+        assert torch.equal(hvd.reducescatter(rows, op=hvd.Max), rows.tensor_split(size)[hvd.rank()])
+
+
+@alone_too
 def test_results_never_share_memory_with_the_input():
     with initialized():
         x = torch.ones(4)
