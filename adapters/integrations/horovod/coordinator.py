@@ -51,6 +51,7 @@ class Coordinator:
         self.job = job
         self.group = job.resolve(ranks, context, needs_declaration=False)
         self.deferred: set[str] = set()  # keys that an optimizer will submit only in `step`
+        self._negotiation = CallBuilder("hvd.negotiate", self.group, math.inf, async_op=False)  # alike in every round
         self._table = Table(ranks)
         self._inspector = StallInspector(job, ranks)
         self._last_news = 0.0  # when a round last brought a submission
@@ -194,6 +195,7 @@ class Coordinator:
         self._doorbell.wait(0)
         if self._failure:
             raise self._failure
+        self._require_job()
         with self._lock:
             awaited, pending = self._awaited, list(self._pending.values())
         blocking = awaited[0] if awaited and awaited[0].key in self._pending else None
@@ -203,7 +205,7 @@ class Coordinator:
                 own.entries.append(Entry(each.key, each.description, str(each.site), each.turn, each.is_late))
                 each.is_announced = True
 
-        everyones = self._new_call("negotiate", math.inf).run(Round(own, self._inspect_wait), pending[0].site)
+        everyones = self._negotiation.run(Round(own, self._inspect_wait), pending[0].site)
         matches = self._table.update(everyones)
         # The requests are resolved last, or the program could exit while the other ranks still need this one.
         self._resolve(self._run_matches(matches))
@@ -222,6 +224,7 @@ class Coordinator:
         self._inspector.inspect(call, watchdog, stalled, since)
 
     def _run_matches(self, matches: dict[str, Entries]) -> _Outcomes:
+        """Every rank forms the same batches, in the same order. Returns the error, or None, of each own request."""
         outcomes: _Outcomes = {}
         batches: dict[object, list[Request]] = {}
         for key, entries in matches.items():
@@ -231,7 +234,7 @@ class Coordinator:
                 request.entries = entries
                 outcomes[request] = mismatch
             elif not mismatch and (description := next(iter(entries.values())).description).kind == "allreduce":
-                request = self._pending[JOIN].stand_in_for(description)
+                request = self._pending[JOIN].stand_in_for(description)  # this rank has joined
                 request.key, request.site = key, self._pending[JOIN].site
             else:
                 continue
@@ -247,12 +250,14 @@ class Coordinator:
         return outcomes
 
     def _run_batch(self, batch: list[Request]) -> None:
-        first, outputs = batch[0], []
+        self._require_job()  # or the call could go to a later one
+        first = batch[0]
+        outputs = []
         with contextlib.ExitStack() as stack:
             for request in batch:
                 if request.streams:
                     stack.enter_context(request.streams.selected())
-            with self._new_call(first.kind, self._inspector.timeout) as call:
+            with CallBuilder(f"hvd.{first.kind}", self.group, self._inspector.timeout, async_op=False) as call:
                 for collective in first.collectives(batch):
                     collective.fields += _names_for_recorder(batch)
                     outputs.append(call.run(collective, first.site))
@@ -262,10 +267,9 @@ class Coordinator:
             if request.streams:
                 request.streams.end([each for each in on_accelerator(leaves_of(request.result)) if not each.is_sparse])
 
-    def _new_call(self, kind: str, timeout: float) -> CallBuilder:
-        if current.joined() is not self.job:  # the call would take a later job
+    def _require_job(self) -> None:
+        if current.joined() is not self.job:
             raise NotInitializedError("hvd.shutdown() has been called")
-        return CallBuilder(f"hvd.{kind}", self.group, timeout, async_op=False)
 
     def _resolve(self, outcomes: _Outcomes) -> None:
         with self._lock:

@@ -1,4 +1,8 @@
-"""The table of Horovod's operations. Each class has one operation's checks, its collectives and its gradient."""
+"""The table of Horovod's operations, with one class for each.
+
+`check` runs when the program submits the operation. Once every rank has, the coordinator runs its `collectives`, and
+hands their outputs to `finish`. `gradient` runs in backward.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -50,7 +54,7 @@ class Operation(Request):
         return operation
 
     def check(self, *arguments: Any, **options: Any) -> Description:
-        """On the caller's thread: raise for bad arguments, keep the good ones, and say what the ranks must agree on."""
+        """Raise for bad arguments, keep the good ones, and return what the ranks must agree on."""
         return Description(self.kind)
 
     def gradient(self, gradients: Tensors) -> Tensors:
@@ -185,6 +189,7 @@ class Broadcast(Operation):
         return Description(self.kind, specs_of(self.tensors), root=self.ranks[self._root])
 
     def collectives(self, batch: Sequence["Broadcast"]) -> Collectives:
+        # As a value, so that tied weights are sent once.
         return [broadcast_in_place([each.tensors[0] for each in batch], self._root, checks=True)]
 
     def gradient(self, gradients: Tensors) -> Tensors:
@@ -234,7 +239,7 @@ class Reducescatter(Operation):
         self.tensors = _checked(tensors, needs_rows=True)
         self.reduction = reduction
         for tensor in self.tensors:
-            reduction.result_dtype(tensor.dtype)
+            reduction.result_dtype(tensor.dtype)  # raises for one that cannot be reduced
         return Description(self.kind, specs_of(self.tensors), reduction)
 
     def collectives(self, batch: object) -> Collectives:
@@ -298,9 +303,8 @@ class AllgatherObject(Operation):
     @torch.no_grad()
     def collectives(self, batch: object) -> Collectives:
         allow_pickle = self.coordinator.job.settings.allow_pickle
-        return [
-            GatherValues(_Pickled(self._value) if allow_pickle else self._value, None, None, allow_pickle=allow_pickle)
-        ]
+        sent = _Pickled(self._value) if allow_pickle else self._value
+        return [GatherValues(sent, None, None, allow_pickle=allow_pickle)]
 
     def finish(self, outputs: list[Any]) -> None:
         self.result = [copy.copy(each) if isinstance(each, _Pickled) else each for each in outputs[0]]
