@@ -15,7 +15,7 @@ import torch
 from rankgroup._api import current, startup
 from rankgroup._api.settings import Settings
 from rankgroup._communicator import watchdog
-from rankgroup._membership import store_client
+from rankgroup._membership import store
 from rankgroup._membership.launcher import Launch
 from rankgroup._transport.backend import Backend, Bootstrap, Connection, NativeGroup
 from rankgroup._transport.interface import Transport
@@ -227,7 +227,7 @@ def run(size, program):
         mock.patch.multiple(startup, **replacements),
         mock.patch.multiple(current, job=lambda: _here.job, established=lambda: _here.job),
         # All the ranks share one interpreter, so they must poll less often than ranks with their own.
-        mock.patch.multiple(store_client, polled=lambda test, **_: polled(lambda: time.sleep(patience) or test())),
+        mock.patch.multiple(store, polled=lambda test, **_: polled(lambda: time.sleep(patience) or test())),
         mock.patch.multiple(watchdog, _FIRST_PAUSE=100 * patience, _LONGEST_PAUSE=100 * patience),
         ThreadPoolExecutor(size) as pool,
     ):

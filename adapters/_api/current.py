@@ -14,10 +14,9 @@ from types import TracebackType
 from .. import _exit_status
 from .._errors import AlreadyInitializedError, Error, NotInitializedError
 from .._locks import RLock
+from .._membership.hosts import Topology
 from .._membership.launcher import detect
-from .._membership.status_store import BorrowedStatusStore
-from .._membership.store import StoreConnector
-from .._membership.topology import Topology
+from .._membership.store import StoreClient
 from ..torch.backend import TorchBackend, connect_to_running_world, world_identity
 from ..torch.native_group import has_default_group, running_world
 from . import running_alone, startup
@@ -256,10 +255,11 @@ def _job_on_torch_world() -> Job | None:
             _process.finalizer()  # the world is destroyed, but the program still refers to it
         if world is None:
             return None
-        settings, connector = Settings().overridden(), StoreConnector(connect_to_running_world)
-        backend = TorchBackend(world.rank(), world.size(), connector, settings.timeout, is_on_one_host=False)
+        settings = Settings().overridden()
+        client = StoreClient(connect_to_running_world, "program")
+        backend = TorchBackend(world.rank(), world.size(), client, settings.timeout, is_on_one_host=False)
         topology = Topology.inferred(detect(), backend.rank, backend.size)
-        borrowing = Job(backend, connector, BorrowedStatusStore, settings, topology, world_identity())
+        borrowing = Job(backend, client, settings, topology, world_identity())
         _process.finalizer = weakref.finalize(world, _close_at_exit, borrowing)
         return borrowing
 

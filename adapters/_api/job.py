@@ -21,9 +21,8 @@ from .._communicator.recorder import Recorder
 from .._communicator.registry import Communicators
 from .._communicator.signature import Fields, new_signature, signatures
 from .._errors import InvalidGroupError, NotInitializedError, UndeclaredGroupError, show_group
-from .._membership.status_store import StatusStore
-from .._membership.store import Store, StoreConnector
-from .._membership.topology import Topology
+from .._membership.hosts import Topology
+from .._membership.store import StoreClient
 from .._transport import devices
 from .._transport.backend import Backend, Members
 from .settings import Settings
@@ -41,13 +40,7 @@ class ProcessGroups:
 
 class Job:
     def __init__(
-        self,
-        backend: Backend,
-        connector: StoreConnector[Store],
-        status_class: type[StatusStore],
-        settings: Settings,
-        topology: Topology,
-        identity: str,
+        self, backend: Backend, store: StoreClient, settings: Settings, topology: Topology, identity: str
     ) -> None:
         """`identity` is the same on all ranks, and tells their traces from those of other jobs."""
         self.backend = backend
@@ -63,8 +56,7 @@ class Job:
         recorder = Recorder(identity, backend.name, self.rank, settings.job_ranks or self.world)
         self.communicators = Communicators(
             backend,
-            connector,
-            status_class,
+            store,
             settings.name,
             recorder,
             topology.local_rank,
@@ -72,7 +64,7 @@ class Job:
             # MPI and Horovod cannot close a group without all of its members.
             leaves_together=settings.started_by == "rankgroup" or backend.name not in ("torch", "single"),
         )
-        self.connector = connector
+        self.store = store
         self.process_groups = ProcessGroups()
         self.hosted_store: object = None  # on rank 0, keeps the store's server alive
         self._pid = _process.pid

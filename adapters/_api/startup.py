@@ -3,43 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
 import os
 import secrets
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import torch
 
-from .. import _network, _process
-from .._errors import BackendUnavailableError, Error, PeerFailedError, PeerTimeoutError, log, name_ranks, summarize
-from .._membership import store_address
-from .._membership.launcher import Launch, detect
-from .._membership.status_store import BorrowedStatusStore, OutsideStatusStore, OwnedStatusStore
-from .._membership.store import StoreConnector
-from .._membership.topology import Topology
+from .. import _process
+from .._errors import BackendUnavailableError, Error, PeerFailedError, log, summarize
+from .._membership import records
+from .._membership.hosts import TimedBootstrap, Topology, digest, discover
+from .._membership.launcher import Launch, detect, is_supervised
+from .._membership.store import StoreClient
 from .._signals import reraise_if_from_handler
 from .._transport import devices
 from .._transport.backend import Backend, Bootstrap
 from .._transport.interface import CPU
 from .._transport.single import SingleBackend
-from .._waiting import Deadline, Ready, Wait
+from .._waiting import Wait
 from ..torch import bootstrap as torch_bootstrap
 from ..torch import store
 from ..torch.backend import TorchBackend, steer_gloo
 from ..torch.native_group import has_default_group
 from . import backend_choice
 from .job import Job
-from .outside_store import OutsideStore
 from .settings import Settings, check_agreement
+
+Connect: TypeAlias = Callable[[], store.Client]
 
 
 def alone(settings: Settings) -> Job:
     settings.check_against(1)
-    memory, topology = store.in_memory(), Topology.of_one_host(0, 1)
-    connector = StoreConnector(lambda: memory)
-    return Job(SingleBackend(), connector, BorrowedStatusStore, settings, topology, secrets.token_hex(4))
+    memory = store.in_memory()
+    topology = Topology(local_rank=0, local_ranks=(0,), cross_ranks=(0,))
+    return Job(SingleBackend(), StoreClient(lambda: memory, "program"), settings, topology, secrets.token_hex(4))
 
 
 def launch_of(settings: Settings) -> Launch:
@@ -54,20 +54,21 @@ def launch_of(settings: Settings) -> Launch:
 
 
 def join(name: str | None, launch: Launch, settings: Settings) -> Job:
-    deadline, outside = StartupDeadline(settings.timeout), OutsideStore.find(launch, settings)
+    bootstrap = TimedBootstrap(settings.timeout)
+    outside = _outside_store(launch, settings)
     if settings.manual:
         backend_choice.check_running_world(launch)
     try:
-        name = name or backend_choice.choose(launch, deadline.wait)
+        name = name or backend_choice.choose(launch, bootstrap.wait)
         backend_choice.check_fit(name, launch)
-        if outside:
-            outside.announce_starting()
-        job = _join(name, launch, settings, outside, deadline)
+        if outside and is_supervised(launch):
+            outside().delete_key(records.STARTED)
+        job = _join(name, launch, settings, outside, bootstrap)
     except Error:
         raise
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         reraise_if_from_handler(error)
-        if deadline.bootstrap is None and name != "torch":
+        if bootstrap.rounds is None and name != "torch":
             raise backend_choice.unloadable(name or "mpi", error) from error
         raise PeerFailedError(f"init failed: {summarize(error)}. See the other ranks' output.") from error
     try:
@@ -79,8 +80,8 @@ def join(name: str | None, launch: Launch, settings: Settings) -> Job:
                 job.ensure_group(members, "init")
         if job.size > 1:
             job.communicators.status.await_start()
-        if outside:
-            outside.announce_started()
+        if outside and is_supervised(launch):
+            outside().set(records.STARTED, "1")
     except BaseException as error:
         job.close(error)
         raise
@@ -97,109 +98,84 @@ def take_over_from_horovod(job: Job) -> None:
             job.backend.start_world(job.settings.name(job.world))
 
 
-class StartupDeadline:
-    """One deadline for all the waits of `init` that come before there is a communicator."""
-
-    def __init__(self, seconds: float) -> None:
-        self._deadline = Deadline(seconds)
-        self.bootstrap: Bootstrap | None = None
-
-    def wait(self, ready: Ready) -> None:
-        while not ready(min(self._deadline.remaining, 0.5)):
-            if self._deadline.expired:
-                missing = self.bootstrap.absent() if self.bootstrap else ()
-                raise PeerTimeoutError(
-                    f"init timed out after {self._deadline.seconds:g} s, waiting for "
-                    f"{name_ranks(missing) if missing else 'the other ranks'}. "
-                    "Have every rank call init, or raise the timeout.",
-                    missing=missing,
-                )
+def _outside_store(launch: Launch, settings: Settings) -> Connect | None:
+    """A store that does not die with rank 0: the supervisor's, or the one given to `init`."""
+    if is_supervised(launch):
+        host, port, _ = torch_bootstrap.supervisors_address()
+        return partial(store.connect, host, port, settings.timeout)
+    if settings.manual and settings.started_by == "rankgroup" and isinstance(settings.manual.address, store.TorchStore):
+        return partial(store.connect_like, settings.manual.address)
+    return None
 
 
-def _join(
-    name: str, launch: Launch, settings: Settings, outside: OutsideStore | None, deadline: StartupDeadline
-) -> Job:
+def _join(name: str, launch: Launch, settings: Settings, outside: Connect | None, bootstrap: TimedBootstrap) -> Job:
     borrowed = backend_choice.is_running(name)
-    is_for_init = settings.started_by == "rankgroup"  # the other APIs leave torch.distributed and CUDA to the program
+    # The other APIs leave torch.distributed and CUDA to the program.
+    sets_up_torch = settings.started_by == "rankgroup" and not borrowed
     if name == "single":
-        if is_for_init:
+        if sets_up_torch:
             _select_device(0)
         return alone(settings)
-    bootstrap = deadline.bootstrap = _open_bootstrap(name, launch, settings, deadline)
-
-    def all_gather(mine: Any) -> list[Any]:
-        return [json.loads(text) for text in bootstrap.all_gather(json.dumps(mine).encode(), deadline.wait)]
-
+    bootstrap.rounds = _open_bootstrap(name, launch, settings, bootstrap.wait)
+    rank, size = bootstrap.rounds.rank, bootstrap.rounds.size
     try:
-        if not (borrowed and (name == "torch" or bootstrap.size > 1)) and settings.started_by != "torch":
-            backend_choice.check_size(name, launch, bootstrap.size)
+        if not (borrowed and (name == "torch" or size > 1)) and settings.started_by != "torch":
+            backend_choice.check_size(name, launch, size)
+        # The local rank of a job of one is not that of the job that the program has made of several.
+        stated = launch if launch.size > 1 or not launch.tells_size else replace(launch, local_rank=None)
         # Compare digests first: the arguments may list every rank, so gathering them costs the square of the size.
-        arguments = settings.shared(bootstrap.size)
-        stated_local_rank = launch.local_rank if launch.size > 1 or not launch.tells_size else None
-        shortage = _reserve_descriptors(name, bootstrap.rank, bootstrap.size)
-        is_other_job = launch.rank != bootstrap.rank or (launch.tells_size and launch.size != bootstrap.size)
-        own = [_digest(_network.host_identity()), stated_local_rank, is_other_job, _digest(arguments), shortage]
-        namespace = _process.namespace()
-        own += [namespace and _digest(namespace), _process.pid, outside is not None, secrets.token_hex(4)]
-        hosts, local_ranks, of_other_job, digests, shortages, namespaces, pids, have_outside, identities = zip(
-            *all_gather(own), strict=True
-        )
-        if short := next((f"rank {rank} {text}" for rank, text in enumerate(shortages) if text), None):
-            bootstrap.close(deadline.wait)
-            raise BackendUnavailableError(f"init: {short}.")
-        differing = all_gather(arguments) if len(set(digests)) > 1 else [arguments]
-        # Open a new store, since the launcher's may hold keys from before a restart.
-        address = store_address.open_port(
-            all_gather, bootstrap.rank, hosts, _given_host(launch, settings, bootstrap.size)
-        )
-        bootstrap.close(deadline.wait)
+        arguments = settings.shared(size)
+        given, shortage = _given_host(launch, settings, size), _reserve_descriptors(name, rank, size)
+        hosts = discover(bootstrap, stated, given, shortage, extra=[digest(arguments), outside is not None])
+        digests, have_outside = zip(*hosts.extras, strict=True)
+        differing = bootstrap.all_gather(arguments) if len(set(digests)) > 1 else [arguments]
+        bootstrap.close()
         check_agreement(differing)
-        settings.check_against(bootstrap.size)
-        address.require_reachable()
+        settings.check_against(size)
+
+        address = hosts.address
         if address.outward:
             steer_gloo(address.outward)
-
-        topology = Topology.gathered(bootstrap.rank, hosts, local_ranks, of_other_job)
-        if is_for_init and not borrowed:
-            _select_device(topology.local_rank)
-        status_class, server = OwnedStatusStore, None
+        if sets_up_torch:
+            _select_device(hosts.topology.local_rank)
+        server = None
         if outside and all(have_outside):
-            connector, status_class = outside.connector(identities[0], bootstrap.rank), OutsideStatusStore
+            prefix = f"rankgroup-{hosts.job_id}"  # the store may serve several jobs in turn
+            client = StoreClient(lambda: store.under(prefix, outside()), "outside")
+            if rank == 0 and is_supervised(launch):
+                outside().append(records.JOBS, f" {prefix}")
             if address.listener:
                 address.listener.close()  # it has only served to find the routes between the hosts
-        else:
+        else:  # a new store, since the launcher's may hold keys from before a restart
             server = store.serve(address.listener) if address.listener else None
-            connector = StoreConnector(partial(store.connect, address.host, address.port, settings.timeout))
-        on_torch = TorchBackend(
-            bootstrap.rank, bootstrap.size, connector, settings.timeout, is_on_one_host=address.outward is None
-        )
+            client = StoreClient(partial(store.connect, address.host, address.port, settings.timeout), "rank 0")
+
+        on_torch = TorchBackend(rank, size, client, settings.timeout, is_on_one_host=address.outward is None)
         backend: Backend = on_torch
-        if name == "torch":
-            if is_for_init and not borrowed:
-                on_torch.start_world(settings.name(range(bootstrap.size)))
-        elif name == "mpi":
+        if name == "mpi":
             from ..mpi.backend import MpiBackend
 
-            backend = MpiBackend(deadline.wait)
-        else:
+            backend = MpiBackend(bootstrap.wait)
+        elif name == "horovod":
             from ..horovod.backend import HorovodBackend
 
             backend = HorovodBackend(launch, settings.groups, on_torch, borrowed=borrowed)
+        elif sets_up_torch:
+            on_torch.start_world(settings.name(range(size)))
     except BaseException:
         if name == "horovod" and not borrowed:
             from ..horovod import engine
 
             engine.stop()
         raise
-    job = Job(backend, connector, status_class, settings, topology, identities[0])
+    job = Job(backend, client, settings, hosts.topology, hosts.job_id)
     job.hosted_store = server
-    if namespace and not (outside and outside.has_supervisor):  # which knows more, such as the signal
-        visible = (rank for rank in job.world if rank != job.rank and namespaces[rank] == namespaces[job.rank])
-        job.communicators.status.visible_pids = {rank: pids[rank] for rank in visible}
+    if not is_supervised(launch):  # a supervisor knows more, such as the signal
+        job.communicators.status.visible_pids = hosts.visible_pids
     return job
 
 
-def _open_bootstrap(name: str, launch: Launch, settings: Settings, deadline: StartupDeadline) -> Bootstrap:
+def _open_bootstrap(name: str, launch: Launch, settings: Settings, wait: Wait) -> Bootstrap:
     if name == "horovod":
         from ..horovod import bootstrap, engine
 
@@ -209,10 +185,10 @@ def _open_bootstrap(name: str, launch: Launch, settings: Settings, deadline: Sta
     if name == "torch" and backend_choice.is_running(name):
         return torch_bootstrap.from_running_world()
     if settings.manual:
-        return torch_bootstrap.from_address(settings.manual.address, launch, settings.timeout, deadline.wait)
+        return torch_bootstrap.from_address(settings.manual.address, launch, settings.timeout, wait)
     if name == "torch":
-        return open_torch_bootstrap(launch, settings.timeout, deadline.wait)
-    return _open_mpi_bootstrap(deadline.wait)
+        return open_torch_bootstrap(launch, settings.timeout, wait)
+    return _open_mpi_bootstrap(wait)
 
 
 def open_torch_bootstrap(launch: Launch, timeout: float, wait: Wait) -> Bootstrap:
@@ -241,10 +217,6 @@ def _given_host(launch: Launch, settings: Settings, size: int) -> str | None:
         return getattr(settings.manual.address, "host", None)
     variable = "HOROVOD_HOSTNAME" if launch.launcher == "horovodrun" else "MASTER_ADDR"
     return os.environ.get(variable) if (launch.rank, launch.size) == (0, size) else None
-
-
-def _digest(value: object) -> str:
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
 
 
 def _select_device(local_rank: int) -> None:

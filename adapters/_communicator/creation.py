@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from .. import _process
 from .._errors import log, show_group
-from .._membership.rendezvous import Rendezvous
+from .._membership.agreement import Rendezvous
 from .._membership.store import Store
 from .._transport import shm_negotiation
 from .._transport.backend import Connection, GroupSpec

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._errors import name_ranks, summarize
 from .._membership.records import Departure, Failure
-from .._membership.store_client import StoreLostError
+from .._membership.store import StoreLostError
 from .._transport.interface import PeerGoneError
 from . import wait_graph
 from .call import Call

@@ -7,11 +7,9 @@ from collections.abc import Mapping
 from functools import partial
 
 from .._errors import ExcludedError, GroupBrokenError, NotInitializedError, log, name_ranks, show_group
-from .._membership.losses import write_off
-from .._membership.records import Activity, Failure
-from .._membership.roll_call import CheckIn, Decision, RollCall
-from .._membership.store import Store
-from .._membership.store_client import StoreLostError
+from .._membership.agreement import CheckIn, Decision, RollCall
+from .._membership.records import Activity, Failure, write_off
+from .._membership.store import Store, StoreLostError
 from .._transport.backend import Members
 from .._waiting import Deadline, polled
 from .communicator import Communicator

@@ -15,8 +15,7 @@ from .._exit_status import FailedExit
 from .._locks import RLock
 from .._membership.control_plane import ControlPlane
 from .._membership.records import Departure, Report
-from .._membership.status_store import StatusStore
-from .._membership.store import Store, StoreConnector
+from .._membership.store import StoreClient
 from .._transport.backend import Backend, Connection, Members
 from .._waiting import polled
 from .any_source import Source, find_sender
@@ -37,8 +36,7 @@ class Communicators:
     def __init__(
         self,
         backend: Backend,
-        connector: StoreConnector[Store],
-        status_class: type[StatusStore],
+        store: StoreClient,
         group_name: Callable[[Sequence[int]], str],
         recorder: Recorder,
         local_rank: int,
@@ -57,7 +55,7 @@ class Communicators:
         self._lock = RLock()
         self.recorder = recorder
         recorder.unfinished_calls = self._unfinished_calls
-        self.control = ControlPlane(backend, connector, status_class, self.report, recorder.dump_on_failure)
+        self.control = ControlPlane(backend, store, self.report, recorder.dump_on_failure)
         self.status = self.control.status
         self._shared = SharedState(self.control, recorder, local_rank, shared_memory, self._lock)
 

@@ -10,10 +10,8 @@ from functools import partial
 from .._future import Future
 from .._thread_pool import JOIN_SECONDS
 from .._waiting import Deadline
-from . import losses
-from .records import Report
-from .store import Store, StoreConnector, peek
-from .store_client import StoreClient, listen
+from .records import Report, post_answer
+from .store import Store, StoreClient, peek
 
 # A timeout error may be raised at most 3 s late, so these must add up to less than that.
 _SECONDS_TO_ANSWER = 1.5
@@ -32,13 +30,13 @@ class Agent:
         self._listener: Future[None] | None = None
         self._is_stopping = False
 
-    def listen(self, connector: StoreConnector[Store]) -> None:
+    def listen(self) -> None:
         def step(store: Store) -> bool:
             store.wait([self._question])
             self._answer(store)
             return not self._is_stopping
 
-        self._listener = listen(connector, step)
+        self._listener = self._client.listen(step)
 
     def answer_if_asked(self) -> None:
         if self._listener is None:
@@ -109,7 +107,7 @@ class Agent:
     def _answer(self, store: Store) -> None:
         if store.check([self._question]):
             store.delete_key(self._question)
-            losses.post_answer(store, self._rank)
+            post_answer(store, self._rank)
             store.set(f"answer/{self._rank}", json.dumps(self._report()))
             if store.check([f"dump/{self._rank}"]):
                 self._dump_trace()

@@ -9,8 +9,7 @@ from .agent import Agent
 from .creator import Creator, OrderedCreator
 from .records import Report
 from .status_store import StatusStore
-from .store import Store, StoreConnector
-from .store_client import StoreClient
+from .store import StoreClient
 
 _SECONDS_TO_DISCONNECT = 30.0
 _SECONDS_TO_READ = 1.0  # for the peers, before a failing rank 0 exits and takes the store with it
@@ -18,22 +17,14 @@ _SECONDS_TO_READ = 1.0  # for the peers, before a failing rank 0 exits and takes
 
 class ControlPlane:
     def __init__(
-        self,
-        backend: Backend,
-        connector: StoreConnector[Store],
-        status_class: type[StatusStore],
-        report: Callable[[], Report],
-        dump_trace: Callable[[], None],
+        self, backend: Backend, client: StoreClient, report: Callable[[], Report], dump_trace: Callable[[], None]
     ) -> None:
         self.backend = backend
         self.rank = backend.rank
-        self._connector = connector
-        self.client = StoreClient(connector)
-        self.agent = Agent(self.client, backend.rank, report, dump_trace)
-        self.status = status_class(connector, self.client, self.agent, backend.rank, backend.size)
-        self._creator = (
-            OrderedCreator(backend, self.client, connector) if backend.creates_in_order else Creator(backend)
-        )
+        self.client = client
+        self.agent = Agent(client, backend.rank, report, dump_trace)
+        self.status = StatusStore(client, self.agent, backend.rank, backend.size)
+        self._creator = OrderedCreator(backend, client) if backend.creates_in_order else Creator(backend)
         self._fallback = Creator(backend.fallback) if backend.fallback else None
         self.is_disconnected = False
 
@@ -55,7 +46,8 @@ class ControlPlane:
 
         `is_idle` means that no call is running. A rank that is failing waits only for `linger` seconds.
         """
-        together, waits = False, not self.is_disconnected or self.status.hosts_store_in_use()
+        waits = not self.is_disconnected or self.status.hosts_store_in_use()
+        together = False
         try:
             together = waits and self.status.await_peers(timeout, linger)
         finally:
@@ -66,4 +58,3 @@ class ControlPlane:
             self.status.disconnect(_SECONDS_TO_DISCONNECT if together else _SECONDS_TO_READ if waits else 0.0)
             self.client.stop()
             self.backend.close()
-            self._connector.close()

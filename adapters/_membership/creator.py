@@ -14,8 +14,7 @@ from typing import Any, Literal, TypeAlias
 from .. import _thread_pool
 from .._future import Future
 from .._transport.backend import Backend, Connection, GroupSpec
-from .store import Store, StoreConnector, dequeue, enqueue
-from .store_client import StoreClient, listen
+from .store import Store, StoreClient, dequeue, enqueue
 
 Action: TypeAlias = Literal["create", "close"]
 
@@ -70,11 +69,11 @@ class OrderedCreator(Creator):
     all queues have them in the same order. Non-members can thus take part too, without their programs knowing.
     """
 
-    def __init__(self, backend: Backend, client: StoreClient, connector: StoreConnector[Store]) -> None:
+    def __init__(self, backend: Backend, client: StoreClient) -> None:
         super().__init__(backend)
         self._client = client
         self._outcomes: dict[tuple[Action, str], Future[Any]] = {}
-        self._listener = listen(connector, self._run_next_entry)
+        self._listener = client.listen(self._run_next_entry)
 
     def add_to_queues(self, store: Store, action: Action, spec: GroupSpec) -> None:
         entry = json.dumps([action, *astuple(spec)])

@@ -17,8 +17,7 @@ from typing import NamedTuple
 
 from .. import _exit_status, _network, _process, _thread_pool
 from .._membership.launcher import SUPERVISOR, Launch, is_torchrun_worker
-from .._membership.store import Store, StoreConnector, peek
-from .._membership.store_client import StoreClient, StoreLostError
+from .._membership.store import Store, StoreClient, StoreLostError, peek
 from .._waiting import Deadline
 from . import run_variables, run_verdict
 from .run_verdict import Judge, say
@@ -76,7 +75,7 @@ def _run(by_rank: Mapping[int, Mapping[str, str]], size: int, listener: socket.s
         from ..torch import store  # only now, so that the ranks import torch at the same time
 
         connection: store.Client = store.serve(listener) if listener else store.connect(host, port, options.timeout)
-        client = StoreClient(StoreConnector(lambda: connection))
+        client = StoreClient(lambda: connection, "outside")
         judge = Judge(size, options.min_ranks, store.under) if listener else None
         status = _Watch(supervisor, client, judge, [*by_rank]).until_the_end()
         if len(by_rank) < size:

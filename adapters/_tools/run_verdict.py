@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from .. import _exit_status
-from .._membership import losses
+from .._membership import records
 from .._membership.store import Store, peek
 from .._waiting import Deadline
 
@@ -48,12 +48,12 @@ class Judge:
     def judge(self, store: Store, *, is_signalled: bool) -> int | None:
         """Tell the ranks of those that have ended. Returns the job's exit status, once that is known."""
         # A program may call `init` several times, and its ranks need not all be in the latest of those jobs.
-        jobs = [self._under(prefix, store) for prefix in (peek(store, losses.JOBS) or "").split()]
+        jobs = [self._under(prefix, store) for prefix in (peek(store, records.JOBS) or "").split()]
         for entry in (peek(store, _EXITS) or "").split()[len(self._statuses) :]:
             rank, status = map(int, entry.split(":"))
             self._statuses[rank] = status
             for job in jobs:
-                losses.post_exit(job, rank, _explain(status) if status else None)
+                records.post_exit(job, rank, _explain(status) if status else None)
         if self._outcome is None:
             if self._min_ranks is None:
                 self._outcome = self._judge_all(jobs, is_signalled)
@@ -68,7 +68,7 @@ class Judge:
         if not (failed := self._failed()):
             return 0 if len(self._statuses) == self._size else None
         # The ranks that a failure makes raise may exit sooner than the one that has caused it.
-        cause = losses.first_to_fail(jobs[-1]) if jobs else None
+        cause = records.first_to_fail(jobs[-1]) if jobs else None
         self._patience = self._patience or Deadline(_SECONDS_FOR_THE_CAUSE)
         first = next(iter(failed))
         if failed[first] > 0 and cause is not None and cause < self._size:
@@ -88,13 +88,13 @@ class Judge:
         self._lost |= lost
 
         left = self._size - len(lost)
-        if lost and not store.check([losses.STARTED]):
+        if lost and not store.check([records.STARTED]):
             say("the job has failed, since that rank was lost before all had started")
         elif left < min_ranks:
             say(f"the job has failed, with {left} of {self._size} ranks left and --min-ranks {min_ranks}")
         elif len(self._statuses.keys() | lost) < self._size:
             return None
-        elif unnoticed := [rank for rank in lost if not (jobs and losses.is_dropped(jobs[-1], rank))]:
+        elif unnoticed := [rank for rank in lost if not (jobs and records.is_dropped(jobs[-1], rank))]:
             say(f"the job has failed, since no rank called recover after rank {unnoticed[0]} was lost")
             return _exit_status.as_in_a_shell(failed.get(unnoticed[0], 1))
         else:
@@ -105,16 +105,16 @@ class Judge:
 
     def _left_behind(self, store: Store, job: Store) -> dict[int, str]:
         """The ranks that are lost without being known to have ended, and why. One that is only silent may be saving."""
-        now, ranks = time.monotonic(), range(self._size if job.check([losses.ANY]) else 0)
-        silent = [rank for rank in ranks if rank not in self._statuses and losses.is_silent(job, rank)]
+        now, ranks = time.monotonic(), range(self._size if job.check([records.ANY_LOST]) else 0)
+        silent = [rank for rank in ranks if rank not in self._statuses and records.is_silent(job, rank)]
         self._silent_since = {rank: self._silent_since.get(rank, now) for rank in silent}
         lost = {}
         for rank, since in self._silent_since.items():
-            if now - since > _SECONDS_OF_SILENCE and losses.is_dropped(job, rank):
+            if now - since > _SECONDS_OF_SILENCE and records.is_dropped(job, rank):
                 lost[rank] = "does not answer"
             elif self._is_cut_off(store, rank):
                 lost[rank] = "is cut off, and so is its supervisor"
-        return lost | {rank: "did not call recover in time" for rank in ranks if losses.is_excluded(job, rank)}
+        return lost | {rank: "did not call recover in time" for rank in ranks if records.is_excluded(job, rank)}
 
     def _is_cut_off(self, store: Store, rank: int) -> bool:
         if (count := peek(store, f"supervisor/polls/{rank}")) is None:  # it is this supervisor's own

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _network
-from .._membership.store import StoreConnector
+from .._membership.store import StoreClient
 from .._transport.backend import Backend, Connection, GroupSpec, NativeGroup
 from .._waiting import to_timedelta
 from . import private, store
@@ -59,11 +59,9 @@ def world_identity() -> str:
 class TorchBackend(Backend):
     name = "torch"
 
-    def __init__(
-        self, rank: int, size: int, connector: StoreConnector[store.Client], timeout: float, *, is_on_one_host: bool
-    ) -> None:
+    def __init__(self, rank: int, size: int, client: StoreClient, timeout: float, *, is_on_one_host: bool) -> None:
         self._is_on_loopback = is_on_one_host and not os.environ.get(_GLOO_INTERFACE)
-        self._connector = connector
+        self._client = client
         self._timeout = to_timedelta(timeout)
         self._started: Callable[[], object] | None = None
         self._closed = threading.Event()
@@ -75,7 +73,7 @@ class TorchBackend(Backend):
 
     def create_group(self, spec: GroupSpec, seconds: float) -> Connection:
         timeout = to_timedelta(seconds)
-        addresses = GroupStore(self._connector, spec.generation, timeout, self._closed)
+        addresses = GroupStore(self._client, spec.generation, timeout, self._closed)
 
         def connect_gloo(prefix: str, beside: private.Engine = None) -> private.Engine:
             own, address = dist.PrefixStore(prefix, addresses), _network.LOOPBACK if self._is_on_loopback else None
@@ -99,7 +97,7 @@ class TorchBackend(Backend):
             dist.destroy_process_group()
 
     def start_world(self, name: str) -> None:
-        programs = dist.PrefixStore("world", self._connector.dedicated())
+        programs = dist.PrefixStore("world", self._client.connect())
         store.set_timeout(programs, self._timeout)
         hook = sys.excepthook
         with private.without_redirection(), _gloo_on_loopback() if self._is_on_loopback else contextlib.nullcontext():

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from .. import _network, _process
 from .._errors import BackendUnavailableError, MismatchError, PeerTimeoutError, name_ranks
+from .._membership.agreement import Rendezvous
 from .._membership.launcher import SUPERVISOR, Launch, is_supervised
-from .._membership.rendezvous import Rendezvous
 from .._signals import reraise_if_from_handler
 from .._transport.backend import Bootstrap
 from .._waiting import Wait, polled

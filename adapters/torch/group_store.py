@@ -9,9 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._membership.store import StoreConnector
+from .._membership.store import StoreClient
 from .._waiting import polled
-from .store import Client
 
 _Store: Any = dist.Store  # whose stubs differ between versions of torch
 
@@ -23,18 +22,19 @@ class GroupStore(_Store):  # type: ignore[misc]
     this rank has written. torch keeps only its C++ part alive, so whoever holds a Gloo context must hold this too.
     """
 
-    def __init__(
-        self, connector: StoreConnector[Client], generation: str, timeout: timedelta, closed: threading.Event
-    ) -> None:
+    def __init__(self, client: StoreClient, generation: str, timeout: timedelta, closed: threading.Event) -> None:
         super().__init__()
-        self._connector, self._generation, self._timeout, self._closed = connector, generation, timeout, closed
-        self._store = dist.PrefixStore(generation, connector.shared())
+        self._client = client
+        self._generation = generation
+        self._timeout = timeout
+        self._closed = closed
+        self._store = dist.PrefixStore(generation, client.shared())
         self.written: set[str] = set()
 
     def dedicated(self, prefix: str) -> dist.Store:
         """A real store with its own connection, for NCCL: it blocks on its store, and uses it from its own threads."""
         self.written.add(f"{self._generation}/{prefix}/0")  # where NCCL's first rank writes the communicator's id
-        return dist.PrefixStore(f"{self._generation}/{prefix}", self._connector.dedicated())
+        return dist.PrefixStore(f"{self._generation}/{prefix}", self._client.connect())
 
     def shared(self, prefix: str) -> dist.Store:
         """A real store, for a `ProcessGroup` that the program may keep."""

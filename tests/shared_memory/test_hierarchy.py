@@ -23,7 +23,7 @@ def on_hosts(hosts, piece=128):
     """`hosts` has a letter for each rank. With small pieces, even a short slice takes several rounds."""
     with (
         mock.patch.object(_network, "host_identity", return_value=hosts[rg.rank()]),
-        mock.patch("rankgroup._api.startup._network", wraps=_network, host_identity=lambda: "one"),
+        mock.patch("rankgroup._membership.hosts._network", wraps=_network, host_identity=lambda: "one"),
         mock.patch.object(shm_transport, "_PIECE", piece),
     ):
         rg.shutdown()

@@ -3,8 +3,8 @@
 import pytest
 
 import rankgroup as rg
+from rankgroup._membership.hosts import Topology
 from rankgroup._membership.launcher import Launch
-from rankgroup._membership.topology import Topology
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ class _Registry(ProcessGroups):
 
     def __init__(self, job: Job) -> None:
         self._rank, self._world, self._name = job.rank, job.world, job.settings.name
-        self._connect: Callable[[], Any] = job.connector.dedicated
+        self._connect: Callable[[], Any] = job.store.connect
         self._adapters: dict[Members, Adapter] = {}
         self._created: Counter[Members] = Counter()
 
