@@ -51,7 +51,10 @@ class _Worker(threading.Thread):
         with _lock:
             self.is_reserved = False
             stays = not self.is_retiring and len(_idle) < _MAX_IDLE
-            _idle.append(self) if stays else _workers.discard(self)
+            if stays:
+                _idle.append(self)
+            else:
+                _workers.discard(self)
         finish(outcome)
         return stays
 

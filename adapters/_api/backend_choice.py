@@ -8,8 +8,8 @@ from .._errors import GET_HOROVOD, GET_MPI4PY, GET_OPEN_MPI, BackendUnavailableE
 from .._membership.launcher import Launch, descends_from_horovodrun, is_srun_without_pmi, is_supervised
 from .._process import is_imported, is_installed
 from .._waiting import Wait
-from ..torch.native_group import running_world
-from .manual_launch import ManualLaunch
+from ..torch.backend import running_world
+from .settings import ManualLaunch
 
 _NAMES = ("torch", "horovod", "mpi", "single")
 
@@ -125,7 +125,7 @@ def _started_by_horovodrun(launch: Launch, wait: Wait) -> bool:
             "init: across hosts, the ranks need mpi4py to agree on whether horovodrun started them. "
             f"Set RANKGROUP_BACKEND to horovod or torch, or run: {GET_MPI4PY}"
         )
-    from ..mpi.bootstrap import MpiBootstrap
+    from ..mpi.backend import MpiBootstrap
 
     poll = MpiBootstrap(wait)
     votes = poll.all_gather(b"y" if mine else b"n", wait)

@@ -17,12 +17,11 @@ from .._locks import RLock
 from .._membership.hosts import Topology
 from .._membership.launcher import detect
 from .._membership.store import StoreClient
-from ..torch.backend import TorchBackend, connect_to_running_world, world_identity
-from ..torch.native_group import has_default_group, running_world
-from . import running_alone, startup
+from ..torch.backend import TorchBackend, has_default_group, running_world, world_identity
+from ..torch.store import connect_to_running_world
+from . import startup
 from .job import Job
-from .manual_launch import ManualLaunch
-from .settings import Api, Settings
+from .settings import Api, ManualLaunch, Settings
 
 
 class _Process:
@@ -114,7 +113,7 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
                 atexit.register(_at_exit)
         if _process.joined.size == 1 and not (backend == "single" or has_world or settings.manual):
             _process.found_no_peers = _process.joined.backend.name != "torch"  # which would own the world itself
-            running_alone.warn_after_init(launch)
+            startup.warn_of_running_alone(launch)
 
 
 def _init_again(running: Job, backend: str | None, settings: Settings) -> None:
@@ -226,7 +225,7 @@ def _close(job: Job, failure: BaseException | None) -> None:
 def _warn_if_world_has_started() -> None:
     if _process.joined and (world := running_world()) is not None and world.size() > 1:
         _process.found_no_peers = False
-        running_alone.warn_of_later_world(world.size())
+        startup.warn_of_later_world(world.size())
 
 
 def _forget_parents_job() -> None:

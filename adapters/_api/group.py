@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from .._collectives.barrier import Free
+from .._collectives.barrier import Barrier, Free
 from .._communicator.ranks import read_group, remember
-from .._errors import InvalidGroupError
-from .._waiting import Timeout
-from . import current, recovery
+from .._communicator.recovery import Recovery
+from .._errors import (
+    ExcludedError,
+    GroupBrokenError,
+    InvalidGroupError,
+    NotInitializedError,
+    PeerFailedError,
+    PeerTimeoutError,
+)
+from .._transport.backend import Members
+from .._waiting import Timeout, to_seconds
+from . import current
 from .job import Job
 from .settings import Settings
 
 GroupLike: TypeAlias = Any
 """None for the world, a `Group`, integers in any iterable, or a torch, Horovod or MPI group."""
+
+# A survivor may first wait a few seconds for its own pending calls to end.
+_LEAST_SECONDS_TO_CONNECT = 5.0
 
 
 class Group:
@@ -117,7 +130,25 @@ class Group:
             ExcludedError: The others have already gone on without this rank.
             GroupBrokenError: This rank cannot reach the job's store.
         """
-        survivors = recovery.recover(current.job(), self._ranks, timeout)
+        job = current.job()
+        members = job.resolve_as_member(self._ranks, "Group.recover")
+        seconds = job.settings.timeout if timeout is None else to_seconds(timeout)
+        if job is not current.joined() and len(members) > 1:
+            raise NotInitializedError(
+                "Group.recover needs the job's own store. Call rankgroup.init() on every rank first."
+            )
+        if job.communicators.is_in_a_call():
+            raise RuntimeError("Group.recover was called in the middle of another call, as by a signal handler")
+        # The decision of a recovery that was interrupted may concern this group too.
+        if job.recovering and job.recovering != members:
+            with contextlib.suppress(ExcludedError):
+                _agree(job, job.recovering, seconds)
+        survivors = _agree(job, members, seconds)
+        call = job.new_call("recover", job.resolve(survivors), max(seconds, _LEAST_SECONDS_TO_CONNECT))
+        # If another rank is lost just now, this may still succeed on some members. So that all return the same group,
+        # the error is left to its next call.
+        with contextlib.suppress(GroupBrokenError, PeerFailedError, PeerTimeoutError):
+            job.communicators.queue_for(call).run(call, Barrier())
         return Group([rank for rank in self._ranks if rank in survivors])
 
     def __iter__(self) -> Iterator[int]:
@@ -144,3 +175,11 @@ def ranks_of(group: GroupLike, job: Job) -> tuple[int, ...] | None:
     if group is None:
         return job.world
     return group.ranks if isinstance(group, Group) else read_group(group, (job.rank, job.size))
+
+
+def _agree(job: Job, members: Members, seconds: float) -> Members:
+    job.recovering = members
+    survivors = Recovery(job.communicators, members, seconds).run()
+    job.recovered.add(survivors)
+    job.recovering = None
+    return survivors

@@ -14,8 +14,7 @@ from .._waiting import DEFAULT_TIMEOUT, Timeout
 from ..torch.store import TorchStore
 from . import backend_choice, current
 from .group import GroupLike
-from .manual_launch import ManualLaunch
-from .settings import Settings
+from .settings import ManualLaunch, Settings
 
 
 def init(

@@ -1,19 +1,21 @@
-"""The arguments of `init`, checked, and what must hold between ranks' arguments."""
+"""The arguments of `init`, checked."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
+from urllib.parse import urlsplit
 
-from .._arguments import read_flag
+from .._arguments import MAX_RANKS, as_integer, read_flag
 from .._communicator.ranks import check_range, read_group, read_ranks
-from .._errors import InvalidGroupError, MismatchError, name_ranks
+from .._errors import InvalidGroupError
 from .._transport.backend import Members
 from .._waiting import DEFAULT_TIMEOUT, Timeout, to_seconds
-from .manual_launch import ManualLaunch
+from ..torch.bootstrap import Address
+from ..torch.store import TorchStore
 
 Api: TypeAlias = Literal["rankgroup", "torch", "horovod"]
 """What can start a job: `rankgroup.init`, `init_process_group("rankgroup")` and `hvd.init`."""
@@ -24,6 +26,30 @@ overrides: dict[str, Any] = {}
 
 def _environment_allows_shared_memory() -> bool:
     return read_flag(os.environ.get("RANKGROUP_SHARED_MEMORY", "").strip() or True, "RANKGROUP_SHARED_MEMORY")
+
+
+@dataclass(frozen=True)
+class ManualLaunch:
+    """A job that no launcher has started."""
+
+    rank: int
+    world_size: int
+    address: Address | TorchStore
+
+    @classmethod
+    def read(cls, rank: Any, world_size: Any, address: Any) -> ManualLaunch | None:
+        given = {"rank": rank, "world_size": world_size, "address": address}
+        missing = [name for name, value in given.items() if value is None]
+        if len(missing) == len(given):
+            return None
+        if missing:
+            raise ValueError(f"init: rank, world_size and address go together; pass {' and '.join(missing)} too")
+        rank, world_size = _read_integer(rank, "rank"), _read_integer(world_size, "world_size")
+        if not 1 <= world_size <= MAX_RANKS:
+            raise ValueError(f"init: world_size must be from 1 to {MAX_RANKS}, got {world_size}")
+        if not 0 <= rank < world_size:
+            raise ValueError(f"init: rank must be from 0 to {world_size - 1} for world_size={world_size}, got {rank}")
+        return cls(rank, world_size, address if isinstance(address, TorchStore) else _read_address(address))
 
 
 @dataclass(frozen=True)
@@ -85,16 +111,6 @@ class Settings:
         return "rg-" + hashlib.sha256(",".join(map(str, ranks)).encode()).hexdigest()[:16]
 
 
-def check_agreement(by_rank: Sequence[Mapping[str, str]]) -> None:
-    for argument in by_rank[0]:
-        passed: dict[str, list[int]] = {}
-        for rank, shared in enumerate(by_rank):
-            passed.setdefault(shared[argument], []).append(rank)
-        if len(passed) > 1:
-            listing = "".join(f"\n  {name_ranks(ranks)}: {argument}={value}" for value, ranks in passed.items())
-            raise MismatchError(f"init: the ranks disagree on {argument}.{listing}\nPass the same on every rank.")
-
-
 def _read_checks(checks: Any) -> bool | Literal["strict"]:
     if isinstance(checks, str) and checks.strip().lower() == "strict":
         return "strict"
@@ -106,3 +122,29 @@ def _read_groups(groups: Any) -> tuple[Members, ...]:
         raise InvalidGroupError(f"groups must be a list of groups, such as [[0, 2], [1, 3]], got {groups!r}")
     listed = (read_group(group, None) for group in groups if group is not None)
     return tuple(sorted({tuple(sorted(ranks)) for ranks in listed if ranks is not None}))
+
+
+def _read_integer(value: Any, what: str) -> int:
+    """A string of digits counts, since these often come from the environment or the command line."""
+    number = int(value) if isinstance(value, str) and value.strip().isdecimal() else as_integer(value)
+    if number is None:
+        raise TypeError(f"init: {what} must be an integer, got {value!r}")
+    return number
+
+
+def _read_address(address: Any) -> Address:
+    problem = (
+        "init: address must be 'host:port', where rank 0 will listen on a port from 1 to 65535, "
+        f"or a torch.distributed Store; got {address!r}"
+    )
+    if not isinstance(address, str):
+        raise TypeError(problem)
+    text = ":".join(part.strip() for part in address.split(":"))
+    try:
+        url = urlsplit(text if "://" in text else f"tcp://{text}")
+        host, port = url.hostname, url.port
+    except ValueError:
+        raise ValueError(problem) from None
+    if not (host and port) or " " in host or url.scheme != "tcp" or url.path.strip("/") or url.query or url.username:
+        raise ValueError(problem)
+    return Address(host, port, "the address argument")

@@ -1,8 +1,7 @@
 """What `init` does: compare the ranks' arguments, open the store, start the backend, create the static groups."""
 
-from __future__ import annotations
-
 import contextlib
+import multiprocessing
 import os
 import secrets
 from collections.abc import Callable
@@ -13,11 +12,14 @@ from typing import TypeAlias
 import torch
 
 from .. import _process
-from .._errors import BackendUnavailableError, Error, PeerFailedError, log, summarize
+from .._call_site import warn_user
+from .._errors import GET_MPI4PY, BackendUnavailableError, Error, PeerFailedError, log, summarize
 from .._membership import records
+from .._membership.agreement import disagreement
 from .._membership.hosts import TimedBootstrap, Topology, digest, discover
-from .._membership.launcher import Launch, detect, is_supervised
+from .._membership.launcher import Launch, detect, is_supervised, is_torchrun_worker
 from .._membership.store import StoreClient
+from .._process import is_installed
 from .._signals import reraise_if_from_handler
 from .._transport import devices
 from .._transport.backend import Backend, Bootstrap
@@ -26,13 +28,14 @@ from .._transport.single import SingleBackend
 from .._waiting import Wait
 from ..torch import bootstrap as torch_bootstrap
 from ..torch import store
-from ..torch.backend import TorchBackend, steer_gloo
-from ..torch.native_group import has_default_group
+from ..torch.backend import TorchBackend, has_default_group, steer_gloo
 from . import backend_choice
 from .job import Job
-from .settings import Settings, check_agreement
+from .settings import Settings
 
 Connect: TypeAlias = Callable[[], store.Client]
+
+_EXAMPLE = "init(rank=..., world_size=..., address='host:port')"
 
 
 def alone(settings: Settings) -> Job:
@@ -130,7 +133,9 @@ def _join(name: str, launch: Launch, settings: Settings, outside: Connect | None
         digests, have_outside = zip(*hosts.extras, strict=True)
         differing = bootstrap.all_gather(arguments) if len(set(digests)) > 1 else [arguments]
         bootstrap.close()
-        check_agreement(differing)
+        for argument in arguments:
+            if error := disagreement(argument, {peer: each[argument] for peer, each in enumerate(differing)}):
+                raise error
         settings.check_against(size)
 
         address = hosts.address
@@ -177,11 +182,13 @@ def _join(name: str, launch: Launch, settings: Settings, outside: Connect | None
 
 def _open_bootstrap(name: str, launch: Launch, settings: Settings, wait: Wait) -> Bootstrap:
     if name == "horovod":
-        from ..horovod import bootstrap, engine
+        from ..horovod import engine
 
         if not engine.is_running():
             engine.start(launch, None)
-        return bootstrap.HorovodBootstrap()
+        from ..horovod.backend import HorovodBootstrap  # only now: `start` refuses a Horovod that lacks torch
+
+        return HorovodBootstrap()
     if name == "torch" and backend_choice.is_running(name):
         return torch_bootstrap.from_running_world()
     if settings.manual:
@@ -198,8 +205,7 @@ def open_torch_bootstrap(launch: Launch, timeout: float, wait: Wait) -> Bootstra
 
 
 def _open_mpi_bootstrap(wait: Wait) -> Bootstrap:
-    from ..mpi.backend import ensure_started
-    from ..mpi.bootstrap import MpiBootstrap
+    from ..mpi.backend import MpiBootstrap, ensure_started
 
     ensure_started()
     return MpiBootstrap(wait)
@@ -222,3 +228,25 @@ def _given_host(launch: Launch, settings: Settings, size: int) -> str | None:
 def _select_device(local_rank: int) -> None:
     if (device := devices.by_local_rank(local_rank)) != CPU:
         torch.accelerator.set_device_index(device)
+
+
+def warn_of_running_alone(launch: Launch) -> None:
+    """For an `init` that has found no peers, in a process that was probably meant to be a rank of a larger job."""
+    if not launch.tells_size and not is_installed("mpi4py"):
+        warn_user(
+            f"init: this process runs as a job of one, because its launcher does not say how many it has started. "
+            f"Set WORLD_SIZE and MASTER_ADDR, or run: {GET_MPI4PY}"
+        )
+    elif not is_torchrun_worker() and multiprocessing.parent_process() is not None:
+        warn_user(
+            "init: this multiprocessing child has found no job to join, so it runs as a job of one. "
+            f"To form one job with its siblings, call {_EXAMPLE}. To run alone without this warning, pass "
+            "backend='single'."
+        )
+
+
+def warn_of_later_world(size: int) -> None:
+    warn_user(
+        f"torch.distributed now has {size} ranks, but rankgroup still runs as a job of one, because its init came "
+        f"first and found no job. Call rankgroup.init() after init_process_group, or call {_EXAMPLE}."
+    )

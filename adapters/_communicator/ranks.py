@@ -20,9 +20,9 @@ from .._transport.backend import GroupInfo
 
 # A library's objects can exist only once the program has imported it, so we never import one to look.
 _READERS = {
-    "torch.distributed": "..torch.native_group",
-    "mpi4py.MPI": "..mpi.native_group",
-    "horovod.torch": "..horovod.native_group",
+    "torch.distributed": "..torch.backend",
+    "mpi4py.MPI": "..mpi.backend",
+    "horovod.torch": "..horovod.engine",
 }
 
 # On MPI and Horovod a destroyed group looks like a non-member's, so remember which ones were once valid.

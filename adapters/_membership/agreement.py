@@ -2,10 +2,11 @@
 
 import json
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
+from .._errors import MismatchError, name_ranks
 from .._transport.backend import Members
 from .._waiting import Deadline
 from .store import Store, peek
@@ -166,3 +167,14 @@ class RollCall(_Agreement):
         is_busy = any(survivors in each.busy_groups for each in check_ins)
         replaces_group = survivors == self._members or is_busy or self._is_broken(store, survivors)
         return Decision(survivors, self.absent, secrets.token_hex(4), replaces_group, sorted(pairs))
+
+
+def disagreement(argument: str, by_rank: Mapping[int, str]) -> MismatchError | None:
+    """The error to raise if the ranks have passed different values for an argument of `init`."""
+    passed: dict[str, list[int]] = {}
+    for rank, value in by_rank.items():
+        passed.setdefault(value, []).append(rank)
+    if len(passed) == 1:
+        return None
+    listing = "".join(f"\n  {name_ranks(ranks)}: {argument}={value}" for value, ranks in passed.items())
+    return MismatchError(f"init: the ranks disagree on {argument}.{listing}\nPass the same on every rank.")

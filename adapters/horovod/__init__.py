@@ -1,1 +1,1 @@
-"""The Horovod backend. Private. Every module but `install` imports Horovod, so none is imported early."""
+"""The Horovod backend. Private. Every module but `launcher` imports Horovod, so none is imported early."""

@@ -1,16 +1,34 @@
-"""Horovod's static and dynamic process sets."""
+"""Starting a job on Horovod, with static or dynamic process sets."""
 
-from __future__ import annotations
-
+import os
 from collections.abc import Sequence
 
 import horovod.torch as hvd
 
 from .._membership.launcher import Launch
-from .._transport.backend import Backend, Connection, GroupSpec, Members
-from . import engine, rendezvous
-from .native_group import SharedProcessSet
+from .._transport import buffers
+from .._transport.backend import Backend, Bootstrap, Connection, GroupSpec, Members
+from .._waiting import Wait
+from . import engine
+from .engine import SharedProcessSet, all_to_all
+from .launcher import has_server, request
 from .transport import HorovodTransport
+
+
+class HorovodBootstrap(Bootstrap):
+    def __init__(self) -> None:
+        self.rank = hvd.rank()
+        self.size = hvd.size()
+        clear_rendezvous()
+
+    def all_gather(self, mine: bytes, wait: Wait) -> list[bytes]:
+        # An all-to-all, since it also says how long each part is.
+        copies = buffers.from_bytes(bytearray(mine * self.size))
+        joined, lengths = all_to_all(copies, [len(mine)] * self.size, "rankgroup.init", hvd.global_process_set, wait)
+        return [part.numpy().tobytes() for part in joined.split_with_sizes(lengths)]
+
+    def close(self, wait: Wait) -> None:
+        pass
 
 
 class HorovodBackend(Backend):
@@ -37,7 +55,7 @@ class HorovodBackend(Backend):
             # So it first ran in dynamic mode, for the ranks to compare them.
             engine.stop()
             engine.start(launch, [members for members in groups if len(members) < self.size])
-            rendezvous.clear()
+            clear_rendezvous()
         self._sets: dict[Members, SharedProcessSet] = {}
         for members, existing in engine.process_sets().items():
             self._sets[members] = SharedProcessSet(members, self._sets, existing)
@@ -58,3 +76,20 @@ class HorovodBackend(Backend):
         self.fallback.close()
         if not self._borrowed:
             engine.stop()
+
+
+def clear_rendezvous() -> None:
+    """Every rank calls it after a start, with a collective between this and the next start.
+
+    horovodrun's Gloo rendezvous server clears a scope once every rank has signed off from it, but then forgets the
+    sign-offs from all other scopes too. So addresses may stay behind, and the next start connects to them and aborts.
+    """
+    if not (has_server() and hvd.gloo_enabled()):
+        return
+    for path in (
+        f"/global/{hvd.rank()}",
+        f"/local_{os.environ.get('HOROVOD_HOSTNAME', 'localhost')}/{hvd.local_rank()}",
+        f"/cross_{hvd.local_rank()}/{hvd.cross_rank()}",
+    ):
+        while request("GET", path) is not None and request("DELETE", path) is not None:
+            pass  # each DELETE is one more sign-off

@@ -1,4 +1,4 @@
-"""Starting Horovod's background loop, and waiting for what it does."""
+"""Horovod's background loop and its process sets: starting them, and waiting for what the loop does."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import torch
 from .. import _exit_status, _process, _thread_pool
 from .._errors import GET_HOROVOD, BackendUnavailableError
 from .._membership.launcher import Launch
-from .._transport.backend import Members
+from .._transport.backend import GroupInfo, Members, NativeGroup
 from .._transport.interface import CPU
 from .._waiting import Wait, polled
 
@@ -133,3 +133,31 @@ def _start_mpi() -> None:
         mpi.MPI_Finalized(ctypes.byref(finalized))
         if os.getpid() == owner and not finalized.value and _exit_status.failure() is None:
             mpi.MPI_Finalize()
+
+
+class SharedProcessSet(NativeGroup):
+    """Horovod allows only one set of given ranks, so communicators with the same members share it.
+
+    Every rank creates and closes all communicators in the same order, so the number of users is the same on all.
+    """
+
+    def __init__(self, members: Members, sets: dict[Members, SharedProcessSet], existing: Any = None) -> None:
+        super().__init__(hvd.add_process_set(members) if existing is None else existing)
+        self._members, self._sets = members, sets
+        self.users = 0 if existing is None else 1  # a set that we did not add is never removed
+
+    def close(self) -> None:
+        self.users -= 1
+        if self.users == 0:
+            del self._sets[self._members]
+            if is_running():
+                hvd.remove_process_set(self._group)
+
+
+def read_group(candidate: object) -> GroupInfo | None:
+    """For a `ProcessSet` that the program has passed in."""
+    if not isinstance(candidate, getattr(hvd, "ProcessSet", ())):
+        return None
+    process_set: hvd.ProcessSet = candidate
+    alive = process_set.process_set_id is not None and is_running()
+    return GroupInfo(process_set.ranks or (), alive, (hvd.rank(), hvd.size()) if alive else None)

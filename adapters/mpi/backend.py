@@ -1,16 +1,40 @@
-"""Creating communicators. MPI cannot be started twice, so we leave it to mpi4py to stop it at exit."""
+"""Starting a job on MPI, and its communicators. MPI cannot be started twice, so mpi4py stops it at exit."""
 
-from __future__ import annotations
+from itertools import accumulate
 
+import numpy as np
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
-from .._errors import BackendUnavailableError
-from .._transport.backend import Backend, Connection, GroupSpec, NativeGroup
+from .._errors import BackendUnavailableError, InvalidGroupError
+from .._transport.backend import Backend, Bootstrap, Connection, GroupInfo, GroupSpec, NativeGroup
 from .._waiting import Wait
-from .bootstrap import duplicate_world
-from .native_group import MpiNativeGroup
-from .transport import MpiTransport
+from .transport import MpiTransfer, MpiTransport
+
+
+def _duplicate_world(wait: Wait) -> MPI.Intracomm:
+    """A communicator on which the program's own messages cannot appear."""
+    comm, request = MPI.COMM_WORLD.Idup()
+    wait(MpiTransfer([lambda: request], comm).ready)
+    return comm
+
+
+class MpiBootstrap(Bootstrap):
+    def __init__(self, wait: Wait) -> None:
+        self._comm = _duplicate_world(wait)
+        self.rank = self._comm.rank
+        self.size = self._comm.size
+
+    def all_gather(self, mine: bytes, wait: Wait) -> list[bytes]:
+        length, lengths = np.array([len(mine)]), np.empty(self.size, dtype=int)
+        wait(MpiTransfer([lambda: self._comm.Iallgather(length, lengths)], (length, lengths)).ready)
+        sizes = lengths.tolist()
+        joined = bytearray(sum(sizes))
+        wait(MpiTransfer([lambda: self._comm.Iallgatherv(mine, (joined, sizes))], (mine, joined)).ready)
+        return [bytes(joined[end - size : end]) for end, size in zip(accumulate(sizes), sizes, strict=True)]
+
+    def close(self, wait: Wait) -> None:
+        self._comm.Free()
 
 
 def ensure_started() -> None:
@@ -38,7 +62,7 @@ class MpiBackend(Backend):
     creates_in_order = True
 
     def __init__(self, wait: Wait) -> None:
-        self._parent = duplicate_world(wait)
+        self._parent = _duplicate_world(wait)
         self.rank = self._parent.rank
         self.size = self._parent.size
 
@@ -57,3 +81,26 @@ class MpiBackend(Backend):
     def close(self) -> None:
         if not MPI.Is_finalized():
             self._parent.Free()
+
+
+class MpiNativeGroup(NativeGroup):
+    def close(self) -> None:
+        if not MPI.Is_finalized() and self._group != MPI.COMM_NULL:  # the program may have freed it
+            self._group.Free()
+
+
+def read_group(candidate: object) -> GroupInfo | None:
+    """For a `Comm` that the program has passed in."""
+    if not isinstance(candidate, MPI.Comm):
+        return None
+    if candidate == MPI.COMM_NULL:  # which is also what a freed communicator becomes
+        return GroupInfo(None, alive=False)
+    if candidate.Is_inter():
+        raise InvalidGroupError("an intercommunicator is two groups, not one; pass its Merge()")
+    members, everyone = candidate.Get_group(), MPI.COMM_WORLD.Get_group()
+    try:
+        ranks = members.Translate_ranks(None, everyone)
+    finally:
+        members.Free()
+        everyone.Free()
+    return GroupInfo(ranks, alive=True, world=(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size))

@@ -1,8 +1,6 @@
-"""The transport on MPI."""
+"""The transport on MPI, whose requests take no deadline and cannot be cancelled."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import repeat
@@ -13,7 +11,13 @@ from mpi4py import MPI
 from .._transport.interface import PointToPointTransport, Traits, Transfer
 from .._waiting import Wait, polled
 from ..torch.lending import lent
-from .requests import SPIN, MpiTransfer, in_flight, test_all
+
+SPIN = 0.002
+
+in_flight: dict[object, object] = {}
+"""Buffers that MPI may be using. Add them before starting a request. An abandoned request's are never freed."""
+
+test_all = MPI.Request.Testall
 
 _OPS = {"sum": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
 _TYPES = {
@@ -31,6 +35,22 @@ _TRANSFER_SPIN = 0.5
 _QUICK_POLLS = 30
 
 _UNUSED_TAG = 32767  # a probe that finds a message makes no progress
+
+
+class MpiTransfer:
+    def __init__(self, starts: Iterable[Callable[[], MPI.Request]], buffers: object, spin: float = SPIN) -> None:
+        in_flight[self] = buffers
+        self._requests = [start() for start in starts]
+        self._ready = polled(partial(test_all, self._requests), spin=spin)
+
+    def ready(self, seconds: float) -> bool:
+        if is_done := self._ready(seconds):
+            del in_flight[self]
+        return is_done
+
+    def finish(self) -> None:
+        MPI.Request.Waitall(self._requests)
+        del in_flight[self]
 
 
 class MpiTransport(PointToPointTransport):

@@ -1,32 +1,39 @@
-"""Starting, borrowing and stopping torch.distributed."""
-
-from __future__ import annotations
+"""Starting, borrowing and stopping torch.distributed, and its `ProcessGroup`s."""
 
 import contextlib
+import ctypes
 import os
 import sys
 import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from .. import _network
 from .._membership.store import StoreClient
-from .._transport.backend import Backend, Connection, GroupSpec, NativeGroup
+from .._transport.backend import Backend, Connection, GroupInfo, GroupSpec, NativeGroup
 from .._waiting import to_timedelta
 from . import private, store
-from .group_store import GroupStore
-from .native_group import TorchNativeGroup, WorldGroup, running_world
+from .engine import cut_connections, destroy
+from .store import GroupStore
 from .transport import TorchTransport
 
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
-def connect_to_running_world() -> store.Client:
-    return store.connect_like(private.default_store())
+def has_default_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def running_world() -> dist.ProcessGroup | None:
+    """torch's default group, unless there is none or its operations are rankgroup's."""
+    world = dist.group.WORLD if has_default_group() else None
+    return None if getattr(world, "is_rankgroups", False) else world
 
 
 def bare_all_reduce(tensor: torch.Tensor) -> None:
@@ -76,7 +83,8 @@ class TorchBackend(Backend):
         addresses = GroupStore(self._client, spec.generation, timeout, self._closed)
 
         def connect_gloo(prefix: str, beside: private.Engine = None) -> private.Engine:
-            own, address = dist.PrefixStore(prefix, addresses), _network.LOOPBACK if self._is_on_loopback else None
+            own = dist.PrefixStore(prefix, addresses)
+            address = _network.LOOPBACK if self._is_on_loopback else None
             return private.gloo(own, spec.members, self.rank, spec.name, timeout, address, beside)
 
         native = WorldGroup() if spec.has_native else NativeGroup()
@@ -107,3 +115,61 @@ class TorchBackend(Backend):
         sys.excepthook = hook  # torch's would add one more prefix to every line at each `init`
         private.rename_default_group(name)
         self._started = weakref.ref(dist.group.WORLD)
+
+
+class WorldGroup(NativeGroup):
+    def get(self) -> Any:
+        return dist.group.WORLD
+
+    def abort(self, *, has_lost_a_member: bool) -> None:
+        """The default group cannot be replaced, so it is left alone for as long as it may work."""
+        if has_lost_a_member and (world := running_world()) is not None:
+            cut_connections(world)
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(world))  # so that its destructor cannot hold up the exit
+
+
+class TorchNativeGroup(NativeGroup):
+    """It has its own Gloo context, since our async calls would interleave with the program's calls on a shared one."""
+
+    def __init__(self, store: GroupStore, spec: GroupSpec, rank: int, gloo: private.Engine, timeout: timedelta) -> None:
+        super().__init__()
+        self._store = store
+        self._gloo = gloo
+        self._timeout = timeout
+        self._identity = (spec.members, rank, spec.name)
+        self._registrations = 0
+        self._is_aborted = False
+
+    def get(self) -> Any:
+        # Register it only when asked: each registered group changes the names that torch gives the program's own.
+        if self._group is None or not private.is_registered(self._group):
+            self._registrations += 1  # NCCL must not find the keys of an earlier registration
+            prefix, nccl = f"registered{self._registrations}", None
+            if private.has_nccl():
+                nccl = private.nccl(self._store.dedicated(f"{prefix}/cuda"), *self._identity, self._timeout)
+            self._group = private.register(self._store.shared(prefix), *self._identity, self._timeout, self._gloo, nccl)
+        return self._group
+
+    def abort(self, *, has_lost_a_member: bool) -> None:
+        self._is_aborted = True
+        cut_connections(self._gloo)
+
+    def close(self) -> None:
+        if self._group is not None:
+            private.unregister(self._group)
+        engines = [self._group, self._gloo]
+        del self._group, self._gloo, self._store
+        if self._is_aborted:
+            destroy(engines)
+
+
+def read_group(candidate: object) -> GroupInfo | None:
+    """For a `ProcessGroup` that the program has passed in."""
+    if type(candidate) is int and candidate == dist.GroupMember.NON_GROUP_MEMBER:
+        return GroupInfo(None, alive=True)
+    if not isinstance(candidate, dist.ProcessGroup):
+        return None
+    if not private.is_registered(candidate):
+        return GroupInfo((), alive=False)
+    world = (dist.get_rank(), dist.get_world_size())
+    return GroupInfo(dist.get_process_group_ranks(candidate), alive=True, world=world)

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from .. import _network, _process
-from .._errors import BackendUnavailableError, MismatchError, PeerTimeoutError, name_ranks
-from .._membership.agreement import Rendezvous
+from .._errors import BackendUnavailableError, PeerTimeoutError
+from .._membership.agreement import Rendezvous, disagreement
 from .._membership.launcher import SUPERVISOR, Launch, is_supervised
 from .._signals import reraise_if_from_handler
 from .._transport.backend import Bootstrap
 from .._waiting import Wait, polled
-from . import private, store
+from . import store
 
 _DEFAULT_PORT = "29500"
 _LONGEST_SLEEP = 0.05
@@ -61,18 +61,14 @@ class StoreBootstrap(Bootstrap):
 
     def _check_sizes(self, wait: Wait) -> None:
         """Rank 0's size decides who is in the rendezvous. A rank beyond it may still see the decision."""
-        by_size: dict[str, list[int]] = {}
-        for rank, size in {**self._rendezvous.metadata, self.rank: str(self.size)}.items():
-            by_size.setdefault(size, []).append(rank)
-        if len(by_size) > 1:
+        if error := disagreement("world_size", {**self._rendezvous.metadata, self.rank: str(self.size)}):
             if self.rank in self._rendezvous.metadata:
                 self.close(wait)
-            listing = "".join(f"\n  {name_ranks(ranks)}: world_size={size}" for size, ranks in by_size.items())
-            raise MismatchError(f"init: the ranks disagree on world_size.{listing}\nPass the same on every rank.")
+            raise error
 
 
 def from_running_world() -> Bootstrap:
-    return StoreBootstrap(store.connect_like(private.default_store()), dist.get_rank(), dist.get_world_size())
+    return StoreBootstrap(store.connect_to_running_world(), dist.get_rank(), dist.get_world_size())
 
 
 def from_environment(launch: Launch, seconds: float, wait: Wait) -> Bootstrap:

@@ -18,7 +18,7 @@ from .._transport import buffers
 from .._transport.interface import DeviceTransport, EngineCall
 from .._waiting import Wait
 from . import private
-from .options import all_reduce_options, all_to_all_options, broadcast_options
+from .engine import all_reduce_options, all_to_all_options, broadcast_options
 
 _SUCCESS = 0  # of torch's WorkResult
 _SECONDS_TO_ABORT = 5.0

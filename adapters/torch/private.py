@@ -123,16 +123,17 @@ def all_gather_flat(engine: Engine, whole: torch.Tensor, own: torch.Tensor) -> d
 @_needed_for("Telling whether this rank has selected GPU 0")
 def has_used_device(device: torch.device) -> bool:
     """Whether any thread has selected it or run something on it. Only CUDA can tell."""
-    native: Any = torch._C
-    return device.type == "cuda" and bool(native._cuda_hasPrimaryContext(device.index))
+    return device.type == "cuda" and bool(_C._cuda_hasPrimaryContext(device.index))
 
 
 @_needed_for("NCCL")
 def close_nccl(engine: Engine, *, broken: bool) -> None:
     if broken:
         engine.abort()
+    elif hasattr(engine, "shutdown"):
+        engine.shutdown()
     else:
-        engine.shutdown() if hasattr(engine, "shutdown") else engine._shutdown()  # its name in torch 2.6
+        engine._shutdown()  # its name in torch 2.6
 
 
 @_needed_for(_PROCESS_GROUPS)
@@ -286,7 +287,7 @@ def keep_from_compiler(function: Any) -> Any:
     """Like `torch.compiler.disable`, but without importing Dynamo, and after torch 2.6 without a wrapper."""
     function._torchdynamo_disable = True  # a graph break instead of inlining
     with contextlib.suppress(AttributeError):  # without this, Dynamo still compiles the functions that it calls
-        frames: Any = torch._C._dynamo.eval_frame
+        frames = _C._dynamo.eval_frame
         if not hasattr(frames, "set_code_exec_strategy"):
             return _with_dynamo_off(function, frames)
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))

@@ -16,10 +16,9 @@ from .._transport import buffers
 from .._transport.backend import GroupSpec
 from .._transport.interface import CPU, DeviceTransport, PointToPointTransport, Traits, Transfer
 from .._waiting import FOREVER, Deadline, Ready, Wait, to_timedelta
-from . import closing, nccl, private
-from .group_store import GroupStore
-from .options import all_reduce_options, all_to_all_options, broadcast_options
-from .transfer import GlooTransfer
+from . import nccl, private
+from .engine import GlooTransfer, all_reduce_options, all_to_all_options, broadcast_options, cut_connections, destroy
+from .store import GroupStore
 
 
 class TorchTransport(PointToPointTransport):
@@ -93,7 +92,7 @@ class TorchTransport(PointToPointTransport):
         if self._nccl is not None:
             self._nccl.close(broken=broken)
         if broken:
-            closing.cut_connections(self._gloo)
+            cut_connections(self._gloo)
         deadline = Deadline(JOIN_SECONDS)
         for transfer in self._transfers.copy():
             if transfer.waiter:
@@ -102,7 +101,7 @@ class TorchTransport(PointToPointTransport):
         engines = [self._gloo]
         del self._gloo, self._nccl, self._store
         if broken:
-            closing.destroy(engines)
+            destroy(engines)
 
     def _start(self, works: Iterable[dist.Work]) -> Transfer:
         return GlooTransfer(works, self._transfers, self._timeout)

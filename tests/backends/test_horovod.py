@@ -121,7 +121,7 @@ def test_ranks_on_several_hosts_agree_on_the_launcher(placement):
 
 @pytest.mark.ranks(4, launchers=["horovodrun-gloo"], init=None)
 def test_addresses_left_in_the_rendezvous_are_cleared():
-    from rankgroup.horovod import rendezvous
+    from rankgroup.horovod.backend import clear_rendezvous
 
     rg.init()
     server = f"{os.environ['HOROVOD_GLOO_RENDEZVOUS_ADDR']}:{os.environ['HOROVOD_GLOO_RENDEZVOUS_PORT']}"
@@ -130,7 +130,7 @@ def test_addresses_left_in_the_rendezvous_are_cleared():
             connection.request("PUT", f"/{scope}/{rg.rank()}", b"stale")
             assert connection.getresponse().status == 200
     sync()
-    rendezvous.clear()
+    clear_rendezvous()
     rg.shutdown()
     rg.init()
     assert_usable()

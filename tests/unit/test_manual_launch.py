@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 import rankgroup as rg
-from rankgroup._api.manual_launch import ManualLaunch
+from rankgroup._api.settings import ManualLaunch
 
 GOOD = {"rank": 0, "world_size": 2, "address": "127.0.0.1:1"}
 

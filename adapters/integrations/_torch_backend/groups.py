@@ -17,14 +17,14 @@ from ..._api import current, settings
 from ..._api.dispatch import free_later
 from ..._api.group import Group, GroupLike
 from ..._api.job import Job, ProcessGroups
-from ..._api.manual_launch import ManualLaunch
+from ..._api.settings import ManualLaunch
 from ..._communicator.identity import resolve
 from ..._errors import BackendUnavailableError
 from ..._locks import RLock
 from ..._transport.backend import Members
 from ..._waiting import to_seconds
 from ...torch import private
-from ...torch.native_group import running_world
+from ...torch.backend import running_world
 from ...torch.store import set_timeout
 from .adapter import NAME, Adapter, Identity
 
