@@ -4,7 +4,7 @@ import re
 import time
 from typing import NamedTuple
 
-from rankgroup._tools.launched_process import LaunchedProcess
+from rankgroup._tools.launchers import LaunchedProcess
 
 from .matrix import ROOT
 

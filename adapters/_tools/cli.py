@@ -9,20 +9,11 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-import msgspec
-
 from .._communicator import trace_analysis, trace_chrome, trace_files
 from .._communicator.trace_report import report
-from . import doctor as examination
-from . import doctor_gpu, launchers
+from . import doctor, launchers
 from . import run as run_command
 from .horovod_install import VERSION, InstallError, install
-
-_CPU_ROUTES = {"shared memory": "shared memory.", "backend": "the backend and not shared memory, because {}."}
-_GPU_ROUTES = {
-    "nccl": "go through NCCL, if each rank has its own GPU.",
-    "host": 'are copied through host memory. NCCL needs init(backend="torch"), and a GPU for each rank.',
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,53 +32,7 @@ def _install_horovod(arguments: argparse.Namespace) -> None:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    """Returns 1 if a launcher that was named, or that is installed, does not work."""
-    versions, findings = examination.versions(), []
-    if not arguments.json:
-        print(", ".join(f"{name} {number or 'not found'}" for name, number in versions.items()), end="\n\n")
-    if arguments.gpu:
-        return _examine_gpus(arguments, versions)
-    for launcher in arguments.launchers or launchers.ALL:
-        findings.append(finding := examination.examine(launcher))
-        if not arguments.json:
-            verdict = finding.problem or ("works, but root must run this first" if finding.fix else "works")
-            verdict += f"\n{'':26}Run: {finding.fix}" if finding.fix else ""
-            print(f"{finding.launcher:17}{finding.backend:9}{verdict}", flush=True)
-    if arguments.json:
-        print(json.dumps({"versions": versions, "launchers": [*map(_as_json, findings)]}, indent=2))
-    else:
-        _print_routes(findings)
-    return int(any(not each.works and (arguments.launchers or each.output is not None) for each in findings))
-
-
-def _print_routes(findings: Sequence[examination.Finding]) -> None:
-    launchers_by_text: dict[str, list[str]] = {}
-    for each in findings:
-        if each.cpu_route in _CPU_ROUTES:
-            text = _CPU_ROUTES[each.cpu_route].format(each.cpu_route_reason)
-            launchers_by_text.setdefault(f"ranks on this host talk through {text}", []).append(each.launcher)
-    for each in findings:
-        if each.gpu_route in _GPU_ROUTES:
-            text = _GPU_ROUTES[each.gpu_route]
-            launchers_by_text.setdefault(f"a collective's GPU tensors {text}", []).append(each.launcher)
-    for text, names in launchers_by_text.items():
-        print(f"\nUnder {', '.join(names)}, {text}")
-
-
-def _examine_gpus(arguments: argparse.Namespace, versions: dict[str, str | None]) -> int:
-    reports = []
-    for launcher in arguments.launchers or [launchers.TORCHRUN]:
-        reports.append(found := doctor_gpu.examine(launcher))
-        if not arguments.json:
-            print(doctor_gpu.describe(found), flush=True)
-    if arguments.json:
-        print(json.dumps({"versions": versions, "gpu": msgspec.to_builtins(reports)}, indent=2))
-    return int(not all(each.works for each in reports))
-
-
-def _as_json(finding: examination.Finding) -> dict[str, object]:
-    # Users' scripts read the fix under this key.
-    return {"mend" if field == "fix" else field: value for field, value in finding._asdict().items()}
+    return doctor.run(arguments.launchers, on_gpus=arguments.gpu, as_json=arguments.json)
 
 
 def _trace(arguments: argparse.Namespace) -> None:
@@ -116,19 +61,19 @@ def _parser() -> argparse.ArgumentParser:
     run_command.add_arguments(commands.add_parser("run", help=summary, description=summary, allow_abbrev=False))
 
     summary = "run two ranks under each launcher; show which work, and how to fix those that do not"
-    doctor = commands.add_parser("doctor", help=summary, description=summary)
+    examine = commands.add_parser("doctor", help=summary, description=summary)
     names = ", ".join(map(str, launchers.ALL))
-    doctor.add_argument(
+    examine.add_argument(
         "--launchers", type=_launchers, metavar="NAMES", help=f"only these, separated by commas: {names}"
     )
-    doctor.add_argument(
+    examine.add_argument(
         "--gpu",
         action="store_true",
         help="instead, check every operation on this host's GPUs, and time all_reduce_ beside NCCL; under torchrun, "
         "or under --launchers",
     )
-    doctor.add_argument("--json", action="store_true", help="print JSON, with the output of the jobs that failed")
-    doctor.set_defaults(run=_doctor)
+    examine.add_argument("--json", action="store_true", help="print JSON, with the output of the jobs that failed")
+    examine.set_defaults(run=_doctor)
 
     summary = f"build Horovod {VERSION} against the installed torch, and install it"
     horovod = commands.add_parser("install-horovod", help=summary, description=summary)

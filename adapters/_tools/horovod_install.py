@@ -1,20 +1,18 @@
-"""`rankgroup install-horovod`: build Horovod's source release against the installed torch."""
+"""`rankgroup install-horovod`: patch Horovod's source release, and build it against the installed torch."""
 
-from __future__ import annotations
-
+import hashlib
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tarfile
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-from . import horovod_recipe
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -23,10 +21,98 @@ _BUILD_PACKAGES = ("setuptools>=70.1",)  # which builds wheels by itself
 _RUN_PACKAGES = ("cffi", "cloudpickle", "packaging", "psutil", "pyyaml")
 
 _COMPILER_ERROR = re.compile(r"\d\)?: (fatal )?error:")
+_PROGRESS = re.compile(r"\s*\[\s*(\d+)%\]")
+
+# (file, old text, new text)
+_PATCHES = (
+    # torch's headers need C++20.
+    ("horovod/torch/CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 20)"),
+    # Built below C++17, the bundled Gloo fails to link with that C++20 code.
+    ("CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 17)"),
+    # Debug information slows the build and is most of the wheel.
+    (
+        "CMakeLists.txt",
+        'string(REPLACE "-O2" "-O3" CMAKE_CXX_FLAGS_RELWITHDEBINFO',
+        'string(REPLACE "-O2 -g" "-O3" CMAKE_CXX_FLAGS_RELWITHDEBINFO',
+    ),
+    # Process sets would listen at the address of the host's name, which may be loopback.
+    (
+        "horovod/common/gloo/gloo_context.cc",
+        "assert(global_context.IsEnabled());",
+        "assert(global_context.IsEnabled()); gloo_iface_ = global_context.gloo_iface_;",
+    ),
+    # Ranks that share a local rank in the world would look for each other under their local ranks in the set.
+    (
+        "horovod/common/gloo/gloo_context.cc",
+        "std::to_string(local_rank) + process_set_suffix",
+        "std::to_string(global_context.local_ctx->rank) + process_set_suffix",
+    ),
+    # Two threads wait for a rank that is being killed. If the other thread reaps it first, this wait returns status 0.
+    (
+        "horovod/runner/common/util/safe_shell_exec.py",
+        "exit_code = executor_shell.wait()",
+        "exit_code = executor_shell.wait() or (128 + signal.SIGTERM if exit_event.is_set() else 0)",
+    ),
+)
+
+# Beside a CUDA torch, any nvcc on PATH would make Horovod look for a toolkit.
+_FOR_THE_CPU = (
+    ("cmake/Modules/FindPytorch.cmake", 'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)', "set(Pytorch_CUDA FALSE)"),
+)
+
+_FOR_A_GPU = (
+    # CUDA 13's headers need C++17.
+    ("horovod/common/ops/cuda/CMakeLists.txt", "set(CMAKE_CUDA_STANDARD 11)", "set(CMAKE_CUDA_STANDARD 17)"),
+)
+
+# Horovod reads other HOROVOD_* variables when it runs, and those must not cause a new build.
+_BUILD_VARIABLE = re.compile(
+    r"HOROVOD_(GPU(_.+)?|WITH(OUT)?_.+|BUILD_.+|(CUDA|NCCL|ROCM)_HOME|NCCL_(INCLUDE|LIB|LINK)|NVTX_INCLUDE"
+    r"|CPU_OPERATIONS|ALLOW_MIXED_GPU_IMPL|DEBUG|CMAKE)"
+)
+_TAKES_A_PATH = ("_HOME", "_INCLUDE", "_LIB", "_CMAKE")
+_TAKES_CAPITALS = ("HOROVOD_GPU", "HOROVOD_CPU_OPERATIONS", "HOROVOD_NCCL_LINK")  # a library's name
 
 
 class InstallError(Exception):
     """The installation stopped; the message says why and what to do."""
+
+
+class _Log:
+    """Runs commands with their output in one file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.write_text("")
+
+    def pip(self, *arguments: str, environment: Mapping[str, str] | None = None) -> None:
+        self.run([sys.executable, "-m", "pip", *arguments], environment)
+
+    def run(self, command: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
+        shown = -10  # percent
+        with (
+            self.path.open("a", buffering=1) as log,
+            subprocess.Popen(
+                command,
+                env={**os.environ, **(environment or {})},
+                cwd=self.path.parent,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+            ) as process,
+        ):
+            print("$", *command, file=log)
+            for line in process.stdout or ():
+                log.write(line)
+                if (step := _PROGRESS.match(line)) and int(step[1]) // 10 > shown // 10:
+                    shown = int(step[1])
+                    _say(f"Compiling: {shown}%")
+        if process.returncode != 0:
+            lines = self.path.read_text().splitlines()
+            # pip's own traceback is long, and would hide the compiler's errors.
+            excerpt = "\n".join([line for line in lines if _COMPILER_ERROR.search(line)][:5] or lines[-20:])
+            raise InstallError(f"`{' '.join(command)}` failed:\n{excerpt}\nThe whole log is {self.path}")
 
 
 def install(*, cache: Path | None = None, jobs: int | None = None, rebuild: bool = False) -> None:
@@ -34,7 +120,8 @@ def install(*, cache: Path | None = None, jobs: int | None = None, rebuild: bool
     if importlib.util.find_spec("pip") is None:
         raise InstallError(f"pip is missing: {sys.executable} -m ensurepip")
     mpi = _mpi_version()
-    folder = (cache or _default_cache()).resolve() / cache_key(mpi)
+    cache = cache or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rankgroup", "horovod")
+    folder = cache.resolve() / cache_key(mpi)
     wheel = None if rebuild else next(folder.glob("horovod-*.whl"), None)
     if wheel is None:
         _check_prerequisites()
@@ -47,9 +134,9 @@ def install(*, cache: Path | None = None, jobs: int | None = None, rebuild: bool
     log.pip("install", *_RUN_PACKAGES)
     log.pip("install", "--force-reinstall", "--no-deps", str(wheel))
     log.run([sys.executable, "-c", "import horovod.torch as hvd; assert hvd.gloo_built() or hvd.mpi_built()"])
-    built = horovod_recipe.variables(has_mpi=mpi is not None)
+    built = variables(has_mpi=mpi is not None)
     controllers = [name for name in ("Gloo", "MPI") if built.get(f"HOROVOD_WITHOUT_{name.upper()}") != "1"]
-    device = "GPUs" if horovod_recipe.is_for_gpu() else "the CPU"
+    device = "GPUs" if _is_for_gpu() else "the CPU"
     note = "" if mpi else " (no mpicxx on PATH)"
     _say(f"Horovod {VERSION} is installed, for {device}. Its controllers: {' and '.join(controllers)}{note}.")
 
@@ -61,13 +148,9 @@ def cache_key(mpi: str | None) -> str:
         sysconfig.get_config_var("SOABI"),
         f"torch-{_torch_version()}",
         mpi or "no-mpi",
-        horovod_recipe.digest(),
+        hashlib.sha256(repr((_patches(), _users_variables())).encode()).hexdigest()[:8],
     )
     return re.sub(r"[^\w.+-]+", "-", "_".join(parts))
-
-
-def _default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rankgroup" / "horovod"
 
 
 def _mpi_version() -> str | None:
@@ -85,7 +168,7 @@ def _mpi_version() -> str | None:
 
 def _check_prerequisites() -> None:
     missing = []
-    cmake_program = horovod_recipe.users_variables().get("HOROVOD_CMAKE", "cmake")
+    cmake_program = _users_variables().get("HOROVOD_CMAKE", "cmake")
     compiler = os.environ.get("CXX", "g++").split()[0]
     if not shutil.which(compiler):
         missing.append(f"{compiler}, a C++20 compiler: apt-get install g++")
@@ -97,7 +180,7 @@ def _check_prerequisites() -> None:
         missing.append(f"cmake 3, from 3.13 on{found}: pip install 'cmake<4'")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         missing.append("Python's headers: apt-get install python3-dev")
-    if horovod_recipe.is_for_gpu() and not _torch_has_gpu_support():
+    if _is_for_gpu() and not _torch_has_gpu_support():
         missing.append(f"a torch that is built for GPUs (found {_torch_version()}); or unset HOROVOD_GPU*")
     if missing:
         raise InstallError("building Horovod needs:\n" + "\n".join(f"  - {item}" for item in missing))
@@ -106,19 +189,19 @@ def _check_prerequisites() -> None:
 def _build(folder: Path, *, with_mpi: bool, jobs: int) -> Path:
     log = _Log(folder / "build.log")
     _say(f"Building Horovod {VERSION} for torch {_torch_version()}. This takes minutes. Log: {log.path}")
-    for name, value in horovod_recipe.users_variables().items():
+    for name, value in _users_variables().items():
         _say(f"Using {name}={value}")
     log.pip("install", *_BUILD_PACKAGES, *_RUN_PACKAGES)
     with tempfile.TemporaryDirectory(prefix="rankgroup-horovod-") as scratch:
         source = _download(Path(scratch), log)
-        horovod_recipe.patch(source)
-        environment = {
-            **horovod_recipe.variables(has_mpi=with_mpi),
-            "CXXFLAGS": horovod_recipe.compiler_flags(),
-            "MAKEFLAGS": f"-j{jobs}",
-        }
+        for name, old, new in _patches():
+            file = source / name
+            file.write_text(file.read_text().replace(old, new))
+        # conda's torch keeps pybind11's headers in the environment's folder, which is searched after all others.
+        flags = f"{os.environ.get('CXXFLAGS', '')} -idirafter {shlex.quote(str(Path(sys.prefix, 'include')))}"
+        environment = {**variables(has_mpi=with_mpi), "CXXFLAGS": flags, "MAKEFLAGS": f"-j{jobs}"}
         arguments = ("--verbose", "--no-deps", "--no-build-isolation", "--wheel-dir", scratch, str(source))
-        log.pip("wheel", *arguments, environment=environment, on_line=_progress_printer())
+        log.pip("wheel", *arguments, environment=environment)
         built = next(Path(scratch).glob("horovod-*.whl"))
         # Two steps, so that an interrupted copy is never taken for a cached wheel.
         partial = Path(shutil.copy(built, folder / f"{os.getpid()}.partial"))
@@ -136,64 +219,6 @@ def _download(scratch: Path, log: _Log) -> Path:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(scratch)
     return scratch / f"horovod-{VERSION}"
-
-
-def _progress_printer() -> Callable[[str], None]:
-    shown = -10
-
-    def show(line: str) -> None:
-        nonlocal shown
-        step = re.match(r"\s*\[\s*(\d+)%\]", line)
-        if step and int(step[1]) // 10 > shown // 10:
-            shown = int(step[1])
-            _say(f"Compiling: {shown}%")
-
-    return show
-
-
-class _Log:
-    """Runs commands with their output in one file."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        path.write_text("")
-
-    def pip(
-        self,
-        *arguments: str,
-        environment: Mapping[str, str] | None = None,
-        on_line: Callable[[str], None] | None = None,
-    ) -> None:
-        self.run([sys.executable, "-m", "pip", *arguments], environment, on_line)
-
-    def run(
-        self,
-        command: Sequence[str],
-        environment: Mapping[str, str] | None = None,
-        on_line: Callable[[str], None] | None = None,
-    ) -> None:
-        with (
-            self.path.open("a", buffering=1) as log,
-            subprocess.Popen(
-                command,
-                env={**os.environ, **(environment or {})},
-                cwd=self.path.parent,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                errors="replace",
-            ) as process,
-        ):
-            print("$", *command, file=log)
-            for line in process.stdout or ():
-                log.write(line)
-                if on_line:
-                    on_line(line)
-        if process.returncode != 0:
-            lines = self.path.read_text().splitlines()
-            # pip's own traceback is long, and would hide the compiler's errors.
-            excerpt = "\n".join([line for line in lines if _COMPILER_ERROR.search(line)][:5] or lines[-20:])
-            raise InstallError(f"`{' '.join(command)}` failed:\n{excerpt}\nThe whole log is {self.path}")
 
 
 def _output_of(*command: str) -> str:
@@ -214,3 +239,33 @@ def _torch_has_gpu_support() -> bool:
 
 def _say(message: str) -> None:
     print(message, flush=True)
+
+
+def _users_variables() -> dict[str, str]:
+    """Horovod's build variables that are set in the environment."""
+    found = {}
+    for name in sorted(filter(_BUILD_VARIABLE.fullmatch, os.environ)):
+        if value := os.environ[name].strip():
+            if name.endswith(_TAKES_A_PATH):
+                value = os.path.expanduser(value)
+            found[name] = value.upper() if name.startswith(_TAKES_CAPITALS) else value
+    return found
+
+
+def _is_for_gpu() -> bool:
+    return any(name.startswith("HOROVOD_GPU") for name in _users_variables())
+
+
+def variables(*, has_mpi: bool) -> dict[str, str]:
+    """The user's variables, and our default for each component that the user has not chosen."""
+    chosen = _users_variables()
+    defaults = {"PYTORCH": True, "GLOO": True, "MPI": has_mpi, "TENSORFLOW": False, "MXNET": False}
+    for component, is_built in defaults.items():
+        choices = {True: f"HOROVOD_WITH_{component}", False: f"HOROVOD_WITHOUT_{component}"}
+        if not chosen.keys() & choices.values():
+            chosen[choices[is_built]] = "1"
+    return chosen
+
+
+def _patches() -> tuple[tuple[str, str, str], ...]:
+    return _PATCHES + (_FOR_A_GPU if _is_for_gpu() else _FOR_THE_CPU)

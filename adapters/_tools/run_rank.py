@@ -20,7 +20,6 @@ from .._waiting import DEFAULT_TIMEOUT
 from ..integrations._torch_backend.adapter import NAME
 from ..torch import bootstrap, private
 from . import run_variables
-from .run_agreement import agree
 
 
 def prepare(launch: Launch, *, strict: bool, timeout: float | None) -> None:
@@ -29,7 +28,7 @@ def prepare(launch: Launch, *, strict: bool, timeout: float | None) -> None:
     if timeout:
         settings.overrides.update(timeout=timeout, is_timeout_given=True)
     if not is_torchrun_worker():
-        own, listener = agree(launch, timeout or DEFAULT_TIMEOUT)
+        own, listener = run_variables.agree(launch, timeout or DEFAULT_TIMEOUT)
         os.environ.update(own)
         if listener:
             listener.close()  # `init_process_group` takes over the port

@@ -1,12 +1,11 @@
-"""The environment variables of a rank: those that torchrun sets, and those that horovodrun sets."""
-
-from __future__ import annotations
+"""The environment variables of a rank under `rankgroup run`: those that torchrun sets, and those of horovodrun."""
 
 import os
 import secrets
 import socket
 from typing import NamedTuple
 
+from .._membership.launcher import Launch
 from .._network import LOOPBACK
 
 
@@ -56,3 +55,31 @@ def of_horovodrun_under_torchrun() -> dict[str, str]:
         for prefix in ("", "LOCAL_", "GROUP_")
     )
     return of_horovodrun(world, local, host)
+
+
+def agree(launch: Launch, timeout: float) -> tuple[dict[str, str], socket.socket | None]:
+    """Under another launcher, or alone: this rank's variables, and on rank 0 the socket that listens at their port."""
+    # These import torch, which `-n` does only once it has started the ranks.
+    from .._api import backend_choice
+    from .._api.startup import open_torch_bootstrap
+    from .._membership.hosts import TimedBootstrap, discover
+    from ..horovod import launcher as horovodrun
+
+    bootstrap = TimedBootstrap(timeout)
+    if launch.launcher == "horovodrun" and horovodrun.has_server():
+        bootstrap.rounds = horovodrun.ServerBootstrap(launch.rank, launch.size)
+    else:
+        bootstrap.rounds = open_torch_bootstrap(launch, timeout, bootstrap.wait)
+    rank, size = bootstrap.rounds.rank, bootstrap.rounds.size
+    backend_choice.check_size("torch", launch, size)
+    topology, hosts, address, run_id, *_ = discover(bootstrap, launch, os.environ.get("MASTER_ADDR"))
+    bootstrap.close()
+
+    cross_ranks = topology.cross("rankgroup run")
+    nodes = list(dict.fromkeys(hosts))
+    world = Place(rank, size)
+    local = Place(topology.local_rank, len(topology.local("rankgroup run")))
+    host = Place(nodes.index(hosts[rank]), len(nodes))
+    cross = Place(cross_ranks.index(rank), len(cross_ranks))
+    variables = of_torchrun(world, local, host, address.host, address.port, run_id)
+    return variables | of_horovodrun(world, local, cross), address.listener

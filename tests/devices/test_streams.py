@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import rankgroup as rg
-from rankgroup._tools import doctor_gpu_checks
+from rankgroup._tools import doctor_probe
 from rankgroup._transport import devices
 
 from ..internals import communicator_of
@@ -131,12 +131,10 @@ def test_device_and_cpu_leaves_together(count):
 
 @pytest.mark.ranks(4, launchers=["torchrun"])
 def test_the_doctors_checks_pass_and_can_fail(monkeypatch):
-    monkeypatch.setattr(doctor_gpu_checks, "_ROWS", (25,))
-    monkeypatch.setattr(doctor_gpu_checks, "_DTYPES", (torch.bfloat16, torch.int8))
+    monkeypatch.setattr(doctor_probe, "_ROWS", (25,))
+    monkeypatch.setattr(doctor_probe, "_DTYPES", (torch.bfloat16, torch.int8))
     with torch._C.DisableTorchFunction():
-        failures = {
-            name: doctor_gpu_checks.failure_of(check, rg.device()) for name, check in doctor_gpu_checks.CHECKS.items()
-        }
-        wrong = doctor_gpu_checks.failure_of(lambda x: x + (rg.rank() == 2 and x.is_cpu), rg.device())
-    assert failures == dict.fromkeys(doctor_gpu_checks.CHECKS)
+        failures = {name: doctor_probe.failure_of(check, rg.device()) for name, check in doctor_probe.CHECKS.items()}
+        wrong = doctor_probe.failure_of(lambda x: x + (rg.rank() == 2 and x.is_cpu), rg.device())
+    assert failures == dict.fromkeys(doctor_probe.CHECKS)
     assert wrong == "on rank 2, the result for torch.bfloat16[25, 8] differs from the CPU's"

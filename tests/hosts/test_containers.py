@@ -4,8 +4,7 @@ import contextlib
 
 import pytest
 
-from rankgroup._tools.launched_process import LaunchedProcess
-from rankgroup._tools.launchers import PYTHON
+from rankgroup._tools.launchers import PYTHON, LaunchedProcess
 
 from ..matrix import ROOT
 

@@ -13,11 +13,9 @@ import torch
 import rankgroup as rg
 from rankgroup._api import current
 from rankgroup._tools import pytest_rank as harness
-from rankgroup._tools.launched_process import LaunchedProcess
-from rankgroup._tools.launchers import PYTHON
-from rankgroup._tools.pytest_job import WorkerJob
-from rankgroup._tools.pytest_rank import sync
-from rankgroup._tools.pytest_request import Place
+from rankgroup._tools.launchers import PYTHON, LaunchedProcess
+from rankgroup._tools.pytest_plugin import WorkerJob
+from rankgroup._tools.pytest_rank import Place, sync
 
 from ..matrix import NATURAL, ROOT
 from ..natives import native_sum

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from rankgroup._tools.launched_process import LaunchedProcess
+from rankgroup._tools.launchers import LaunchedProcess
 
 from ..matrix import NATURAL, ROOT
 from ..oracle import rankgroup_trace

@@ -9,8 +9,7 @@ import textwrap
 import psutil
 import pytest
 
-from rankgroup._tools.launched_process import LaunchedProcess
-from rankgroup._tools.launchers import PYTHON
+from rankgroup._tools.launchers import PYTHON, LaunchedProcess
 
 from ..matrix import LAUNCHERS
 from ..whole_jobs import expect

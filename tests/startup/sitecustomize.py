@@ -19,6 +19,6 @@ def freeze_while_torch_loads(phase, info):
 
 gc.callbacks.append(freeze_while_torch_loads)
 
-if (device := os.environ.get("TEST_DEVICE")) and sys.orig_argv[1:3] == ["-m", "rankgroup._tools.pytest_worker"]:
+if (device := os.environ.get("TEST_DEVICE")) and sys.orig_argv[1:3] == ["-m", "rankgroup._tools.pytest_rank"]:
     sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
     importlib.import_module("tests.devices.ranks").install(device)

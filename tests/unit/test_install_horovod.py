@@ -7,7 +7,7 @@ import tarfile
 import pytest
 import torch
 
-from rankgroup._tools import horovod_install, horovod_recipe
+from rankgroup._tools import horovod_install
 from rankgroup._tools.cli import main
 
 
@@ -69,7 +69,7 @@ def test_the_users_build_variables_replace_our_defaults(monkeypatch):
     given = {"HOROVOD_GPU_OPERATIONS": "nccl ", "HOROVOD_NCCL_HOME": "~/nccl", "HOROVOD_WITHOUT_MPI": "1", "HOME": "/h"}
     for name, value in {**given, "HOROVOD_WITH_TENSORFLOW": "1", "HOROVOD_GPU": ""}.items():
         monkeypatch.setenv(name, value)
-    assert horovod_recipe.variables(has_mpi=True) == {
+    assert horovod_install.variables(has_mpi=True) == {
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_NCCL_HOME": "/h/nccl",
         "HOROVOD_WITHOUT_MPI": "1",
@@ -78,7 +78,7 @@ def test_the_users_build_variables_replace_our_defaults(monkeypatch):
         "HOROVOD_WITH_PYTORCH": "1",
         "HOROVOD_WITH_TENSORFLOW": "1",
     }
-    assert not any("Pytorch_CUDA FALSE" in new for _, _, new in horovod_recipe._patches())
+    assert not any("Pytorch_CUDA FALSE" in new for _, _, new in horovod_install._patches())
 
 
 def test_a_gpu_build_beside_a_cpu_torch_is_refused_at_once(tmp_path, monkeypatch, capsys):
