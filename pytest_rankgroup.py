@@ -1,7 +1,5 @@
 """What pytest loads of rankgroup in every project. It lies outside the package, since importing that imports torch."""
 
-from __future__ import annotations
-
 import importlib
 from types import ModuleType
 

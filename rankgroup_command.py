@@ -4,8 +4,6 @@ It lies outside the package because `rankgroup/__init__.py` imports torch, which
 subcommands do not need. So it makes the package's submodules importable without running that file.
 """
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import sys

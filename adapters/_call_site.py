@@ -1,7 +1,5 @@
 """Finding the line of the user's program that made a call."""
 
-from __future__ import annotations
-
 import gc
 import os
 import sys

@@ -1,7 +1,5 @@
 """The library's errors, sorted by cause, its logger, and the phrases that their messages share."""
 
-from __future__ import annotations
-
 import json
 import logging
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """A result that one thread produces and others wait for."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 import weakref

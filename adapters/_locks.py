@@ -4,8 +4,6 @@ Those of `threading` are, except on Python 3.14, which runs handlers after a bui
 before the block is entered (CPython's gh-148874).
 """
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import threading

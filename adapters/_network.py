@@ -1,7 +1,5 @@
 """Which ranks share a host, and by which address the others reach it."""
 
-from __future__ import annotations
-
 import contextlib
 import ipaddress
 import os

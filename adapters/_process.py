@@ -1,7 +1,5 @@
 """This process: its forks, its file descriptors, its optional libraries, and which other processes it can see."""
 
-from __future__ import annotations
-
 import errno
 import importlib.util
 import os

@@ -4,8 +4,6 @@ Python runs a handler in the middle of whatever the main thread is doing. Its ex
 so code that catches or translates errors has to ask where the exception came from.
 """
 
-from __future__ import annotations
-
 import inspect
 import signal
 import traceback

@@ -4,8 +4,6 @@ Threads are reused because torch leaks about 130 bytes for each thread that has 
 unlike `ThreadPoolExecutor`'s, so that they still work while `shutdown` runs at exit.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 import time

@@ -4,8 +4,6 @@ Backends are never given a deadline: Gloo closes its connections when one passes
 A backend passes a `Ready` to the caller's `Wait` instead, which polls it and decides when to give up.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import numbers

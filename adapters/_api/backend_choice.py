@@ -1,7 +1,5 @@
 """Which backend to use, and whether it can work here."""
 
-from __future__ import annotations
-
 import os
 
 from .._errors import GET_HOROVOD, GET_MPI4PY, GET_OPEN_MPI, BackendUnavailableError

@@ -1,7 +1,5 @@
 """The process's job: the one that `init` joined, or else one on the program's own torch.distributed world."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import os

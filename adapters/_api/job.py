@@ -1,7 +1,5 @@
 """A running job, as one rank sees it."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from collections.abc import Sequence

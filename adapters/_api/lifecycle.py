@@ -1,7 +1,5 @@
 """Starting, stopping, and asking about the job."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Giving every public name its public module, and keeping `torch.compile` out of it."""
 
-from __future__ import annotations
-
 from types import FunctionType
 from typing import Any
 

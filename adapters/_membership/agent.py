@@ -1,7 +1,5 @@
 """Asking other ranks what they are doing, and answering them. It costs nothing until a rank asks."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Callable, Iterable

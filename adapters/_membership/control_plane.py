@@ -1,7 +1,5 @@
 """This rank's part of the control plane, from start to stop."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from .._transport.backend import Backend, Members

@@ -3,8 +3,6 @@
 The backend's calls cannot be cancelled. So they run on helper threads, and the caller waits with a deadline.
 """
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Which launcher started this process, read from its environment."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Which communicators are broken, which ranks have left, and waiting for the others at shutdown."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Iterable, Iterator, Mapping

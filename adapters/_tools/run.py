@@ -1,7 +1,5 @@
 """The command's arguments, and its choice between starting ranks and being one. It imports torch only after that."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import importlib.util

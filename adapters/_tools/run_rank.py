@@ -1,7 +1,5 @@
 """Running the script in this process, as one rank."""
 
-from __future__ import annotations
-
 import builtins
 import importlib.util
 import os

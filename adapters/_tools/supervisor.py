@@ -1,7 +1,5 @@
 """Starting child processes, passing signals on to them, and ending them."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

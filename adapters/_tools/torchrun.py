@@ -3,8 +3,6 @@
 On its own, torchrun listens on every interface, and its c10d rendezvous unpickles what anyone writes there.
 """
 
-from __future__ import annotations
-
 import runpy
 import sys
 

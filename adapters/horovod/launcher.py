@@ -1,7 +1,5 @@
 """Bootstrapping under `horovodrun --gloo` through its rendezvous server, without starting or importing Horovod."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from http import HTTPStatus

@@ -1,7 +1,5 @@
 """The transport on Horovod."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial

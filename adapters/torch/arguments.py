@@ -1,7 +1,5 @@
 """Reading torch.distributed's meshes, placements and ops where a program passes them to us."""
 
-from __future__ import annotations
-
 import enum
 import sys
 from typing import Any

@@ -1,7 +1,5 @@
 """Bootstrapping through a store: the program's, torchrun's, or one that rank 0 opens at a known address."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket

@@ -1,7 +1,5 @@
 """Reading DTensors. They are known by their attributes, so that a program without any never imports their module."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

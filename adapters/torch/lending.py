@@ -4,8 +4,6 @@ If a call gives up on a stopped peer that later wakes, the backend still writes 
 program may have recovered, and put new values into the tensor.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """The transport for GPU tensors. A collective is one launch, which the current stream waits for, and not the CPU."""
 
-from __future__ import annotations
-
 import os
 import socket
 from collections.abc import Sequence

@@ -6,8 +6,6 @@ So we assemble process groups ourselves, which also keeps NCCL from splitting th
 A newer torch may lack any of it. Then only the feature that needs it fails, and what merely names things is left out.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import sys

@@ -1,7 +1,5 @@
 """The transport on Gloo, which connects NCCL beside itself when GPU tensors first need it."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
