@@ -38,6 +38,9 @@ class _Process:
         """The latest first."""
         return [job for job in (self.joined, *reversed(self.departed)) if job]
 
+    def latest(self) -> Job | None:
+        return next(iter(self.unclosed()), None)
+
     def job_on(self, world: object) -> Job | None:
         """The job that was set up, without `init`, on this torch world."""
         watched = self.finalizer.peek() if self.finalizer else None
@@ -101,9 +104,11 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
         if _process.owner != os.getpid():
             _exit_status.watch_multiprocessing(_at_exit)
         _process.owner = os.getpid()
-        launch, has_world = startup.launch_of(settings), running_world() is not None
+        launch = startup.launch_of(settings)
+        has_world = running_world() is not None
         try:
-            _process.joined, _process.users = startup.join(backend, launch, settings), {api}
+            _process.joined = startup.join(backend, launch, settings)
+            _process.users = {api}
         finally:
             # Handlers run last to first, and this one must come before those that Horovod has just added.
             atexit.unregister(_at_exit)
@@ -115,7 +120,8 @@ def start(backend: str | None, settings: Settings, *, explicit: bool) -> None:
 
 
 def _init_again(running: Job, backend: str | None, settings: Settings) -> None:
-    allowed, remedy = running.settings, "Call shutdown() before an init with other arguments."
+    allowed = running.settings
+    remedy = "Call shutdown() before an init with other arguments."
     if allowed.started_by != "rankgroup":  # this is the program's own first `init`. It may set what needs no agreement
         settings = replace(settings, manual=allowed.manual, started_by=allowed.started_by)
         checks = settings.checks or allowed.checks
@@ -184,13 +190,6 @@ def shutdown(propagating: BaseException | None) -> None:
             _close(running, None)
 
 
-def stop(failure: BaseException | None) -> None:
-    """Close every job, as at exit."""
-    with _process.lock:
-        for job in _process.unclosed():
-            _close(job, failure)
-
-
 def _depart(running: Job, handling: BaseException | None) -> None:
     _process.departed.append(running)
     _process.joined, _process.found_no_peers = None, False
@@ -229,7 +228,7 @@ def _warn_if_world_has_started() -> None:
 def _forget_parents_job() -> None:
     """A forked child may start a job of its own, unless it has inherited a backend that it cannot stop."""
     _process.departed = [job for job in _process.departed if not (job.is_forked and job.communicators.is_disconnected)]
-    inherited = next(iter(_process.unclosed()), None) or _job_on_torch_world()
+    inherited = _process.latest() or _job_on_torch_world()
     if inherited is None or not inherited.is_forked:
         return
     if inherited.backend.name != "single":
@@ -271,7 +270,7 @@ def _install_hooks() -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        running = next(iter(_process.unclosed()), None)
+        running = _process.latest()
         if running and running.size > 1 and previous is sys.__excepthook__ and sys.excepthook is hook:
             # In one write, or the tracebacks of ranks that fail together are shuffled letter by letter.
             lines = "".join(traceback.format_exception(kind, error, trace)).splitlines(keepends=True)
@@ -286,7 +285,8 @@ def _install_hooks() -> None:
 
 
 def _at_exit() -> None:
-    failure, running = _exit_status.failure(), next(iter(_process.unclosed()), None)
+    failure = _exit_status.failure()
+    running = _process.latest()
     status = _exit_status.status(failure)
     if _process.owner != os.getpid():
         if running is None or running.backend.name != "single":
@@ -294,11 +294,17 @@ def _at_exit() -> None:
         return
     if isinstance(failure, _exit_status.FailedExit) and running and running.size > 1:
         sys.stderr.write(f"rankgroup: rank {running.rank} called sys.exit({status}) at {failure.site}\n")
+    abort_mpi_after(failure)
+    with _process.lock:
+        for job in _process.unclosed():
+            _close(job, failure)
+
+
+def abort_mpi_after(failure: BaseException | None) -> None:
     if failure is not None and sys.modules.get("mpi4py.MPI"):
         from ..mpi.backend import abort_at_exit
 
-        abort_at_exit(status)
-    stop(failure)
+        abort_at_exit(_exit_status.status(failure))
 
 
 def _at_exit_for_torch() -> None:

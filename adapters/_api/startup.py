@@ -35,6 +35,7 @@ from .settings import Settings
 
 Connect: TypeAlias = Callable[[], store.Client]
 
+_SECONDS_FOR_PEERS_TO_START = 5.0
 _EXAMPLE = "init(rank=..., world_size=..., address='host:port')"
 
 
@@ -81,8 +82,8 @@ def join(name: str | None, launch: Launch, settings: Settings) -> Job:
         for members in static:
             if job.rank in members and len(members) > 1:
                 job.ensure_group(members, "init")
-        if job.size > 1:
-            job.communicators.status.await_start()
+        if job.size > 1:  # end together, or a rank that is killed just after its own `init` could make a peer's fail
+            job.store.barrier("started", job.size, _SECONDS_FOR_PEERS_TO_START)
         if outside and is_supervised(launch):
             outside().set(records.STARTED, "1")
     except BaseException as error:

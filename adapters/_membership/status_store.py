@@ -14,7 +14,6 @@ from .store import Store, StoreClient, StoreLostError, peek
 
 _SECONDS_BETWEEN_QUESTIONS = 5.0
 _LEAST_PATIENCE = 60.0
-_SECONDS_FOR_PEERS_TO_START = 5.0
 
 
 _LOST_MESSAGES = {
@@ -82,12 +81,6 @@ class StatusStore:
     def take_number(self, name: str) -> int:
         """A number that is larger than any that a rank has taken before, or 0 if the store is lost."""
         return self._client.attempt(lambda store: store.add(f"number/{name}", 1), _LEAST_PATIENCE) or 0
-
-    def await_start(self) -> None:
-        """End `init` together, or a rank that is killed just after its own could still make a peer's fail."""
-        self._client.attempt(lambda store: store.add("started", 1))
-        with contextlib.suppress(StoreLostError):
-            self._client.until(lambda store: store.add("started", 0) >= self._size)(_SECONDS_FOR_PEERS_TO_START)
 
     def leave_group(self, generation: str, size: int, own_keys: Iterable[str], wait: Wait) -> None:
         """Delete the keys that this rank wrote to create a group, and wait until all members are done with it."""

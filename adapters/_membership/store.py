@@ -1,5 +1,6 @@
 """The key-value store that carries control messages: text only, and never anything pickled."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -114,6 +115,12 @@ class StoreClient:
             return running[0].wait(0.05) and running.pop().result()
 
         return polled(test, longest_sleep=0.05)
+
+    def barrier(self, key: str, size: int, seconds: float) -> None:
+        """Wait until `size` processes have called this, for that long at most, or until the store is lost."""
+        self.attempt(lambda store: store.add(key, 1))
+        with contextlib.suppress(StoreLostError):
+            self.until(lambda store: store.add(key, 0) >= size)(seconds)
 
     def listen(self, step: Callable[[Store], bool]) -> Future[None]:
         """Repeat a step that blocks on the store, until it returns False or the store is lost.

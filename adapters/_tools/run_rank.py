@@ -48,11 +48,7 @@ def run_program(words: Sequence[str], *, is_module: bool) -> None:
     try:
         exec(code, vars(main))
     except BaseException as error:
-        failure = _exit_status.record_uncaught(error) if isinstance(error, SystemExit) else error
-        if failure and sys.modules.get("mpi4py.MPI"):
-            from ..mpi.backend import abort_at_exit
-
-            abort_at_exit(_exit_status.status(failure))
+        current.abort_mpi_after(_exit_status.record_uncaught(error) if isinstance(error, SystemExit) else error)
         raise
 
 

@@ -6,7 +6,6 @@ With `-n`, one supervisor has all ranks. Another launcher ends the whole job whe
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import socket
@@ -19,7 +18,7 @@ from typing import NamedTuple
 from .. import _exit_status, _network, _process, _thread_pool
 from .._membership import records
 from .._membership.launcher import SUPERVISOR, Launch, is_torchrun_worker
-from .._membership.store import Store, StoreClient, StoreLostError, peek
+from .._membership.store import Store, StoreClient, peek
 from .._waiting import Deadline
 from . import run_variables
 from .supervisor import Supervisor
@@ -79,7 +78,10 @@ def _run(by_rank: Mapping[int, Mapping[str, str]], size: int, listener: socket.s
         judge = _Judge(size, options.min_ranks, store.under) if listener else None
         status = _watch(supervisor, client, judge, min(by_rank))
         if len(by_rank) < size:
-            _await_other_supervisors(supervisor, client, size, status)
+            # The other supervisors need the store to read the outcome. And after a failing exit, the launcher would cut
+            # their grace short.
+            seconds = supervisor.grace_period.remaining if status and supervisor.grace_period else 0.0
+            client.barrier(_FINISHED, size, seconds + _SECONDS_TO_READ_OUTCOME)
         client.stop()
         _thread_pool.stop()
         return status
@@ -125,14 +127,6 @@ def _watch(supervisor: Supervisor, client: StoreClient, judge: _Judge | None, fi
                 _say(f"the store on rank 0's host cannot be reached, so rank {first_rank} has left the job")
                 return 1 if judge else 0
         time.sleep(_SECONDS_BETWEEN_POLLS)
-
-
-def _await_other_supervisors(supervisor: Supervisor, client: StoreClient, size: int, status: int) -> None:
-    """They need the store to read the outcome. And after a failing exit, the launcher would cut their grace short."""
-    seconds = supervisor.grace_period.remaining if status and supervisor.grace_period else 0.0
-    client.attempt(lambda store: store.add(_FINISHED, 1))
-    with contextlib.suppress(StoreLostError):
-        client.until(lambda store: store.add(_FINISHED, 0) >= size)(seconds + _SECONDS_TO_READ_OUTCOME)
 
 
 def _say(message: str) -> None:
