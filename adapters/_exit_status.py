@@ -119,7 +119,8 @@ class _Child:
 
     def failure(self) -> BaseException | None:
         """What the target has raised, if it has ended."""
-        error, code = self._propagating, self._entry.f_locals.get("exitcode")
+        error = self._propagating
+        code = self._entry.f_locals.get("exitcode")
         if code == 0:  # then `error` is one that the parent was handling when it forked
             return None
         if error is None and code:

@@ -190,6 +190,13 @@ def shutdown(propagating: BaseException | None) -> None:
             _close(running, None)
 
 
+def stop(failure: BaseException | None) -> None:
+    """Close every job, as at exit."""
+    with _process.lock:
+        for job in _process.unclosed():
+            _close(job, failure)
+
+
 def _depart(running: Job, handling: BaseException | None) -> None:
     _process.departed.append(running)
     _process.joined, _process.found_no_peers = None, False
@@ -295,9 +302,7 @@ def _at_exit() -> None:
     if isinstance(failure, _exit_status.FailedExit) and running and running.size > 1:
         sys.stderr.write(f"rankgroup: rank {running.rank} called sys.exit({status}) at {failure.site}\n")
     abort_mpi_after(failure)
-    with _process.lock:
-        for job in _process.unclosed():
-            _close(job, failure)
+    stop(failure)
 
 
 def abort_mpi_after(failure: BaseException | None) -> None:

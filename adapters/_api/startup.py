@@ -129,7 +129,8 @@ def _join(name: str, launch: Launch, settings: Settings, outside: Connect | None
         stated = launch if launch.size > 1 or not launch.tells_size else replace(launch, local_rank=None)
         # Compare digests first: the arguments may list every rank, so gathering them costs the square of the size.
         arguments = settings.shared(size)
-        given, shortage = _given_host(launch, settings, size), _reserve_descriptors(name, rank, size)
+        given = _given_host(launch, settings, size)
+        shortage = _reserve_descriptors(name, rank, size)
         hosts = discover(bootstrap, stated, given, shortage, extra=[digest(arguments), outside is not None])
         digests, have_outside = zip(*hosts.extras, strict=True)
         differing = bootstrap.all_gather(arguments) if len(set(digests)) > 1 else [arguments]

@@ -62,7 +62,8 @@ class Agent:
                 break
             self.answer_if_asked()
             for rank, report in (self._client.attempt(partial(_ask_and_read, unasked, silent)) or {}).items():
-                reports[rank], answered_at[rank] = report, time.monotonic()
+                reports[rank] = report
+                answered_at[rank] = time.monotonic()
                 wanted.update(also_ask(report))
             time.sleep(0.01)
         for rank, answer in reports.items():  # make all ages relative to now

@@ -101,7 +101,8 @@ class OrderedCreator(Creator):
 
     def _outcome(self, action: Action, spec: GroupSpec) -> Future[Any]:
         """The member's call and the listener each ask once, in either order. The second removes the entry."""
-        key, new = (action, spec.generation), Future[Any]()
+        key = (action, spec.generation)
+        new = Future[Any]()
         future = self._outcomes.setdefault(key, new)
         if future is not new:
             del self._outcomes[key]

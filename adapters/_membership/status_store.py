@@ -91,7 +91,8 @@ class StatusStore:
             nonlocal has_counted
             for key in () if has_counted else own_keys:
                 store.delete_key(key)
-            count, has_counted = store.add(counter, 0 if has_counted else 1), True
+            count = store.add(counter, 0 if has_counted else 1)
+            has_counted = True
             if count >= size and store.add(counter, 1) == 2 * size:  # the last member to see it
                 store.delete_key(counter)
             return count >= size

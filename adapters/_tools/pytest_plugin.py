@@ -192,7 +192,8 @@ def parametrize(metafunc: pytest.Metafunc, marker: pytest.Mark) -> None:
     if not sizes or not all(type(size) is int and size > 0 for size in sizes) or options.keys() - _OPTIONS:
         usage = f"ranks takes numbers of ranks, as in ranks(4), and the options {', '.join(sorted(_OPTIONS))}"
         pytest.fail(f"{metafunc.definition.nodeid}: {usage}; got {sizes}, {dict(options)}", pytrace=False)
-    available, allowed = chosen(metafunc.config), launchers.named(options.get("launchers", "all"))
+    available = chosen(metafunc.config)
+    allowed = launchers.named(options.get("launchers", "all"))
     init = options.get("init", {})
     modes = [(size, False, init) for size in sizes]
     if "groups" in options:
@@ -224,7 +225,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
-    where, marker = placement_of(pyfuncitem), pyfuncitem.get_closest_marker("ranks")
+    where = placement_of(pyfuncitem)
+    marker = pyfuncitem.get_closest_marker("ranks")
     if where is None or marker is None:
         return None
     wanted = inspect.signature(pyfuncitem.obj).parameters

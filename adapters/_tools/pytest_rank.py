@@ -110,7 +110,8 @@ def _pickled_filters() -> Iterator[bytes]:
 @functools.cache
 def _load(name: str, file: str) -> ModuleType:
     """Import a test module with pytest's assertion rewriting."""
-    spec, source = importlib.util.spec_from_file_location(name, file), Path(file).read_bytes()
+    spec = importlib.util.spec_from_file_location(name, file)
+    source = Path(file).read_bytes()
     assert spec is not None
     tree = ast.parse(source)
     rewrite_asserts(tree, source, file)

@@ -31,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     size, min_ranks = _read_count(arguments.n, "-n"), _read_count(arguments.min_ranks, "--min-ranks")
     timeout, grace = _read_seconds(arguments.timeout, "--timeout"), _read_seconds(arguments.grace, "--grace")
-    is_module, words = arguments.module is not None, [*(arguments.module or ()), *arguments.script]
+    is_module = arguments.module is not None
+    words = [*(arguments.module or ()), *arguments.script]
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
         _refuse("name a script, or a module with -m")

@@ -16,7 +16,8 @@ class Place(NamedTuple):
 
 def for_one_host(size: int, port: int) -> dict[int, dict[str, str]]:
     """Each rank's variables."""
-    run_id, only_host = secrets.token_hex(8), Place(0, 1)
+    run_id = secrets.token_hex(8)
+    only_host = Place(0, 1)
     places = [Place(rank, size) for rank in range(size)]
     return {
         each.rank: of_torchrun(each, each, only_host, LOOPBACK, port, run_id) | of_horovodrun(each, each, only_host)

@@ -50,7 +50,8 @@ class Supervisor:
         **options: Any,
     ) -> subprocess.Popen[bytes]:
         """The child gets the signal `if_orphaned` if this process is killed. `options` are those of `Popen`."""
-        parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
+        parent = os.getpid()
+        prctl = ctypes.CDLL(None).prctl
 
         def end_with_parent() -> None:
             prctl(_PR_SET_PDEATHSIG, int(if_orphaned))
@@ -86,7 +87,8 @@ class Supervisor:
         if self.grace_period is not None:
             return
         if self._has_forwarded:  # schedulers also announce preemption with SIGUSR1, so those get their grace first
-            self._until_sigterm, self.grace_period = Deadline(self._grace), Deadline(2 * self._grace)
+            self._until_sigterm = Deadline(self._grace)
+            self.grace_period = Deadline(2 * self._grace)
         else:
             self._ask_to_end(signal.SIGTERM)
 

@@ -29,7 +29,8 @@ class ServerBootstrap(Bootstrap):
 
     def all_gather(self, mine: bytes, wait: Wait) -> list[bytes]:
         self._rounds += 1
-        scope, found = f"/rankgroup{self._rounds}", list[bytes]()
+        scope = f"/rankgroup{self._rounds}"
+        found: list[bytes] = []
         request("PUT", f"{scope}/{self.rank}", mine)
 
         def read() -> bool:

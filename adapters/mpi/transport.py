@@ -66,7 +66,8 @@ class MpiTransport(PointToPointTransport):
 
     def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
         comm, inboxes = self._comm, self._inboxes
-        in_flight[self], requests = messages, []  # not an `MpiTransfer`: this is the path of every small call
+        in_flight[self] = messages  # not an `MpiTransfer`: this is the path of every small call
+        requests = []
         for peer in self._peers:
             if len(inboxes[peer]) != capacity:
                 inboxes[peer] = memoryview(bytearray(capacity))

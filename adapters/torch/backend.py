@@ -144,7 +144,8 @@ class TorchNativeGroup(NativeGroup):
         # Register it only when asked: each registered group changes the names that torch gives the program's own.
         if self._group is None or not private.is_registered(self._group):
             self._registrations += 1  # NCCL must not find the keys of an earlier registration
-            prefix, nccl = f"registered{self._registrations}", None
+            prefix = f"registered{self._registrations}"
+            nccl = None
             if private.has_nccl():
                 nccl = private.nccl(self._store.dedicated(f"{prefix}/cuda"), *self._identity, self._timeout)
             self._group = private.register(self._store.shared(prefix), *self._identity, self._timeout, self._gloo, nccl)

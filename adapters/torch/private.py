@@ -166,7 +166,8 @@ def unused_name(name: str) -> str:
 @_needed_for(_PROCESS_GROUPS)
 def add_to_world(group: dist.ProcessGroup, store: dist.Store, ranks: Sequence[int], name: str, backend: str) -> None:
     """Fill in the tables that `new_group` fills in."""
-    world, tag = _c10d._world, f"ptd:{name}"
+    world = _c10d._world
+    tag = f"ptd:{name}"
     entries = [  # all are looked up first, so that a missing table leaves the others unchanged
         (world.pg_map, group, (backend, store)),
         (world.pg_names, group, name),
@@ -211,7 +212,8 @@ def redirect_backends(name: str, may_serve: Callable[[int], bool]) -> None:
 
     `may_serve` says whether that is so for the groups of a world of some size.
     """
-    create, groups = _c10d._new_process_group_helper, _c10d._world.pg_map
+    create = _c10d._new_process_group_helper
+    groups = _c10d._world.pg_map
 
     def redirected(size: int, rank: int, ranks: Any, backend: str, store: Any, *others: Any, **options: Any) -> Any:
         is_another_job = not ranks and dist.is_initialized()  # as when a trainer connects to an inference server
@@ -337,7 +339,8 @@ def flatten_registered(value: Any) -> tuple[list[Any], list[Any] | None, Callabl
     if node is None:
         return None
     children, context = node.flatten_fn(value)
-    children, names = list(children), None
+    children = list(children)
+    names = None
     if node.flatten_with_keys_fn is not None:
         entries = [entry for entry, _ in node.flatten_with_keys_fn(value)[0]]
         if all(isinstance(entry, _pytree.MappingKey | _pytree.GetAttrKey) for entry in entries):

@@ -79,7 +79,8 @@ class TorchTransport(PointToPointTransport):
 
     def device_transport(self, own: Callable[[], torch.device], wait: Wait) -> DeviceTransport | None:
         if not self._has_tried_nccl:
-            self._has_tried_nccl, gpu = True, own()
+            self._has_tried_nccl = True
+            gpu = own()
             if self._all_differ(nccl.identity_of(gpu), wait):
                 engine = private.nccl(self._store.dedicated("nccl"), *self._identity, FOREVER)
                 self._nccl = nccl.NcclTransport(engine, gpu)
