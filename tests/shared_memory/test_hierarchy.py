@@ -1,6 +1,7 @@
 """The routes across hosts, with ranks that only claim to be on different ones. `tests/hosts` has a real link."""
 
 import contextlib
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -21,9 +22,10 @@ pytestmark = [pytest.mark.ranks(4, launchers=NATURAL, restart=True), pytest.mark
 @contextlib.contextmanager
 def on_hosts(hosts, piece=128):
     """`hosts` has a letter for each rank. With small pieces, even a short slice takes several rounds."""
+    for_the_store = SimpleNamespace(**vars(_network) | {"host_identity": lambda: "one"})  # it stays on loopback
     with (
         mock.patch.object(_network, "host_identity", return_value=hosts[rg.rank()]),
-        mock.patch("rankgroup._membership.hosts._network", wraps=_network, host_identity=lambda: "one"),
+        mock.patch("rankgroup._membership.hosts._network", for_the_store),
         mock.patch.object(shm_transport, "_PIECE", piece),
     ):
         rg.shutdown()
