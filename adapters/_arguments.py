@@ -1,7 +1,5 @@
 """Reading arguments that must be integers or flags."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any

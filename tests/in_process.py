@@ -19,7 +19,8 @@ from rankgroup._membership import store
 from rankgroup._membership.launcher import Launch
 from rankgroup._transport.backend import Backend, Bootstrap, Connection, NativeGroup
 from rankgroup._transport.interface import Transport
-from rankgroup._waiting import polled
+
+from .internals import polled
 
 _here = threading.local()
 _REDUCTIONS = {"sum": torch.sum, "prod": torch.prod, "min": torch.amin, "max": torch.amax}

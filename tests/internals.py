@@ -1,4 +1,4 @@
-"""Reaching into the library, for the few tests that count what a call asks of its transport or change its limits."""
+"""What tests of public behaviour need from inside the library: the plugin's own barrier, the job, and its limits."""
 
 from unittest import mock
 
@@ -7,7 +7,12 @@ import msgspec
 from rankgroup._api import current
 from rankgroup._api.settings import Settings
 from rankgroup._communicator.communicator import Communicator
-from rankgroup._communicator.identity import CommunicatorId
+from rankgroup._communicator.ranks import CommunicatorId
+from rankgroup._tools import pytest_rank as harness
+from rankgroup._tools.pytest_rank import sync
+from rankgroup._waiting import polled
+
+__all__ = ["current", "harness", "polled", "sync"]
 
 USES_SHARED_MEMORY = Settings().shared_memory
 LIMITS = Communicator.limits

@@ -10,6 +10,7 @@ ROOT = Path(__file__).parents[1]
 NATURAL = [each.name for each in ALL[1:] if each.is_natural]
 
 LAUNCHERS = {each.name: each for each in ALL}
+PYTHON = LAUNCHERS["python"]
 
 
 def groups_for(size):

@@ -13,9 +13,9 @@ import psutil
 
 import rankgroup as rg
 from rankgroup import _cache, _thread_pool
-from rankgroup._api import current
 from rankgroup._communicator.recorder import RING
-from rankgroup._tools.pytest_rank import sync
+
+from .internals import current, sync
 
 LONG_LIVED_WORKERS = 3  # they last as long as the job
 MAX_WORKERS = 8 + LONG_LIVED_WORKERS  # for calls on one group or pair, however many

@@ -5,8 +5,6 @@ So the node that communicates is created when the call is made. The results are 
 belong to a second node, which only passes their gradients on to the first.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

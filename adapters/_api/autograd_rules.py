@@ -1,7 +1,5 @@
 """The backward of each operation. Each is made of differentiable calls, so it can be differentiated again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice

@@ -5,8 +5,6 @@ All take `group` (the world by default), `timeout`, and `async_op`, which return
 `src` and `dst` are world ranks, and default to the group's first.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -10,10 +10,9 @@ from .._call_site import Site, calling_line
 from .._collectives import transforms
 from .._collectives.arguments import read_op, read_root
 from .._collectives.barrier import Free, Refusal
-from .._communicator.call import Call
-from .._communicator.identity import ResolvedGroup, resolve
+from .._communicator.call import Call, Fields
 from .._communicator.operation import Operation
-from .._communicator.signature import Fields
+from .._communicator.ranks import ResolvedGroup, resolve
 from .._communicator.trace_files import REDUCTIONS
 from .._communicator.watchdog import Watchdog
 from .._communicator.work import finished, ignore_error

@@ -11,13 +11,11 @@ import torch
 
 from .. import _cache, _process, _thread_pool
 from .._call_site import Site, site_of, warn_user
-from .._communicator.call import Call, LeafSpec
+from .._communicator.call import Call, Fields, LeafSpec, new_signature, signatures
 from .._communicator.creation import ConnectOperation
-from .._communicator.identity import ResolvedGroup, resolve
-from .._communicator.ranks import check_range
+from .._communicator.ranks import ResolvedGroup, check_range, resolve
 from .._communicator.recorder import Recorder
 from .._communicator.registry import Communicators
-from .._communicator.signature import Fields, new_signature, signatures
 from .._errors import InvalidGroupError, NotInitializedError, UndeclaredGroupError, show_group
 from .._membership.hosts import Topology
 from .._membership.store import StoreClient

@@ -3,8 +3,6 @@
 `src` and `dst` are world ranks. Messages with the same sender, receiver and `tag` (0 to 32767) arrive in order.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,15 +11,15 @@ from .._collectives import transforms
 from .._collectives.arguments import read_peer, read_tag
 from .._collectives.point_to_point import Receive, Send
 from .._communicator.call import Call, Direction, Envelope
-from .._communicator.identity import ResolvedGroup, resolve
 from .._communicator.message_queue import MessageQueue
 from .._communicator.operation import Operation
+from .._communicator.ranks import ResolvedGroup, resolve
 from .._communicator.work import JointWork, Work, failed, finished, ignore_error
 from .._errors import Error, name_the_call
 from .._signals import reraise_if_from_handler
 from .._transport.buffers import Parts
 from .._transport.link import TAGS
-from .._values.point_to_point import ReceiveValue, SendValue
+from .._values.move import ReceiveValue, SendValue
 from .._waiting import Timeout, to_seconds
 from . import current
 from .job import Job

@@ -22,9 +22,8 @@ from .._membership.store import StoreClient
 from .._process import is_installed
 from .._signals import reraise_if_from_handler
 from .._transport import devices
-from .._transport.backend import Backend, Bootstrap
+from .._transport.backend import Backend, Bootstrap, SingleBackend
 from .._transport.interface import CPU
-from .._transport.single import SingleBackend
 from .._waiting import Wait
 from ..torch import bootstrap as torch_bootstrap
 from ..torch import store

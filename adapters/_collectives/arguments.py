@@ -1,7 +1,5 @@
 """Checking the arguments of a call, other than its value and its group."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

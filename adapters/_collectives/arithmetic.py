@@ -1,7 +1,5 @@
 """What a reduction means, for each dtype and for Python's numbers."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

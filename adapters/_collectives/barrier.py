@@ -1,10 +1,8 @@
 """The calls that carry no value: `barrier`, `free`, and the placeholder for a call whose arguments were refused."""
 
-from __future__ import annotations
-
 from .._communicator import creation
+from .._communicator.call import REFUSED
 from .._communicator.operation import CallContext, Operation
-from .._communicator.signature import REFUSED
 from .._errors import summarize
 from . import handshake
 from .channel import Channel

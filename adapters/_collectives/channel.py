@@ -1,7 +1,5 @@
 """A call's view of its transport: ranks in the caller's order, data of any length, and a watchdog on every wait."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -10,9 +8,9 @@ import torch
 from .._communicator.operation import CallContext
 from .._communicator.streams import current_device
 from .._transport import buffers
+from .._transport.backend import SingleTransport
 from .._transport.buffers import Parts, Scratch
 from .._transport.interface import CPU, Collectives, DeviceTransport, EngineCall, Reducer, Slicing, Transport
-from .._transport.single import SingleTransport
 from .._waiting import Wait
 
 T = TypeVar("T")

@@ -9,8 +9,6 @@ That costs a message for each member. So a large group first all-reduces the fin
 only in calls that need to hear from every member.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import struct

@@ -1,13 +1,10 @@
 """Telling members how their calls differ."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import Any
 
-from .._communicator.call import Call
-from .._communicator.signature import REFUSED
+from .._communicator.call import REFUSED, Call
 from .._errors import MismatchError, name_ranks, show_group
 
 CallDescription = tuple[str, list[int], dict[str, str], str, dict[str, str]]

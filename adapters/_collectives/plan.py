@@ -11,8 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from .._cache import Cache
-from .._communicator.call import LEAVES_RECORDED, LeafSpec
-from .._communicator.signature import Fields
+from .._communicator.call import LEAVES_RECORDED, Fields, LeafSpec
 from .arithmetic import result_dtype
 from .tensors import DTYPES, Spec, describe_counts, describe_spec
 

@@ -4,8 +4,6 @@ The first message holds the lengths, and the header and the payload as far as th
 whose sizes both ends work out from the header.
 """
 
-from __future__ import annotations
-
 import math
 import struct
 import time

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._communicator.identity import ResolvedGroup
 from .._communicator.operation import CallContext, Operation
+from .._communicator.ranks import ResolvedGroup
 from .._transport.buffers import Parts, allocate, length
 from . import tensors
 from .arithmetic import result_dtype

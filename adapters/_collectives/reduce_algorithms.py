@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .._transport import buffers, row_buffer
+from .._transport import buffers
 from .._transport.buffers import Parts, Scratch
-from .._transport.interface import CPU
-from . import tree_reduce
+from .._transport.interface import CPU, EMPTY
 from .arithmetic import divide, reduce_locally, working_dtype
 from .channel import Channel
 from .plan import Bucket
@@ -26,7 +25,7 @@ def reduce_payloads(
     start = 0
     for dtype, result_dtype, _, indices, size in buckets:
         outputs = results if len(buckets) == 1 else [results[index] for index in indices]
-        if 0 < size * channel.size <= row_buffer.CAPACITY and result_dtype is dtype:
+        if 0 < size * channel.size <= buffers.ROW_CAPACITY and result_dtype is dtype:
             memories, rows = channel.row_buffer[dtype, size, channel.size]
             for member, payload in enumerate(payloads):
                 memories[member][:] = payload[start : start + size]
@@ -163,7 +162,41 @@ def _reduce_by_slices(channel: Channel, source: torch.Tensor, result: torch.Tens
 
 def _reduce_by_tree(channel: Channel, source: torch.Tensor, result: torch.Tensor, reducer: _SliceReducer) -> None:
     partial = source.to(working_dtype(result.dtype), copy=True)
-    tree_reduce.all_reduce(channel, partial, lambda rows: reducer.reduce_some(rows, partial))
+    _up_a_tree(channel, partial, lambda rows: reducer.reduce_some(rows, partial))
     if reducer.op == "mean":
         divide(partial, channel.size)
     result.copy_(partial)
+
+
+def _up_a_tree(channel: Channel, partial: torch.Tensor, merge: Callable[[Sequence[torch.Tensor]], None]) -> None:
+    """All-reduce a few bytes in a large group, at a cost that grows with the logarithm of its size.
+
+    `merge` reduces the rows that it is given into the first, which is `partial`.
+    """
+    branches = channel.limits.branches
+    stride = 1
+    while stride < channel.size:
+        sends, receives = [EMPTY] * channel.size, [EMPTY] * channel.size
+        parent = channel.position - channel.position % (stride * branches)
+        family = range(parent, channel.size, stride)[:branches]
+        rows = {child: torch.empty_like(partial) for child in family[1:]} if channel.position == family[0] else {}
+        for child, row in rows.items():
+            receives[child] = buffers.as_bytes(row)
+        if channel.position in family[1:]:
+            sends[family[0]] = buffers.as_bytes(partial)
+        channel.all_to_all(sends, receives)
+        if rows:
+            merge([partial, *rows.values()])
+        stride *= branches
+    channel.broadcast([partial], 0)
+
+
+def merge_texts(channel: Channel, text: bytes, longest: int, merge: Callable[[Sequence[bytes]], bytes]) -> bytes:
+    """`_up_a_tree` for texts of at most `longest` bytes. They are padded with spaces, so must not end in one."""
+    padded = bytearray(text.ljust(longest))
+
+    def merge_rows(rows: Sequence[torch.Tensor]) -> None:
+        memoryview(padded)[:] = merge([bytes(buffers.memory_of(row)).rstrip() for row in rows]).ljust(longest)
+
+    _up_a_tree(channel, buffers.from_bytes(padded), merge_rows)
+    return bytes(padded).rstrip()

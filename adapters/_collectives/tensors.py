@@ -1,7 +1,5 @@
 """Which tensors we accept, and how they are described. A tensor is `dense` if its bytes are its elements in order."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TypeAlias
 

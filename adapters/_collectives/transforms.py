@@ -4,8 +4,6 @@
 the transforms suspended. Its autograd node then wraps the results.
 """
 
-from __future__ import annotations
-
 from typing import Any, ClassVar, NoReturn
 
 import torch

@@ -4,15 +4,13 @@ A send waits silently for its recv, so that ordinary messages pay nothing for th
 sends they have begun, as a timeout's diagnosis does, and compares that with its own number of receives.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._errors import PeerFailedError, PeerTimeoutError
 from .._waiting import polled
 from .communicator import Communicator, SharedState
-from .identity import CommunicatorId
+from .ranks import CommunicatorId
 
 
 class Source(NamedTuple):

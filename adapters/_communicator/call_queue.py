@@ -7,8 +7,6 @@ A signal handler can raise between any two steps of the main thread. So the code
 only by single assignments, and holds locks only through `with`. No interrupt can then leave the queue stuck.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable

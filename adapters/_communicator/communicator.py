@@ -11,14 +11,13 @@ from .._locks import Lock, RLock
 from .._membership.control_plane import ControlPlane
 from .._membership.records import Failure
 from .._transport.backend import Connection, Members
+from .._transport.buffers import RowBuffer
 from .._transport.limits import Limits
-from .._transport.row_buffer import RowBuffer
-from .call import Call, Direction
-from .identity import CommunicatorId
+from .call import REFUSED, Call, Direction
 from .launch_monitor import LaunchMonitor
 from .matching import Matcher
+from .ranks import CommunicatorId
 from .recorder import Recorder
-from .signature import REFUSED
 from .trace_files import State
 
 _STATES: dict[type, State] = {

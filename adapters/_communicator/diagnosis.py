@@ -1,7 +1,5 @@
 """Finding out why a call cannot go on, and describing that as a `Failure`."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

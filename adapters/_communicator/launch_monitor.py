@@ -5,8 +5,6 @@ ended. If one cannot end and its call has returned, the process ends, as in torc
 the program, go on with undefined data.
 """
 
-from __future__ import annotations
-
 import contextlib
 import time
 from dataclasses import dataclass, field

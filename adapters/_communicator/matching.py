@@ -5,8 +5,6 @@ So the receiver sends a request that names the program's tag. The sender answers
 tag too, and then with whatever data did not fit in it.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Set

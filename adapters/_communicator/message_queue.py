@@ -3,8 +3,6 @@
 The first call of each tag waits for the peer's matching call. They all wait together, and whichever is matched runs.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from collections import deque

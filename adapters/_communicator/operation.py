@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 import msgspec
 import torch
 
-from .call import Call, LeafSpec
+from .call import Call, Fields, LeafSpec
 from .communicator import Communicator
-from .signature import Fields
 from .watchdog import InspectWait, Watchdog
 
 

@@ -1,7 +1,5 @@
 """Agreeing on the members of a group that go on, and replacing the broken communicators among them."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -13,7 +11,7 @@ from .._membership.store import Store, StoreLostError
 from .._transport.backend import Members
 from .._waiting import Deadline, polled
 from .communicator import Communicator
-from .identity import CommunicatorId
+from .ranks import CommunicatorId
 from .registry import Communicators
 from .watchdog import next_pause
 

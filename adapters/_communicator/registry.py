@@ -1,7 +1,5 @@
 """This rank's communicators: finding the one for a call, reporting on them, and ending them all at shutdown."""
 
-from __future__ import annotations
-
 import functools
 import math
 import sys
@@ -22,8 +20,8 @@ from .any_source import Source, find_sender
 from .call import Call, Envelope
 from .call_queue import CallQueue
 from .communicator import Communicator, Queue, SharedState
-from .identity import CommunicatorId, ResolvedGroup
 from .message_queue import MessageQueue
+from .ranks import CommunicatorId, ResolvedGroup
 from .recorder import Recorder, failure_folder
 from .wait_graph import activities
 

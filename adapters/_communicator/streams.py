@@ -5,8 +5,6 @@ uses its queue's stream, so that it can overlap with what the caller computes ne
 the CPU waits for neither.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any

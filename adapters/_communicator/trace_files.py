@@ -1,7 +1,5 @@
 """The trace file. Users keep these, so every version that was ever written must stay readable."""
 
-from __future__ import annotations
-
 import json
 import os
 import secrets

@@ -1,7 +1,5 @@
 """A queued call, and the handle through which the program waits for it."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from .._communicator import trace_analysis, trace_chrome, trace_files
+from .._communicator import trace_files, trace_report
 from .._communicator.trace_report import report
 from . import doctor, launchers
 from . import run as run_command
@@ -41,10 +41,10 @@ def _trace(arguments: argparse.Namespace) -> None:
         print(problem, file=sys.stderr)
     if not traces:
         raise FileNotFoundError(f"no trace in {arguments.folder}; RANKGROUP_TRACE_DIR or dump_trace() writes them")
-    runs = trace_analysis.runs(traces)
+    runs = trace_report.runs(traces)
     print(*report(runs), sep="\n")
     if arguments.chrome:
-        arguments.chrome.write_text(json.dumps(trace_chrome.timeline(runs)), encoding="utf-8")
+        arguments.chrome.write_text(json.dumps(trace_report.timeline(runs)), encoding="utf-8")
         print(f"\nWrote {arguments.chrome}, which Perfetto opens.")
 
 

@@ -1,4 +1,4 @@
-"""What a backend implements to start a job and to create groups."""
+"""What a backend implements to start a job and to create groups, and the backend of a job of one process."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import torch
 
 from .._waiting import Wait
 from .interface import Transport
@@ -132,3 +134,34 @@ class GroupInfo(NamedTuple):
     ranks: Sequence[int] | None  # None if this process is not a member
     alive: bool
     world: tuple[int, int] | None = None  # this process's rank, and the size, in the world that `ranks` refer to
+
+
+class SingleTransport(Transport):
+    """With no peers, every collective is already complete."""
+
+    def exchange(self, messages: Sequence[bytearray], capacity: int, wait: Wait) -> Sequence[memoryview]:
+        return [memoryview(b"")]
+
+    def all_to_all(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], wait: Wait) -> None:
+        pass
+
+    def broadcast(self, buffer: torch.Tensor, root: int, wait: Wait) -> None:
+        pass
+
+    def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
+        pass
+
+    def close(self, *, broken: bool) -> None:
+        pass
+
+
+class SingleBackend(Backend):
+    name = "single"
+    rank = 0
+    size = 1
+
+    def create_group(self, spec: GroupSpec, seconds: float) -> Connection:
+        return Connection(spec, SingleTransport(), NativeGroup())
+
+    def close(self) -> None:
+        pass

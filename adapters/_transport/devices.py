@@ -1,7 +1,5 @@
 """This rank's accelerator."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """What a backend implements to move data. A transport moves bytes and numbers, and applies none of our rules."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol

@@ -1,7 +1,5 @@
 """What carries the messages between two ranks."""
 
-from __future__ import annotations
-
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

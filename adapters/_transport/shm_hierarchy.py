@@ -5,8 +5,6 @@ share the work evenly. Data from the member for a whole host crosses once, to it
 member is first reduced on its relay.
 """
 
-from __future__ import annotations
-
 from bisect import bisect
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Messages between two ranks on one host. Each direction has three rings, in the receiver's part of the segment."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Sequence
@@ -13,8 +11,7 @@ import torch
 from .._waiting import Wait
 from .buffers import memory_of
 from .link import FIRST_CAPACITY, TAGS, Link
-from .shm_segment import Segment
-from .shm_semaphores import TAKEN, Progress, Semaphore, Waiter
+from .shm_segment import TAKEN, Progress, Segment, Semaphore, Waiter
 from .shm_transport import read, write
 
 _FOR_SEMAPHORES = 4096

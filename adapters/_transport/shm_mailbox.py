@@ -4,8 +4,6 @@ An abstract Unix socket needs neither /proc nor a shared folder, and reaches acr
 connect to one, so both ends ask the kernel who the other is. Nothing here blocks.
 """
 
-from __future__ import annotations
-
 import os
 import secrets
 import socket

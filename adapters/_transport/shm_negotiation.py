@@ -7,8 +7,6 @@
 After steps 2 and 3 the members all-reduce on the backend whether any has failed, and if so all stay on the backend.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 

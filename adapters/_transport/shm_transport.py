@@ -7,8 +7,6 @@ after all peers have posted in the next round, when they have finished reading i
 A member posts only once it has written, and one that gives up never writes again. So no peer can read half a value.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,8 +17,7 @@ import torch
 from .._waiting import Wait
 from .buffers import memory_of
 from .interface import EMPTY, Reducer, Slicing, Traits, Transport
-from .shm_segment import Segment
-from .shm_semaphores import TAKEN, Semaphore, Waiter
+from .shm_segment import TAKEN, Segment, Semaphore, Waiter
 
 # A member's part of the segment holds the semaphores on which it waits, and then two buffers of each kind.
 # Messages have their own, because they must stay readable while the call goes on to move bulk data.

@@ -1,8 +1,8 @@
-"""broadcast, gather, all_gather, scatter and all_to_all of any values."""
+"""broadcast, gather, all_gather, scatter, all_to_all, send and recv of any values."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
 from itertools import accumulate, islice, repeat
 from typing import Any
 
@@ -13,13 +13,15 @@ from .._collectives.channel import Channel
 from .._collectives.handshake import Handshake
 from .._collectives.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
 from .._collectives.move import Move
+from .._collectives.point_to_point import Receive, Send
 from .._communicator.call import LEAVES_RECORDED
-from .._communicator.identity import ResolvedGroup
 from .._communicator.operation import CallContext
+from .._communicator.ranks import ResolvedGroup
 from .._communicator.streams import on_accelerator
-from .concatenation import Concatenation
+from .._transport import buffers
+from .._transport.limits import Limits
+from .concatenation import Concatenation, DirectJoin
 from .decoding import Decoder
-from .direct_join import DirectJoin
 from .encoding import NOTHING, Encoded, encode
 from .nest import leaves_of
 
@@ -179,3 +181,39 @@ def _unsent_inputs(value: Any) -> list[torch.Tensor]:
     for leaf in tracked:
         transforms.unwrapped(leaf)  # raises for what the call's autograd node cannot take
     return tracked
+
+
+class SendValue(Send):
+    def __init__(self, value: Any, tag: int, *, allow_pickle: bool) -> None:
+        self._value = encode(value, allow_pickle=allow_pickle, track=True)
+        super().__init__(self._value.tensors, tag, self._value.specs)
+
+    def fits_in(self, buffered_bytes: int, limits: Limits) -> bool:
+        """See `Link.buffered_bytes`."""
+        room = limits.eager_bytes(2) - len(self._value.header)
+        size = buffers.length(self._value.tensors)
+        is_one_message = room >= 0 and self.leaf_count == 1 and size <= limits.chunk
+        return size <= buffered_bytes and (size <= room or is_one_message)
+
+    def _message(self) -> Message:
+        return self._value.message()
+
+
+class ReceiveValue(Receive):
+    def __init__(self, tag: int, *, allow_pickle: bool) -> None:
+        super().__init__((), tag)
+        self._allow_pickle = allow_pickle
+
+    def result(self) -> Any:
+        for tensor in self._decoder.tracked:
+            tensor.requires_grad = True  # torch.func refuses `requires_grad_()`
+        return self._decoder.value(self._allow_pickle, {})
+
+    def received(self, result: Any) -> Iterable[object]:
+        return self._decoder.payload.device
+
+    def _sink(self, header: bytes, nbytes: int, accelerator: Callable[[], torch.device]) -> Payload:
+        self._decoder = decoder = Decoder(header)
+        decoder.allocate(nbytes, accelerator)
+        self.leaves, self.leaf_count = decoder.specs[:LEAVES_RECORDED], len(decoder.specs)
+        return decoder.payload

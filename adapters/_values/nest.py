@@ -1,7 +1,5 @@
 """Taking a value apart into leaves, in an order that all members share, and putting it together again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 

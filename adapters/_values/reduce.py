@@ -13,14 +13,15 @@ import numpy as np
 import torch
 
 from .._arguments import check_dim
-from .._collectives import tensors, transforms, tree_reduce
+from .._collectives import tensors, transforms
 from .._collectives.arithmetic import Number, check_number, finish_number, reduce_numbers, result_dtype
 from .._collectives.channel import Channel
 from .._collectives.handshake import compare_fingerprints
 from .._collectives.plan import NUMBER, Plan, describe, plan_for
 from .._collectives.reduce import Reduce, ReduceScatter
-from .._communicator.identity import ResolvedGroup
+from .._collectives.reduce_algorithms import merge_texts
 from .._communicator.operation import CallContext
+from .._communicator.ranks import ResolvedGroup
 from .._errors import read_json
 from . import arrays, placements
 from .nest import Nest
@@ -107,7 +108,7 @@ class ReduceValue(_OfValue):
             # Not for "prod": a partial product of ints can outgrow any fixed length, even if the total is zero.
             if not (self._own_numbers and (self.deterministic or self.op == "prod")):
                 longest = _LONGEST_NUMBER * (self.leaf_count + 1)
-                self.all_metadata = [tree_reduce.merge_texts(channel, own, longest, self._merge)]
+                self.all_metadata = [merge_texts(channel, own, longest, self._merge)]
                 return
         super()._handshake(channel)
 

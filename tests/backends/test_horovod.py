@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import sync
 from ..oracle import assert_usable
 
 CONTROLLERS = ["horovodrun-gloo", "horovodrun-mpi"]

@@ -19,9 +19,8 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, dist
 from torch.nn.parallel import DistributedDataParallel
 
 import rankgroup as rg
-from rankgroup._tools import pytest_rank as harness
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import harness, sync
 from ..oracle import BULK, assert_same, assert_usable, rankgroup_trace
 
 afresh = pytest.mark.ranks(4, launchers=["torchrun"], restart=True)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import sync
 from ..matrix import STATIC
 from ..oracle import BULK, assert_same, assert_usable, my_groups, reduced, sample
 

@@ -10,10 +10,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._api import current
-from rankgroup._tools import pytest_rank as harness
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import current, harness, sync
 from ..matrix import STATIC
 from ..oracle import BULK, assert_usable
 

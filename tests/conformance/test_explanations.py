@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import rankgroup as rg
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import sync
 from ..matrix import NATURAL
 from ..oracle import assert_usable
 

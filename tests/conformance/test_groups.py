@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import sync
 from ..matrix import NATURAL, STATIC
 from ..natives import members_of, native_sum
 from ..oracle import assert_same, assert_usable, my_groups

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._communicator.identity import resolve
-from rankgroup._tools.pytest_rank import sync
+from rankgroup._communicator.ranks import resolve
 
+from ..internals import sync
 from ..matrix import NATURAL
 from ..oracle import assert_usable
 

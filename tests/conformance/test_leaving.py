@@ -11,11 +11,9 @@ from unittest import mock
 import pytest
 
 import rankgroup as rg
-from rankgroup._api import current
 from rankgroup._membership import status_store
-from rankgroup._tools import pytest_rank as harness
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import current, harness, sync
 from ..matrix import NATURAL
 from ..oracle import assert_usable
 

@@ -5,9 +5,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._tools import pytest_rank as harness
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import harness, sync
 from ..matrix import STATIC
 from ..natives import native_sum
 from ..oracle import assert_usable

@@ -11,9 +11,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._api import current
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import current, sync
 from ..matrix import NATURAL
 from ..natives import native_sum
 from ..oracle import assert_usable

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._tools.pytest_rank import sync
 
 from .. import manual
+from ..internals import sync
 from ..matrix import NATURAL
 
 pytestmark = [

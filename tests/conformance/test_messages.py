@@ -10,11 +10,9 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._api import current
-from rankgroup._tools.pytest_rank import sync
 from rankgroup._values.encoding import encode
 
-from ..internals import LIMITS, communicator_of, current_limits, with_limits
+from ..internals import LIMITS, communicator_of, current, current_limits, sync, with_limits
 from ..matrix import STATIC
 from ..oracle import BULK, DTYPES, Pair, Record, assert_same, assert_usable, noise, rankgroup_trace, sample, tiny_limits
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import sync
 from ..matrix import STATIC, groups_for
 from ..oracle import BULK, DTYPES, Pair, assert_same, my_groups, noise, sample
 

@@ -12,10 +12,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import rankgroup as rg
-from rankgroup._api import current
-from rankgroup._tools.pytest_rank import sync
 
-from ..internals import communicator_of
+from ..internals import communicator_of, current, sync
 from ..matrix import NATURAL
 from ..oracle import assert_same, sample
 from ..resources import MAX_WORKERS, workers

@@ -5,8 +5,8 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import rankgroup as rg
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import sync
 from ..oracle import reducible
 from ..steps import NAMES, Step, ops_for, run_steps
 

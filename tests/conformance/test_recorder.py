@@ -10,10 +10,9 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._api import current
 from rankgroup._communicator.recorder import RING
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import current, sync
 from ..matrix import NATURAL
 from ..oracle import rankgroup_trace
 

@@ -11,9 +11,8 @@ import torch.distributed as dist
 
 import rankgroup as rg
 from rankgroup._communicator.watchdog import Watchdog
-from rankgroup._tools.pytest_rank import sync
 
-from ..internals import USES_SHARED_MEMORY
+from ..internals import USES_SHARED_MEMORY, sync
 from ..matrix import STATIC
 from ..natives import native_sum
 from ..oracle import BULK, assert_usable

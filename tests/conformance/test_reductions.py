@@ -8,8 +8,8 @@ import torch
 from torch.distributed import ReduceOp
 
 import rankgroup as rg
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import sync
 from ..matrix import STATIC
 from ..oracle import (
     BULK,

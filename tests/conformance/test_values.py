@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._tools import pytest_rank as harness
 
+from ..internals import harness
 from ..oracle import BULK, DTYPES, Pair, Record, assert_same, assert_usable, noise, reduced, sample
 
 pytestmark = [pytest.mark.ranks(1, 4), pytest.mark.transport, pytest.mark.tensors]

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from rankgroup._transport import buffers
-from rankgroup._waiting import polled
 from rankgroup.torch import nccl, private
 
+from ..internals import polled
 from . import fake
 
 pinned = set()  # the addresses of the buffers that were asked for as pinned memory

@@ -11,11 +11,9 @@ import torch
 
 import rankgroup as rg
 from rankgroup import _exit_status
-from rankgroup._tools.pytest_rank import sync
-from rankgroup._waiting import polled
 from rankgroup.torch.nccl import NcclTransport
 
-from ..internals import communicator_of
+from ..internals import communicator_of, polled, sync
 from . import fake_nccl
 from .probes import module
 

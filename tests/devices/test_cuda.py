@@ -6,10 +6,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._api import current
-from rankgroup._waiting import polled
 
-from ..internals import LIMITS
+from ..internals import LIMITS, current, polled
 
 pytestmark = [pytest.mark.ranks(4, launchers=["torchrun"]), pytest.mark.only_on("cuda")]
 

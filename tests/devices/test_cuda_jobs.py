@@ -4,8 +4,7 @@ import textwrap
 
 import pytest
 
-from rankgroup._tools.launchers import PYTHON
-
+from ..matrix import PYTHON
 from ..whole_jobs import run
 
 pytestmark = pytest.mark.only_on("cuda")

@@ -8,11 +8,9 @@ import torch
 import torch.distributed as dist
 
 import rankgroup as rg
-from rankgroup._tools.pytest_rank import sync
-from rankgroup._waiting import polled
 from rankgroup.torch import nccl
 
-from ..internals import LIMITS, communicator_of, with_limits
+from ..internals import LIMITS, communicator_of, polled, sync, with_limits
 from ..oracle import assert_same, tiny_limits
 from .probes import IS_FAKE, module, never_waiting_for_the_device, recorded_launches
 

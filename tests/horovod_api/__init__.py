@@ -1,7 +1,8 @@
 import contextlib
 
 import rankgroup.integrations.horovod as hvd
-from rankgroup._tools.pytest_rank import sync
+
+from ..internals import sync
 
 
 @contextlib.contextmanager

@@ -18,12 +18,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import rankgroup as rg
 import rankgroup.integrations.horovod as hvd
-from rankgroup._api import current
-from rankgroup._tools import pytest_rank as harness
-from rankgroup._tools.pytest_rank import sync
-from rankgroup._waiting import polled
 from rankgroup.integrations.horovod import stall_inspector
 
+from ..internals import current, harness, polled, sync
 from . import initialized
 
 everywhere = pytest.mark.ranks(4, launchers=["torchrun", "mpirun"])

@@ -10,8 +10,8 @@ from torch import nn
 
 import rankgroup as rg
 import rankgroup.integrations.horovod as hvd
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import sync
 from . import initialized
 from .cases import assert_same, sgd, train
 

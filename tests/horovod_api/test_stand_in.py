@@ -6,8 +6,7 @@ import textwrap
 
 import pytest
 
-from rankgroup._tools.launchers import PYTHON
-
+from ..matrix import PYTHON
 from ..whole_jobs import run
 
 EXAMPLE = "examples/train_horovod.py"

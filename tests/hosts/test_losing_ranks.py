@@ -4,9 +4,7 @@ import re
 
 import pytest
 
-from rankgroup._tools.launchers import PYTHON
-
-from ..matrix import LAUNCHERS
+from ..matrix import LAUNCHERS, PYTHON
 from ..whole_jobs import run
 from .network import ADDRESSES, namespace_of, spread
 

@@ -11,12 +11,11 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._api import current
-from rankgroup._tools import pytest_rank as harness
 from rankgroup._tools.launchers import PYTHON, LaunchedProcess
 from rankgroup._tools.pytest_plugin import WorkerJob
 from rankgroup._tools.pytest_rank import Place, sync
 
+from ..internals import current, harness
 from ..matrix import NATURAL, ROOT
 from ..natives import native_sum
 from ..oracle import BULK, assert_usable

@@ -5,8 +5,7 @@ import signal
 
 import pytest
 
-from rankgroup._tools.launchers import PYTHON
-
+from ..matrix import PYTHON
 from ..whole_jobs import run
 
 PROGRAM = "tests/programs/survivors.py"

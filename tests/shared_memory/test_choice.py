@@ -10,11 +10,9 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._tools import pytest_rank as harness
-from rankgroup._tools.pytest_rank import sync
 from rankgroup._transport import shm_mailbox, shm_segment
 
-from ..internals import communicator_of
+from ..internals import communicator_of, harness, sync
 from ..matrix import NATURAL
 from ..oracle import BULK, assert_same, reduced, sample
 from ..resources import segment_files, segments

@@ -2,8 +2,7 @@
 
 import pytest
 
-from rankgroup._tools.launchers import PYTHON
-
+from ..matrix import PYTHON
 from ..whole_jobs import run
 
 pytestmark = pytest.mark.shared_memory

@@ -10,9 +10,8 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._tools.pytest_rank import sync
 
-from ..internals import communicator_of
+from ..internals import communicator_of, sync
 from ..oracle import assert_usable
 from ..resources import python_calls, segment_files, segments
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._tools.pytest_rank import sync
 from rankgroup._transport import shm_link, shm_transport
 from rankgroup._transport.link import TAGS
 
+from ..internals import sync
 from ..oracle import assert_same, noise, reduced, sample
 from ..resources import python_calls
 

@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _coalescing_manager, _get_default_store
 
-from rankgroup._tools.pytest_rank import sync
-
+from ..internals import sync
 from ..oracle import assert_same, reduced, sample
 
 # Newer versions of torch have renamed these, and warn about the old names.

@@ -12,9 +12,8 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _coalescing_manager
 
 import rankgroup as rg
-from rankgroup._tools import pytest_rank as harness
-from rankgroup._tools.pytest_rank import sync
 
+from ..internals import harness, sync
 from ..oracle import assert_same, assert_usable, rankgroup_trace
 from ..resources import segments
 from . import calls, stack

@@ -6,9 +6,7 @@ import socket
 
 import pytest
 
-from rankgroup._tools.launchers import PYTHON
-
-from ..matrix import LAUNCHERS
+from ..matrix import LAUNCHERS, PYTHON
 from ..whole_jobs import run
 
 PROGRAM = "tests/programs/stock.py"

@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from rankgroup._tools.launchers import PYTHON
-
+from ..matrix import PYTHON
 from ..whole_jobs import run
 
 # These assert Gloo's own name or wording. Each must get as far as that assertion.

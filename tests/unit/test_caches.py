@@ -9,7 +9,7 @@ import torch
 
 import rankgroup as rg
 from rankgroup import _cache
-from rankgroup._transport.row_buffer import RowBuffer
+from rankgroup._transport.buffers import RowBuffer
 
 from ..resources import python_calls
 

@@ -11,7 +11,7 @@ import rankgroup as rg
 from rankgroup import _thread_pool
 from rankgroup._communicator import watchdog
 from rankgroup._communicator.call_queue import CallQueue
-from rankgroup._communicator.identity import CommunicatorId
+from rankgroup._communicator.ranks import CommunicatorId
 from rankgroup._locks import Doorbell
 
 from ..internals import communicator_of

@@ -1,7 +1,5 @@
 """What the methods of a torch `ProcessGroup` take and fill, in the forms that rankgroup's calls use."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

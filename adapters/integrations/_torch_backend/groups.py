@@ -1,7 +1,5 @@
 """Making the torch `ProcessGroup`s whose operations are rankgroup's."""
 
-from __future__ import annotations
-
 import hashlib
 import operator
 import sys
@@ -18,7 +16,7 @@ from ..._api.dispatch import free_later
 from ..._api.group import Group, GroupLike
 from ..._api.job import Job, ProcessGroups
 from ..._api.settings import ManualLaunch
-from ..._communicator.identity import resolve
+from ..._communicator.ranks import resolve
 from ..._errors import BackendUnavailableError
 from ..._locks import RLock
 from ..._transport.backend import Members

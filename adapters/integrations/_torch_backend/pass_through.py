@@ -1,7 +1,5 @@
 """A torch.distributed call on GPU tensors: it is checked, and then goes to NCCL as it is."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -14,9 +14,9 @@ import torch
 from ..._api import backend_choice, current
 from ..._api.job import Job
 from ..._api.settings import Settings
-from ..._communicator import trace_chrome
+from ..._communicator import trace_report
 from ..._communicator.ranks import read_group
-from ..._communicator.trace_analysis import Run
+from ..._communicator.trace_report import Run
 from ..._errors import AlreadyInitializedError, BackendUnavailableError
 from ..._membership.launcher import detect, shares_world_with_mpi
 from ..._process import is_installed
@@ -169,7 +169,7 @@ def _write_timeline(recorded: session.Session) -> None:
         recorded.timeline = None
         atexit.unregister(_write_timeline)
         trace = recorded.job.communicators.recorder.stop_keeping_all()
-        path.write_text(json.dumps(trace_chrome.timeline([Run([trace])])["traceEvents"]))
+        path.write_text(json.dumps(trace_report.timeline([Run([trace])])["traceEvents"]))
 
 
 def rank() -> int:
