@@ -1,7 +1,8 @@
 """Locks that a `with` statement always releases, even if a signal handler raises just as it begins.
 
 Those of `threading` are, except on Python 3.14, which runs handlers after a built-in `__enter__` has returned but
-before the block is entered (CPython's gh-148874).
+before the block is entered (CPython's gh-148874). On Python 3.10 a second interrupt within microseconds of the first
+can make the interpreter skip any `__exit__`, which no lock can prevent.
 """
 
 import contextlib

@@ -25,7 +25,7 @@ _PROGRESS = re.compile(r"\s*\[\s*(\d+)%\]")
 
 # (file, old text, new text)
 _PATCHES = (
-    # torch's headers need C++20.
+    # torch's headers need C++20. Horovod asks for C++14, which is why `pip install horovod` fails.
     ("horovod/torch/CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 20)"),
     # Built below C++17, the bundled Gloo fails to link with that C++20 code.
     ("CMakeLists.txt", "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 17)"),

@@ -5,6 +5,8 @@ peer's post, and reads their parts. Successive rounds use two buffers in turn, s
 after all peers have posted in the next round, when they have finished reading it.
 
 A member posts only once it has written, and one that gives up never writes again. So no peer can read half a value.
+Reading a peer's own memory (`process_vm_readv`) would save a copy, but needs ptrace rights, and could read a tensor
+that a peer which has timed out is already changing.
 """
 
 import math

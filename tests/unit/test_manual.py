@@ -16,7 +16,8 @@ READERS_SCRIPT = "train.py"
 
 
 def test_every_block_is_of_a_kind_that_is_checked():
-    assert [str(block) for block in manual.BLOCKS if block.language not in ("python", "sh", "")] == []
+    assert [str(block) for block in manual.BLOCKS if block.language not in ("python", "sh", "", "text")] == []
+    assert len([block for block in manual.BLOCKS if block.language == "text"]) == 1  # the diagram
     fences = sum(len(re.findall("```|~~~", page.read_text())) for page in manual.PAGES)
     assert fences == 2 * len(manual.BLOCKS)
 
