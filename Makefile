@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 OLDEST := $(abspath $(VENV))-oldest
 NO_SHARING := RANKGROUP_SHARED_MEMORY=0
 ON_OLDEST := tests/unit/test_store.py tests/backends/test_torch.py tests/torch_backend/test_backend.py \
-	$(patsubst %,tests/conformance/test_%.py,groups messages moves process_group values)
+	$(patsubst %,tests/conformance/test_%.py,groups messages process_group values)
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 

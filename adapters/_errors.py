@@ -90,9 +90,13 @@ GET_HOROVOD = "rankgroup install-horovod"
 log = logging.getLogger("rankgroup")
 
 
+class OutputError(ValueError, RuntimeError):
+    """For an output that does not fit the result. Gloo raises a `RuntimeError` there."""
+
+
 def name_the_call(refusal: Exception, call: str) -> None:
     """Prefix the error's message with the call's name. Other classes may not build it from `args`, so skip them."""
-    if type(refusal) in (TypeError, ValueError, OverflowError) or isinstance(refusal, Error):
+    if type(refusal) in (TypeError, ValueError, OverflowError, OutputError) or isinstance(refusal, Error):
         refusal.args = (f"{call}: {refusal}",)
 
 

@@ -10,12 +10,12 @@ import msgspec
 import torch
 
 from .._communicator.call import Call
-from .._errors import MalformedError, read_json
+from .._errors import MalformedError, OutputError, read_json
 from .._transport import buffers
 from .._transport.buffers import Parts
 from .._transport.interface import CPU
 from . import tensors
-from .outputs import OutputError, misfit
+from .outputs import misfit
 
 
 class Payload(msgspec.Struct):

@@ -8,14 +8,11 @@ from operator import attrgetter
 import msgspec
 import torch
 
+from .._errors import OutputError
 from .._transport.buffers import Parts, as_bytes
 from . import tensors
 
 _nbytes = attrgetter("nbytes")
-
-
-class OutputError(ValueError, RuntimeError):
-    """For an output that does not fit the result. Gloo raises a `RuntimeError` there."""
 
 
 def misfit(output: torch.Tensor, result: str) -> OutputError:

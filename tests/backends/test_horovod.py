@@ -62,6 +62,7 @@ def test_the_modes_are_horovods_own(placement):
 
 
 @pytest.mark.ranks(4, launchers=[*CONTROLLERS, "mpirun"], init=None)
+@pytest.mark.routine_under("horovodrun-mpi")
 def test_a_running_dynamic_horovod_is_borrowed_and_left_as_found():
     hvd = horovod()
     with programs_horovod("dynamic"):

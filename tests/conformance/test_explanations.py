@@ -17,7 +17,7 @@ from ..internals import sync
 from ..matrix import NATURAL
 from ..oracle import assert_usable
 
-pytestmark = [pytest.mark.ranks(4, restart=True, launchers=NATURAL), pytest.mark.also_under("horovodrun-mpi")]
+pytestmark = pytest.mark.ranks(4, restart=True, launchers=NATURAL)
 
 SOON = 0.3
 
@@ -66,6 +66,7 @@ def test_each_missing_rank_is_located(tmp_path):
     elsewhere.wait() if rg.rank() == 2 else rg.barrier(group=[2, 3])
 
 
+@pytest.mark.also_under("horovodrun-mpi")
 def test_a_cycle_of_waits_is_shown_as_a_deadlock():
     # 1 waits for 2, 2 for 3, and 3 for 1. Rank 0, which alone runs out of time, is stuck behind them.
     group = [[0, 1], [1, 2], [2, 3], [3, 1]][rg.rank()]
@@ -131,6 +132,7 @@ def test_a_stopped_process_does_not_hold_a_call_past_its_deadline(frozen):
 
 
 @pytest.mark.ranks(4, restart=True, launchers=["horovodrun-gloo", "horovodrun-mpi"])
+@pytest.mark.also_under("horovodrun-mpi")
 def test_on_horovod_a_non_member_that_holds_up_a_creation_is_named():
     sync()
     if rg.rank() == 3:

@@ -285,6 +285,7 @@ def test_what_is_wrong_is_an_error():
 
 
 @without_torchs_own
+@pytest.mark.routine_under("mpirun")
 def test_the_rest_of_what_gloo_has():
     rg.as_process_group()
     assert_same(calls.less_common_calls(), calls.expected_of_less_common_calls())

@@ -17,7 +17,11 @@ from ..matrix import STATIC
 from ..natives import native_sum
 from ..oracle import BULK, assert_usable
 
-pytestmark = [pytest.mark.ranks(4, restart=True, groups=STATIC), pytest.mark.transport]
+pytestmark = [
+    pytest.mark.ranks(4, restart=True, groups=STATIC),
+    pytest.mark.transport,
+    pytest.mark.routine_under(*(["torchrun"] if USES_SHARED_MEMORY else ["mpirun", "horovodrun-mpi"])),
+]
 
 SOON = 0.3
 TRIO = rg.Group([3, 1, 2])

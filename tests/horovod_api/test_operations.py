@@ -29,6 +29,7 @@ alone_too = pytest.mark.ranks(1, 4, launchers=["python", "torchrun"])
 
 
 @impatient
+@pytest.mark.routine_under("torchrun")
 @pytest.mark.parametrize("is_absent", [False, True])
 def test_a_name_that_one_rank_never_submits(is_absent):
     with initialized():
@@ -66,7 +67,7 @@ def test_a_late_rank_draws_one_warning_and_is_waited_for(monkeypatch):
 
 
 @pytest.mark.ranks(4, launchers=["torchrun"], init=None)
-@pytest.mark.parametrize("across_sets", [False, True])
+@pytest.mark.parametrize("across_sets", [pytest.param(False, marks=pytest.mark.soak), True])
 def test_ranks_that_wait_for_each_other_get_an_error_without_a_timeout(across_sets):
     hvd.init(process_sets=[pair := hvd.ProcessSet([0, 1])])
     options = {"process_set": pair} if across_sets and hvd.rank() == 1 else {"name": f"loss{hvd.rank() == 1}"}

@@ -53,7 +53,7 @@ def cases():
     """Every launcher, in alternate modes; `make soak` runs the rest."""
     for row, launcher in enumerate(NATURAL):
         for column, (way, flags) in enumerate([("wheel", []), ("git", ["--static"])]):
-            marks = [pytest.mark.soak] * ((row + column + 1) % 2 or launcher == "horovodrun-mpi")
+            marks = [pytest.mark.soak] * ((row + column + 1) % 2 or launcher.startswith("horovodrun"))
             yield pytest.param(launcher, way, flags, marks=marks, id=f"{launcher}-{way}{''.join(flags)}")
 
 

@@ -28,7 +28,6 @@ CAUSES = {
 ROUTINE = {
     ("torchrun", "raise", "call"),
     ("torchrun", "kill", "creation"),
-    ("mpirun", "raise", "creation"),
     ("mpirun", "exit", "call"),
     ("mpirun", "interrupt", "call"),
     ("horovodrun-gloo", "raise", "call"),

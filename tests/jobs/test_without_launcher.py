@@ -9,6 +9,7 @@ from ..whole_jobs import run
 
 PYTHON = LAUNCHERS["python"]
 START_METHODS = ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.soak)]
+FORK_ROUTINELY = ["fork", *(pytest.param(each, marks=pytest.mark.soak) for each in ("spawn", "forkserver"))]
 
 
 def output_of(*arguments, launcher=PYTHON, status=0, timeout=90):
@@ -65,7 +66,7 @@ def test_children_with_torchs_variables_form_a_job_inside_an_mpi_job_of_one(laun
     assert reports(output_of("by_environment", "fork", 2, launcher=launcher)) == one_job(2)
 
 
-@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize("method", FORK_ROUTINELY)
 def test_a_bare_init_in_a_child_warns_and_stays_single(method):
     output = output_of("bare", method, 2)
     assert reports(output) == JOBS_OF_ONE
@@ -76,7 +77,9 @@ def test_it_warns_in_a_pod_with_a_world_size_of_one_too():
     assert output_of("bare", "fork", 2, "in a pod").count("has found no job to join") == 2
 
 
-@pytest.mark.parametrize(("case", "warnings"), [("world_after_init", 2), ("single_on_purpose", 0)])
+@pytest.mark.parametrize(
+    ("case", "warnings"), [("world_after_init", 2), pytest.param("single_on_purpose", 0, marks=pytest.mark.soak)]
+)
 def test_a_world_that_starts_after_init_warns_once_and_stays_single(case, warnings):
     output = output_of(case, "fork", 2)
     assert reports(output) == sorted(JOBS_OF_ONE * 2)

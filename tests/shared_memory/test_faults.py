@@ -8,7 +8,7 @@ from ..whole_jobs import run
 pytestmark = pytest.mark.shared_memory
 
 
-@pytest.mark.parametrize("runs", [3, pytest.param(300, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("runs", [2, pytest.param(300, marks=pytest.mark.soak)])
 def test_at_random_moments(runs):
     outcome = run(PYTHON.command(1, "-m", "tests.programs.random_faults", runs), PYTHON.environment(), 30 + 10 * runs)
     assert outcome.status == 0, outcome.output

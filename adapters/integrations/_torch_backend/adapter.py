@@ -18,11 +18,11 @@ from ..._api.dispatch import CallBuilder
 from ..._api.point_to_point import find_sender, start_message
 from ..._collectives.barrier import Barrier
 from ..._collectives.move import AllGather, AllToAll, Broadcast
-from ..._collectives.outputs import OutputError, misfit
+from ..._collectives.outputs import misfit
 from ..._collectives.reduce import Reduce, ReduceScatter
 from ..._collectives.tensors import checked, describe
 from ..._communicator.operation import Operation
-from ..._errors import GroupBrokenError, PeerTimeoutError
+from ..._errors import GroupBrokenError, OutputError, PeerTimeoutError
 from ..._future import Future
 from ..._transport.interface import EngineCall
 from ..._values.move import GatherValues
