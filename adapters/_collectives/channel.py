@@ -30,22 +30,21 @@ class Channel:
     _device_transport: DeviceTransport | None = None  # once it is this call's turn to launch
 
     def __init__(self, context: CallContext) -> None:
-        self._watchdog = context.watchdog
+        self.call = call = context.call
         self._communicator = communicator = context.communicator
-        self.call = context.call
-        self.limits = communicator.limits
-        group = self.call.group
-        self.size = size = len(group.ranks)
-        self.position: int = group.position  # type: ignore[assignment]
+        self._watchdog = context.watchdog
+        self.limits = limits = communicator.limits
+        self.size = size = len(call.group.ranks)
+        self.position: int = call.group.position  # type: ignore[assignment]
+        self._order = call.group.order
         connection = communicator.connection if size > 1 else None
         self.backend: Transport = connection.transport if connection else _NO_PEERS
         self.transport: Transport = (connection and connection.shared_memory) or self.backend  # for CPU data
-        self.is_large = size > self.limits.max_small_group and self.transport.traits.shared_memory != "all"
-        self.eager_bytes = self.limits.eager_bytes(size)
+        self.is_large = size > limits.max_small_group and self.transport.traits.shared_memory != "all"
+        self.eager_bytes = limits.eager_bytes(size)
         # A call with at most this many bytes is one exchange between all members. A large group avoids those.
         self.max_eager_call = -1 if self.is_large else self.eager_bytes
         self.row_buffer = communicator.row_buffer
-        self._order = group.order
 
     def accelerator(self) -> torch.device:
         return current_device(self._communicator.shared.local_rank)

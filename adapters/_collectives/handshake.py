@@ -64,10 +64,10 @@ def exchange_payloads(channel: Channel, parts: Parts, size: int) -> Sequence[mem
     buffers.append(data, parts)
     data += _PADDING[size % _ALIGNMENT]
     payloads = channel.exchange([data] * channel.size, _OVERHEAD + channel.eager_bytes)
-    payloads[channel.position] = memoryview(data)
+    payloads[channel.position] = own = memoryview(data)
     channel.call.met = monotonic()
     for member, received in enumerate(payloads):
-        if received[:_START].tobytes() != prefix:
+        if received is not own and received[:_START].tobytes() != prefix:
             _raise_mismatch(channel)
         payloads[member] = received[_START:]
     return payloads
@@ -210,8 +210,9 @@ class Handshake:
                 previous, payload = message, message.payload
                 text = size if (size := len(message.header)) > text else text
                 host = max(host, buffers.length(payload.host)) if payload.host else host
-                device = max(device, buffers.length(payload.device)) if payload.device else device
-                needs_packing |= len(payload.device) > 1 or not all(each.is_contiguous() for each in payload.device)
+                if payload.device:
+                    device = max(device, buffers.length(payload.device))
+                    needs_packing |= len(payload.device) > 1 or not payload.device[0].is_contiguous()
         text += len(metadata) if channel.size > 1 else 0
 
         outgoing, data, serialised = [], bytearray(), None

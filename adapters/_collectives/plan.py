@@ -8,6 +8,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
+import msgspec
 import torch
 
 from .._cache import Cache
@@ -28,7 +29,7 @@ class Bucket(NamedTuple):
     nbytes: int
 
 
-class Plan(NamedTuple):
+class Plan(msgspec.Struct):
     fields: Fields
     leaves: Sequence[LeafSpec]
     leaf_count: int

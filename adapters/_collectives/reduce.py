@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
 import torch
 
 from .._communicator.operation import CallContext, Operation
@@ -38,7 +39,6 @@ class Reduce(Operation):
         outputs: Parts | None,
         op: str,
         root: int | None = None,
-        *,
         deterministic: bool = False,
         checks: bool = True,
         plan: Plan | None = None,
@@ -47,7 +47,9 @@ class Reduce(Operation):
         self.op = op
         self.root = root
         self.deterministic = deterministic
-        self.fields, self.leaves, self.leaf_count = plan.fields, plan.leaves, plan.leaf_count
+        self.fields = plan.fields
+        self.leaves = plan.leaves
+        self.leaf_count = plan.leaf_count
         self.may_launch = plan.host_bytes == math.inf
         self._sources = inputs
         self._plan = plan
@@ -140,17 +142,9 @@ class ReduceScatter(Reduce):
         plan: Plan | None = None,
     ) -> None:
         assert group.position is not None
-        counts = [[part.numel() for part in parts] for parts in zip(*shares, strict=True)]
-        super().__init__(
-            [*shares[group.position]],
-            outputs,
-            op,
-            deterministic=deterministic,
-            plan=plan or _plan_for_shares(shares, counts, op, deterministic),
-        )
+        plan = plan or _plan_for_shares(shares, op, deterministic)
+        super().__init__([*shares[group.position]], outputs, op, deterministic=deterministic, plan=plan)
         self._shares = shares
-        if plan is None:
-            self.fields += (("sizes", ", ".join(map(str, counts))),)
 
     def communicate(self, context: CallContext) -> None:
         channel = Channel(context)
@@ -186,13 +180,15 @@ class ReduceScatter(Reduce):
         return [*(part for share in self._shares for part in share), *(self._outputs.given if self._outputs else ())]
 
 
-def _plan_for_shares(shares: Sequence[Parts], counts: Sequence[Sequence[int]], op: str, deterministic: bool) -> Plan:
-    """The plan for the whole tensors."""
+def _plan_for_shares(shares: Sequence[Parts], op: str, deterministic: bool) -> Plan:
+    """The plan for the whole tensors, which also has the members agree on how those are cut."""
+    counts = [[part.numel() for part in parts] for parts in zip(*shares, strict=True)]
     for parts in zip(*shares, strict=True):
         if any((part.dtype, part.device) != (parts[0].dtype, parts[0].device) for part in parts):
             raise TypeError(f"the inputs need one dtype and device, got {', '.join(map(tensors.describe, parts))}")
     specs = [(*tensors.spec(part)[:2], torch.Size([sum(each)])) for part, each in zip(shares[0], counts, strict=True)]
-    return plan_for(tuple(specs), op, deterministic, compares_shapes=False)
+    plan = plan_for(tuple(specs), op, deterministic, compares_shapes=False)
+    return msgspec.structs.replace(plan, fields=(*plan.fields, ("sizes", ", ".join(map(str, counts)))))
 
 
 def _check_outputs(inputs: Parts, outputs: Parts, op: str) -> None:

@@ -19,7 +19,7 @@ _Specs = tuple[tensors.Spec | str, ...]  # for each leaf: a tensor's spec, or te
 def all_reduce_in_place(value: Any, op: str, *, deterministic: bool, checks: bool) -> Reduce:
     value, nest, outputs, specs = _take_apart(value)
     plan = plan_for(specs, op, deterministic, nest)
-    operation = Reduce(outputs, outputs, op, deterministic=deterministic, checks=checks, plan=plan)
+    operation = Reduce(outputs, outputs, op, None, deterministic, checks, plan)
     operation.returned = value
     if nest:
         operation.describe_leaves = partial(leaves_by_place, nest, specs)
