@@ -34,7 +34,7 @@ def run(job: Job, call: Call, operation: Operation, async_op: bool) -> Any:
             result = queue.run(call, operation)
     else:
         result = queue.run(call, operation)
-        if not operation.outputs:
+        if not operation.grad_outputs:
             return result
     return _Node(job, call, operation).attach(operation, result)
 
@@ -54,17 +54,17 @@ class _Node:
         self._backward = _Backward(call)
         self._token: torch.Tensor | None = None
         if not torch.is_inference_mode_enabled():
-            devices = (each.device for each in (*operation.inputs, *operation.outputs))
+            devices = (each.device for each in (*operation.grad_inputs, *operation.grad_outputs))
             # Autograd has a thread for each device, and keeps its order only within one.
             device = next(devices, None) or _likely_device(job)
             anchor = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
             save = autograd_rules.needs_inputs(operation)
             with torch.enable_grad():
-                self._token = _Communicate.call(self._backward, save, anchor, *operation.inputs)
+                self._token = _Communicate.call(self._backward, save, anchor, *operation.grad_inputs)
 
     def attach(self, operation: Operation, result: Any) -> Any:
         """Make the operation's outputs part of the graph."""
-        if operation.outputs:
+        if operation.grad_outputs:
             result = operation.finish(result) if self._token is None else self._collect(operation, result)
         if transforms.are_active():
             # A transform takes a tensor without its wrapper for one from outside, and refuses to change it in place.
@@ -75,7 +75,7 @@ class _Node:
 
     def _collect(self, operation: Operation, result: Any) -> Any:
         self._backward.rule = autograd_rules.rule_of(operation, len(self._backward.call.group.ranks))
-        outputs = given = tuple(operation.outputs)
+        outputs = given = tuple(operation.grad_outputs)
         if transforms.are_active():
             with transforms.suspended():
                 given = tuple(each.data for each in outputs)
@@ -111,7 +111,7 @@ class _BackwardCalls:
         call = self._job.new_call(name, forward.group, forward.timeout, fields, operation.leaves, operation.leaf_count)
         call.site = forward.site
         result = run(self._job, call, operation, async_op=False)
-        self._outputs += operation.outputs[:1]
+        self._outputs += operation.grad_outputs[:1]
         return result
 
     def zeros(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

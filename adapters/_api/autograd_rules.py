@@ -57,7 +57,7 @@ def rule_of(operation: Operation, group_size: int) -> Rule:
                 _transfer_back, operation.tracked if operation.is_source else (), operation.back, operation.there
             )
     assert isinstance(operation, ShardTransfer)
-    return partial(_transfer_back, range(len(operation.inputs)), operation.back, operation.there)
+    return partial(_transfer_back, range(len(operation.grad_inputs)), operation.back, operation.there)
 
 
 def _refuse(name: str, peers: Peers, gradients: Tensors, inputs: Tensors) -> ByInput:

@@ -10,7 +10,7 @@ from .channel import Channel
 
 class Barrier(Operation):
     def communicate(self, context: CallContext) -> None:
-        handshake.check_signatures(Channel(context))
+        handshake.empty_handshake(Channel(context))
 
 
 class Free(Barrier):
@@ -36,4 +36,4 @@ class Refusal(Operation):
         channel = Channel(context)
         if not self._peers_handshake:
             raise RuntimeError(f"{self._reason} (with checks=False, this breaks the group)")
-        handshake.check_signatures(channel)
+        handshake.empty_handshake(channel)

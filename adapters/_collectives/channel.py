@@ -9,7 +9,7 @@ from .._communicator.operation import CallContext
 from .._communicator.streams import current_device
 from .._transport import buffers
 from .._transport.backend import SingleTransport
-from .._transport.buffers import Parts, Scratch
+from .._transport.buffers import ALIGNMENT, Parts, Scratch
 from .._transport.interface import CPU, Collectives, DeviceTransport, EngineCall, Reducer, Slicing, Transport
 from .._waiting import Wait
 
@@ -20,7 +20,6 @@ STAGING_WARNING = "rankgroup is copying GPU tensors through host memory"
 _NO_NCCL = "NCCL is not available, or two of the group's ranks share a GPU. Give each rank its own."
 _NO_PEERS = SingleTransport()
 _MOST_REMEMBERED = 1024
-_ALIGNMENT = 16  # the widest dtype
 
 
 class Channel:
@@ -146,7 +145,7 @@ class Channel:
         if longest == 0:
             return
         staging, me = self.staging_device(on_device=on_device, nbytes=longest), self.position
-        step = max(self.limits.chunk_on(staging) // (self.size - 1) // _ALIGNMENT * _ALIGNMENT, _ALIGNMENT)
+        step = max(self.limits.chunk_on(staging) // (self.size - 1) // ALIGNMENT * ALIGNMENT, ALIGNMENT)
         if staging != CPU:
             step = longest if are_lone else step  # lone tensors are sent from where they are, with no scratch memory
             # NCCL's own all-gather needs the parts side by side: in the result, or else in scratch memory.

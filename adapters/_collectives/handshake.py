@@ -5,7 +5,9 @@ collective, so members that disagree still complete the exchange, and all of the
 member's metadata (the same for all peers), and the header and payload of its message for that peer. They are sent
 eagerly if they fit, so that a small call takes one round. What does not fit follows in further rounds.
 
-That costs a message for each member. So a large group first all-reduces the fingerprint, and goes on to the exchange
+`Handshake` is the general form. `exchange_payloads` is a short cut for calls whose sizes all members know.
+
+The exchange costs a message for each member. So a large group first all-reduces the fingerprint, and goes on to the exchange
 only in calls that need to hear from every member.
 """
 
@@ -21,7 +23,7 @@ import torch
 
 from .._errors import MalformedError, read_json
 from .._transport import buffers
-from .._transport.buffers import Parts
+from .._transport.buffers import ALIGNMENT, Parts
 from .._transport.interface import CPU
 from .channel import Channel
 from .message import NO_MESSAGE, Message, Payload
@@ -43,15 +45,14 @@ _PREFIX = struct.Struct("<16s5Q?7x")
 _START = _PREFIX.size
 
 # Payloads are reduced where they arrive, so each part of a message is padded to the widest dtype.
-_ALIGNMENT = 16
-_PADDING = [bytes(-size % _ALIGNMENT) for size in range(_ALIGNMENT)]
+_PADDING = [bytes(-size % ALIGNMENT) for size in range(ALIGNMENT)]
 _NO_BYTES = memoryview(b"")
-_OVERHEAD = _START + 3 * _ALIGNMENT
+_OVERHEAD = _START + 3 * ALIGNMENT
 
 
-def check_signatures(channel: Channel) -> None:
+def empty_handshake(channel: Channel) -> None:
     """The handshake of a call that has nothing to send with it."""
-    compare_fingerprints(channel) if channel.is_large else exchange_payloads(channel, (), 0)
+    all_reduce_fingerprints(channel) if channel.is_large else exchange_payloads(channel, (), 0)
 
 
 def exchange_payloads(channel: Channel, parts: Parts, size: int) -> Sequence[memoryview]:
@@ -62,7 +63,7 @@ def exchange_payloads(channel: Channel, parts: Parts, size: int) -> Sequence[mem
     prefix = _PREFIX.pack(channel.call.signature.fingerprint, 0, 0, 0, size, 0, False)
     data = bytearray(prefix)
     buffers.append(data, parts)
-    data += _PADDING[size % _ALIGNMENT]
+    data += _PADDING[size % ALIGNMENT]
     payloads = channel.exchange([data] * channel.size, _OVERHEAD + channel.eager_bytes)
     payloads[channel.position] = own = memoryview(data)
     channel.call.met = monotonic()
@@ -73,7 +74,7 @@ def exchange_payloads(channel: Channel, parts: Parts, size: int) -> Sequence[mem
     return payloads
 
 
-def compare_fingerprints(channel: Channel, *lengths: int) -> Sequence[int]:
+def all_reduce_fingerprints(channel: Channel, *lengths: int) -> Sequence[int]:
     """How a large group starts a call. Also returns the maximum, over the members, of each of up to two `lengths`."""
     words = struct.unpack("<2q", channel.call.signature.fingerprint)
     mine = [*words, *(~word for word in words), *lengths, 0, 0][:6]
@@ -104,7 +105,9 @@ class Handshake:
     """
 
     has_payloads = False  # whether any member sends one to a peer
-    has_strided_sinks = False  # on a GPU. If any member has, all must set this before `receive_payloads`
+    # Whether some member's sinks on the GPU may be strided, or may lie differently from the others'. That decides which
+    # collective is launched, so all members must set it alike, before `receive_payloads`.
+    has_irregular_sinks = False
 
     # Deferred data did not fit in the exchange. These are the most such bytes that any member has for one peer.
     _deferred_text = _deferred_host = _deferred_device = 0
@@ -125,7 +128,7 @@ class Handshake:
             self._broadcast_header(root)
             return
         if channel.is_large and not channel.has_compared_fingerprints:
-            compare_fingerprints(channel)
+            all_reduce_fingerprints(channel)
         fingerprint = channel.call.signature.fingerprint if compares else bytes(16)
         agrees = self._read(self._exchange(fingerprint, metadata), fingerprint)
         channel.call.met = monotonic()
@@ -171,15 +174,17 @@ class Handshake:
             self._deferred_device,
             on_device=True,
             is_gather=is_gather,
-            are_lone=not (self.has_strided_sinks or any(prefix.needs_packing for prefix in self._prefixes)),
+            are_lone=not (self.has_irregular_sinks or any(prefix.needs_packing for prefix in self._prefixes)),
         )
 
     def payloads(self, size: int) -> list[memoryview]:
         """Return every member's payload, if each is `size` bytes on the host. Use it instead of `receive_payloads`."""
         me, eager = self._channel.position, self._eager_payloads
-        payloads = [payload or memoryview(bytearray(size * (member != me))) for member, payload in enumerate(eager)]
+        payloads = [
+            payload or memoryview(bytearray(0 if member == me else size)) for member, payload in enumerate(eager)
+        ]
         if self._deferred_host:
-            deferred = [[buffers.from_bytes(each)] * (eager[member] is None) for member, each in enumerate(payloads)]
+            deferred = [[buffers.from_bytes(each)] if eager[m] is None else [] for m, each in enumerate(payloads)]
             self.receive_payloads([Payload(parts, []) for parts in deferred])
         if not eager[me]:
             buffers.append(own := bytearray(), self._messages[me].payload.host)
@@ -190,7 +195,7 @@ class Handshake:
         """How a broadcast starts in a large group, without a message for each member."""
         channel, own = self._channel, self._messages[self._channel.position]
         own_size = buffers.length([*own.payload.host, *own.payload.device])
-        header_size, self._deferred_host = compare_fingerprints(channel, len(own.header), own_size)
+        header_size, self._deferred_host = all_reduce_fingerprints(channel, len(own.header), own_size)
         header = bytearray(own.header or header_size)
         channel.broadcast([buffers.from_bytes(header)], root)
         self.has_payloads = True
@@ -223,10 +228,10 @@ class Handshake:
                     _PREFIX.pack(fingerprint, len(metadata), len(header), text, host, device, needs_packing)
                 )
                 if 0 < text <= limit:
-                    data += metadata + header + _PADDING[(len(metadata) + len(header)) % _ALIGNMENT]
+                    data += metadata + header + _PADDING[(len(metadata) + len(header)) % ALIGNMENT]
                 if host and text + host <= limit:
                     buffers.append(data, message.payload.host)
-                    data += _PADDING[len(data) % _ALIGNMENT]
+                    data += _PADDING[len(data) % ALIGNMENT]
             outgoing.append(data)
 
         received = channel.exchange(outgoing, _OVERHEAD + limit)
@@ -260,7 +265,7 @@ class Handshake:
             if host or device:
                 self.has_payloads, self._deferred_device = True, max(self._deferred_device, device)
                 if text + host <= limit:
-                    self._eager_payloads[member] = data[end + -end % _ALIGNMENT :]
+                    self._eager_payloads[member] = data[end + -end % ALIGNMENT :]
                 else:
                     self._eager_payloads[member], self._deferred_host = None, max(self._deferred_host, host)
         return agrees

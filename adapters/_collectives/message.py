@@ -62,6 +62,7 @@ class Inbox:
         self, outputs: Parts, header: bytes, max_bytes: float, accelerator: Callable[[], torch.device]
     ) -> None:
         self._outputs = self._arrived = outputs
+        self.payload = Payload.of(outputs)
         if header != _header_of(outputs):
             counts = read_json(header, _Counts, "a received header")
             is_valid = all(dtype in tensors.DTYPES and count >= 0 for _, dtype, count in counts)
@@ -71,7 +72,10 @@ class Inbox:
                 buffers.allocate([count], tensors.DTYPES[dtype], CPU if is_on_host else accelerator())
                 for is_on_host, dtype, count in counts
             ]
-        self.payload = Payload.of(self._arrived)
+            # By where they were sent from, which decides their route. Without an accelerator, all are on the host here.
+            self.payload = Payload([], [])
+            for tensor, (is_on_host, _, _) in zip(self._arrived, counts, strict=True):
+                (self.payload.host if is_on_host else self.payload.device).append(tensor)
 
     def close(self, call: Call) -> None:
         """Raise if the message does not fit. One that came from another kind of device is copied over."""

@@ -1,6 +1,5 @@
 """The collectives that only move tensors: broadcast, gather, all_gather, scatter and all_to_all."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
@@ -14,7 +13,7 @@ from .._transport import buffers
 from .._transport.buffers import Parts
 from . import tensors
 from .channel import Channel
-from .handshake import Handshake, check_signatures, exchange_payloads
+from .handshake import Handshake, empty_handshake, exchange_payloads
 from .message import NO_MESSAGE, NO_PAYLOAD, Inbox, Message, Payload, message_of
 from .outputs import Outputs
 from .plan import Plan, plan_for
@@ -28,7 +27,7 @@ class Broadcast(Operation):
     def __init__(self, outputs: Parts, root: int, *, checks: bool = True, plan: Plan | None = None) -> None:
         plan = plan or plan_for(tuple(map(tensors.spec, outputs)), compares_shapes=False)
         self.fields, self.leaves, self.leaf_count = plan.fields, plan.leaves, plan.leaf_count
-        self.may_launch = plan.host_bytes == math.inf
+        self.may_launch = plan.has_device_tensors
         self._outputs = Outputs(outputs)
         self._root = root
         self._plan = plan
@@ -44,7 +43,7 @@ class Broadcast(Operation):
                 buffers.fill(parts, payloads[root])
             return
         if self._checks:
-            check_signatures(channel)
+            empty_handshake(channel)
         payload = Payload.of(parts)
         with self._outputs.writable():
             channel.broadcast(payload.host, root)
@@ -149,3 +148,8 @@ class AllGather(AllToAll):
     def __init__(self, inputs: Parts, outputs: Sequence[Parts]) -> None:
         super().__init__([inputs] * len(outputs), outputs)
         self.fields = plan_for(tuple(map(tensors.spec, self._outputs.given)), compares_shapes=False).fields
+        self.may_launch = not all(each.is_cpu for each in (*inputs, *self._outputs.given))
+
+    def _sinks(self, channel: Channel, handshake: Handshake) -> Sequence[Payload]:
+        handshake.has_irregular_sinks = True  # one member's outputs may be parts of one tensor, and another's not
+        return super()._sinks(channel, handshake)

@@ -36,6 +36,7 @@ class Plan(msgspec.Struct):
     buckets: Sequence[Bucket]
     order: Sequence[int]  # the tensors' indices, bucket by bucket
     host_bytes: float  # infinite if any tensor is on the accelerator, since those are never sent eagerly
+    has_device_tensors: bool
 
 
 class Nested(Protocol):
@@ -79,6 +80,7 @@ def plan_for(
         buckets,
         [index for bucket in buckets for index in bucket.indices],
         sum(math.inf if bucket.on_device else bucket.nbytes for bucket in buckets),
+        any(bucket.on_device for bucket in buckets),
     )
     return _plans.put(key, plan, 300 * (len(specs) + len(nest.structure if nest else ())) + 2 * len(outline))
 

@@ -21,6 +21,8 @@ from .._transport import buffers
 from .._transport.buffers import Parts
 from .._transport.interface import CPU
 from .._transport.limits import Limits
+from .._transport.link import BackendLink
+from ..torch.lending import lent
 from . import tensors
 from .message import Inbox, Message, Payload, message_of
 from .outputs import Outputs
@@ -89,15 +91,16 @@ class Receive(Operation):
         context.call.leaves, context.call.leaf_count = self.leaves, self.leaf_count
         if (buffers.length(payload.host), buffers.length(payload.device)) != (host, device):
             raise MalformedError("a received header is malformed: it describes other bytes than its sender announced")
-        if header_size + host + device <= limit:
+        with self._outputs.writable():
+            if header_size + host + device > limit:
+                _receive(context, matcher, payload.host, lends=bool(self._outputs.given))
+                _receive(context, matcher, payload.device, lends=bool(self._outputs.given))
+                return
             buffers.fill(payload.host, first[header_end:])
             if device:
                 staged = buffers.buffer_for(payload.device, CPU)
                 buffers.fill([staged], first[header_end + host :])
                 buffers.unpack(staged, payload.device)
-        else:
-            _receive(context, matcher, payload.host)
-            _receive(context, matcher, payload.device)
 
     def result(self) -> Any:
         with self._outputs.writable():
@@ -129,12 +132,18 @@ def _send(context: CallContext, matcher: Matcher, parts: Parts) -> None:
             matcher.link.send_data(outboxes, context.watchdog.wait)
 
 
-def _receive(context: CallContext, matcher: Matcher, parts: Parts) -> None:
+def _receive(context: CallContext, matcher: Matcher, parts: Parts, *, lends: bool = False) -> None:
+    """`lends` is for the program's own tensors, to which a backend must not write once the call has given up."""
     assert isinstance(matcher, PeerMatcher)
     for batch in _batches(parts, context.communicator.limits):
         inboxes = [buffers.buffer_for(message, CPU) for message in batch]
         with context.watchdog.translating_errors():
-            matcher.link.receive_data(inboxes, context.watchdog.wait)
+            if lends and isinstance(matcher.link, BackendLink):
+                for inbox in inboxes:  # one at a time, since a loan may be a copy
+                    with lent([inbox], with_contents=False) as loans:
+                        matcher.link.receive_data(loans, context.watchdog.wait)
+            else:
+                matcher.link.receive_data(inboxes, context.watchdog.wait)
         for inbox, message in zip(inboxes, batch, strict=True):
             buffers.unpack(inbox, message)
 

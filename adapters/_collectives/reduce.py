@@ -1,6 +1,5 @@
 """all_reduce, reduce and reduce_scatter of tensors."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,23 +12,24 @@ from .._transport.buffers import Parts, allocate, length
 from . import tensors
 from .arithmetic import result_dtype
 from .channel import Channel
-from .handshake import Handshake, check_signatures, exchange_payloads
+from .handshake import Handshake, empty_handshake, exchange_payloads
 from .message import Message, Payload
 from .outputs import Outputs, misfit
 from .plan import Plan, plan_for
 from .reduce_algorithms import reduce_in_chunks, reduce_payloads, reduce_scatter_in_chunks
 
+_THE_OUTPUTS = object()
+
 
 class Reduce(Operation):
     """`outputs[i] = op(every member's inputs[i])`, on the member at position `root`, or on all if that is None.
 
-    `outputs` may be `inputs`. If it is None, the call allocates them. The result is `returned`, or else the outputs.
-    The members must agree on dtypes and counts, or on whatever else a given `plan` describes. Without `checks`, a
-    call that is too large to go with the handshake has none.
+    `outputs` may be `inputs`. If it is None, the call allocates them. The members must agree on dtypes and counts, or
+    on whatever else a given `plan` describes. With `checks=False`, a large call skips the handshake.
     """
 
-    returned: Any = None
-    metadata: bytes | None = None  # a subclass may send this to every member too
+    returned: Any = _THE_OUTPUTS  # the call's result
+    metadata: bytes | None = None  # a subclass's, for every member. Even an empty one needs the general handshake
     all_metadata: Sequence[bytes] = ()  # what the members have sent of it
     _outputs: Outputs | None = None
 
@@ -50,7 +50,7 @@ class Reduce(Operation):
         self.fields = plan.fields
         self.leaves = plan.leaves
         self.leaf_count = plan.leaf_count
-        self.may_launch = plan.host_bytes == math.inf
+        self.may_launch = plan.has_device_tensors
         self._sources = inputs
         self._plan = plan
         self._checks = checks
@@ -101,7 +101,7 @@ class Reduce(Operation):
             return None
         if self._outputs and self._outputs.copied:
             self._outputs.write_back()
-        return self._results if self.returned is None else self.returned
+        return self._results if self.returned is _THE_OUTPUTS else self.returned
 
     def arguments(self) -> Iterable[torch.Tensor]:
         if self._outputs is None or self._outputs.given is self._sources:
@@ -117,7 +117,7 @@ class Reduce(Operation):
     def _handshake(self, channel: Channel) -> None:
         """For a call whose tensors follow in further rounds."""
         if self.metadata is None:
-            check_signatures(channel)
+            empty_handshake(channel)
         else:
             self.all_metadata = Handshake(channel, metadata=self.metadata).metadata
 

@@ -40,8 +40,8 @@ class Operation(ABC):
 
     # For autograd.
     is_differentiable: ClassVar[bool] = False
-    inputs: Sequence[torch.Tensor] = ()  # those that autograd should not follow are detached
-    outputs: Sequence[torch.Tensor] = ()  # after `communicate`: the tensors of the result that must require grad
+    grad_inputs: Sequence[torch.Tensor] = ()  # those that autograd should not follow are detached
+    grad_outputs: Sequence[torch.Tensor] = ()  # after `communicate`: the result's tensors that must require grad
 
     @abstractmethod
     def communicate(self, context: CallContext) -> None:
@@ -52,7 +52,7 @@ class Operation(ABC):
         return None
 
     def finish(self, result: Any) -> Any:
-        """If there are `outputs`, this is applied to the result once they are part of the autograd graph."""
+        """If there are `grad_outputs`, this is applied to the result once they are part of the autograd graph."""
         return result
 
     def arguments(self) -> Iterable[torch.Tensor]:

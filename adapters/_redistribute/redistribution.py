@@ -73,11 +73,11 @@ class Redistribution(Operation):
         may_track = dst.is_layout and not self._target
         if self.is_source:
             self._source = Pieces(value, src, src, me, is_out=False, may_track=may_track)
-            self.inputs = [*self._source.tensors.values()]
+            self.grad_inputs = [*self._source.tensors.values()]
             self._encode_skeleton(self._source)
         elif may_track:  # even outside the source the value is an input: backward must reach the call that produced it
             found = places.take_apart(value, is_layout=src.is_layout).map(_input)
-            self.inputs = [each for each in found if each is not None]
+            self.grad_inputs = [each for each in found if each is not None]
         if recorded := self._source or self._target:
             held = [*recorded.tensors.values()]
             self.leaves = [*map(tensors.spec, held[:LEAVES_RECORDED])]
@@ -124,7 +124,7 @@ class Redistribution(Operation):
         return (self._source.nest if self._source and self._src.is_layout else self._structure).rebuild(leaves)
 
     def arguments(self) -> Iterable[torch.Tensor]:
-        return [*self.inputs, *self._skeleton.tensors, *(self._target.tensors.values() if self._target else ())]
+        return [*self.grad_inputs, *self._skeleton.tensors, *(self._target.tensors.values() if self._target else ())]
 
     def received(self, result: Any) -> Iterable[object]:
         arrived = on_accelerator([*self._results, *self._in_skeletons])
@@ -231,7 +231,7 @@ class Redistribution(Operation):
         ]
         self.there = tuple(plan.there[index] for index in plan.tracked)
         self.back = plan.back
-        self.outputs = [self._results[index] for index in plan.tracked]
+        self.grad_outputs = [self._results[index] for index in plan.tracked]
 
     def _out_with_other_leaves(self, target: Pieces) -> Any:
         out = self._out

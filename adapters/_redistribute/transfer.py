@@ -31,18 +31,20 @@ class ShardTransfer(Operation):
     is_differentiable = may_launch = True
 
     def __init__(self, pieces: Parts, there: tuple[Route, ...], back: tuple[Route, ...]) -> None:
-        self.inputs = [tensors.tracked_or_plain(piece) for piece in pieces]
+        self.grad_inputs = [tensors.tracked_or_plain(piece) for piece in pieces]
         self.there = there
         self.back = back
 
     def communicate(self, context: CallContext) -> None:
         channel = Channel(context)
-        handshake = Handshake(channel, metadata=b"grad" if any(piece.requires_grad for piece in self.inputs) else b"")
-        self._results = Transfer(channel, self.there, [*map(tensors.plain, self.inputs)]).into_new()
-        self.outputs = self._results if any(handshake.metadata) else ()
+        handshake = Handshake(
+            channel, metadata=b"grad" if any(piece.requires_grad for piece in self.grad_inputs) else b""
+        )
+        self._results = Transfer(channel, self.there, [*map(tensors.plain, self.grad_inputs)]).into_new()
+        self.grad_outputs = self._results if any(handshake.metadata) else ()
 
     def arguments(self) -> Iterable[torch.Tensor]:
-        return self.inputs
+        return self.grad_inputs
 
     def received(self, result: object) -> Iterable[object]:
         return self._results

@@ -19,6 +19,8 @@ from .interface import CPU, EMPTY
 
 Parts: TypeAlias = Sequence[torch.Tensor]
 
+ALIGNMENT = 16  # the widest dtype
+
 # Longer copies go through torch, which releases the GIL.
 _LONGEST_COPY_WITH_GIL = 1 << 20
 

@@ -38,21 +38,21 @@ class MoveValues(Move):
     def __init__(self, values: Sequence[Encoded], allow_pickle: bool) -> None:
         """`values` has one for each member, or a single one."""
         self._values, self._allow_pickle = values, allow_pickle
-        specs, self.inputs, self._local_classes = values[0].specs, values[0].tracked, values[0].local_classes
+        specs, self.grad_inputs, self._local_classes = values[0].specs, values[0].tracked, values[0].local_classes
         if len(values) > 1:
             specs = [spec for value in values for spec in value.specs]
-            self.inputs = [tensor for value in values for tensor in value.tracked]
+            self.grad_inputs = [tensor for value in values for tensor in value.tracked]
             self._local_classes = {name: kind for value in values for name, kind in value.local_classes.items()}
         self.leaves, self.leaf_count = specs[:LEAVES_RECORDED], len(specs)
-        self.sends_tracked = bool(self.inputs)
+        self.sends_tracked = bool(self.grad_inputs)
         self.metadata = _REQUIRES_GRAD if self.sends_tracked else b""
 
     def communicate(self, context: CallContext) -> None:
         handshake = self._move(Channel(context))
-        self.outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.tracked]
-        if not self.outputs and _REQUIRES_GRAD in handshake.metadata:
+        self.grad_outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.tracked]
+        if not self.grad_outputs and _REQUIRES_GRAD in handshake.metadata:
             # The peers' backward needs this rank to take part, so its results must require grad too.
-            self.outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.differentiable()]
+            self.grad_outputs = [tensor for decoder in self._decoders.values() for tensor in decoder.differentiable()]
 
     def result(self) -> Any:
         """The values that have arrived, in group order."""
@@ -67,11 +67,11 @@ class MoveValues(Move):
         return [*joined, *arrived, *leaves_of(result)] if arrived or on_accelerator(joined) else ()
 
     def outputs_by_member(self, group_size: int) -> list[int]:
-        """How many of the `outputs` came from each member."""
+        """How many of the `grad_outputs` came from each member."""
         return [len(self._decoders[m].tracked) if m in self._decoders else 0 for m in range(group_size)]
 
     def first_input_by_member(self, group_size: int) -> list[int]:
-        """For each member, the index of the first of the `inputs` that went to it."""
+        """For each member, the index of the first of the `grad_inputs` that went to it."""
         starts = list(accumulate((len(value.tracked) for value in self._values[:-1]), initial=0))
         return starts if len(starts) == group_size else starts * group_size
 
@@ -106,7 +106,7 @@ class _FromRoot(MoveValues):
     def __init__(self, encoded: Sequence[Encoded] | None, value: Any, allow_pickle: bool) -> None:
         super().__init__(encoded or [NOTHING], allow_pickle)
         if encoded is None:
-            self.inputs = _unsent_inputs(value)
+            self.grad_inputs = _unsent_inputs(value)
 
     def result(self) -> Any:
         return super().result()[0]
@@ -141,7 +141,7 @@ class GatherValues(MoveValues):
 
     def result(self) -> Any:
         values = super().result() or None
-        return self.finish(values) if self._concatenation and values and not self.outputs else values
+        return self.finish(values) if self._concatenation and values and not self.grad_outputs else values
 
     def finish(self, result: Any) -> Any:
         return self._concatenation.apply(result) if self._concatenation else result
@@ -155,7 +155,7 @@ class GatherValues(MoveValues):
         if self._concatenation:
             self._concatenation.check(channel.call, handshake.metadata)
             self._direct = self._concatenation.direct
-            handshake.has_strided_sinks = self._direct is not None and self._direct.is_strided_on_device
+            handshake.has_irregular_sinks = self._direct is not None and self._direct.is_strided_on_device
         return super()._sinks(channel, handshake)
 
 

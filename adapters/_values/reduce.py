@@ -16,7 +16,7 @@ from .._arguments import check_dim
 from .._collectives import tensors, transforms
 from .._collectives.arithmetic import Number, check_number, finish_number, reduce_numbers, result_dtype
 from .._collectives.channel import Channel
-from .._collectives.handshake import compare_fingerprints
+from .._collectives.handshake import all_reduce_fingerprints
 from .._collectives.plan import NUMBER, Plan, describe, plan_for
 from .._collectives.reduce import Reduce, ReduceScatter
 from .._collectives.reduce_algorithms import merge_texts
@@ -33,7 +33,7 @@ _to_json = json.JSONEncoder(separators=(",", ":"), default=lambda z: [z.real, z.
 _LONGEST_NUMBER = 56  # in JSON
 
 
-class _OfValue(Reduce):
+class _ValueReduction(Reduce):
     """What a reduction of a value adds to that of its tensors."""
 
     is_differentiable = True
@@ -42,7 +42,7 @@ class _OfValue(Reduce):
         super().communicate(context)
         self._group_size = len(context.call.group.ranks)
         self._numbers, self.tracked = _read(self.all_metadata if self._receives else ())
-        self.outputs = [self._results[index] for index in self.tracked]
+        self.grad_outputs = [self._results[index] for index in self.tracked]
 
     def result(self) -> Any:
         if not self._receives:
@@ -64,23 +64,25 @@ class _OfValue(Reduce):
         self._nest = Nest(value)
         self._tensors: list[torch.Tensor] = []
         self._own_numbers: list[Number] = []
-        self.inputs: list[torch.Tensor] = []
+        self.grad_inputs: list[torch.Tensor] = []
         self._specs = tuple(self._nest.map(self._add_leaf))
         self.describe_leaves = partial(leaves_by_place, self._nest, self._specs)
-        self.metadata = _write(self._own_numbers, [i for i, each in enumerate(self.inputs) if tensors.is_tracked(each)])
+        self.metadata = _write(
+            self._own_numbers, [i for i, each in enumerate(self.grad_inputs) if tensors.is_tracked(each)]
+        )
         return plan_for(self._specs, op, deterministic, self._nest)
 
     def _add_leaf(self, leaf: Any) -> tensors.Spec | str:
         if isinstance(leaf, torch.Tensor):
             tensor = tensors.plain(leaf)
-            self.inputs.append(leaf if tensors.is_tracked(leaf) else tensor)
+            self.grad_inputs.append(leaf if tensors.is_tracked(leaf) else tensor)
             spec = tensors.spec(tensor)
         elif type(leaf) is float or (isinstance(leaf, int | float | complex) and not isinstance(leaf, np.generic)):
             self._own_numbers.append(check_number(leaf, self.op))
             return NUMBER
         elif arrays.is_numpy(leaf):
             tensor = arrays.to_tensor(leaf)
-            self.inputs.append(tensor)
+            self.grad_inputs.append(tensor)
             spec = ("numpy", *tensors.spec(tensor)[1:])
         else:
             raise TypeError(
@@ -92,7 +94,7 @@ class _OfValue(Reduce):
         return spec
 
 
-class ReduceValue(_OfValue):
+class ReduceValue(_ValueReduction):
     """To the member at position `root`, or to all if that is None."""
 
     def __init__(self, value: Any, op: str, root: int | None, *, deterministic: bool) -> None:
@@ -103,7 +105,7 @@ class ReduceValue(_OfValue):
         """A large group merges the members' metadata up a tree where that gives the same result."""
         own = self.metadata or b""
         if channel.is_large:
-            if not compare_fingerprints(channel, len(own))[0]:
+            if not all_reduce_fingerprints(channel, len(own))[0]:
                 return
             # Not for "prod": a partial product of ints can outgrow any fixed length, even if the total is zero.
             if not (self._own_numbers and (self.deterministic or self.op == "prod")):
@@ -117,7 +119,7 @@ class ReduceValue(_OfValue):
         return _write([reduce_numbers(column, self.op) for column in zip(*rows, strict=True)], tracked)
 
 
-class ReduceScatterValue(_OfValue, ReduceScatter):
+class ReduceScatterValue(_ValueReduction, ReduceScatter):
     """Each member gets its part of every leaf."""
 
     def __init__(self, value: Any, op: str, dim: Any, sizes: Any, group: ResolvedGroup, *, deterministic: bool) -> None:

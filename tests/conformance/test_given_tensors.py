@@ -1,14 +1,22 @@
 """Calls that fill the program's own tensors, made as torch.distributed makes them."""
 
+import contextlib
 import re
+import threading
+from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import rankgroup as rg
+from rankgroup._api.dispatch import CallBuilder
+from rankgroup._collectives import point_to_point
+from rankgroup._collectives.reduce import Reduce
 
+from ..internals import sync
 from ..oracle import BULK, assert_same, assert_usable, sample, tiny_limits
 from ..torch_backend.calls import all_gather_single, reduce_scatter_single
 
@@ -97,3 +105,65 @@ def test_a_recv_needs_no_second_copy():
         dist.recv(x, 1, group=group) if me == 0 else dist.send(x, 0, group=group)
         assert peak() - before < x.nbytes / 2
         assert x.min() == x.max() == 1
+
+
+def test_inside_a_function_transform():
+    group = rg.as_process_group()
+
+    def loss(x):
+        all_gather_single(whole := torch.zeros(8), x.detach(), group=group)
+        reduce_scatter_single(share := torch.zeros(2), whole, group=group)
+        dist.all_to_all_single(swapped := torch.zeros(8), whole, group=group)
+        return (x * share).sum() + (x * swapped[:2]).sum()
+
+    assert_same(torch.func.grad(loss)(torch.full((2,), rg.rank() + 1.0)), torch.full((2,), 5.0 * (rg.rank() + 1)))
+
+
+@sizes
+def test_a_reduction_into_other_tensors_that_overlap_its_inputs(length):
+    def mine(rank):
+        return torch.stack([part(rank, 0, length), part(rank, 1, length)])
+
+    x = mine(rg.rank())
+    with tiny_limits(chunk=40_000):
+        reduce_into([x[0], x[1]], [x[1], x[0]], "max")
+    assert_same(x, torch.stack([*map(mine, RANKS)]).amax(0).flip(0))
+
+
+def test_a_sender_that_goes_on_after_the_recv_gave_up_does_not_write_to_its_tensor():
+    group, x = rg.as_process_group(), torch.full((BULK,), float(rg.rank()))
+    if rg.rank() in (1, 2):
+        dist.send(x[:1], 2, group=group) if rg.rank() == 1 else dist.recv(x[:1], 1, group=group)
+    if rg.rank() == 1:
+        with held_after_its_header():
+            sending = dist.isend(x, 2, group=group)
+            sync()
+        with contextlib.suppress(RuntimeError):
+            sending.wait()
+    else:
+        if rg.rank() == 2:
+            group.set_timeout(timedelta(seconds=0.5))
+            with pytest.raises(RuntimeError, match="timed out"):
+                dist.recv(x, 1, group=group)
+            x.fill_(7)
+        sync()
+    rg.barrier()
+    assert rg.rank() != 2 or x.eq(7).all()
+
+
+@contextlib.contextmanager
+def held_after_its_header():
+    send, released = point_to_point._send, threading.Event()
+
+    def held(*arguments):
+        released.wait()
+        send(*arguments)
+
+    with mock.patch.object(point_to_point, "_send", held):
+        yield
+    released.set()
+
+
+def reduce_into(inputs, outputs, op):
+    """No API has such a call."""
+    CallBuilder("all_reduce", None, None, async_op=False).run(Reduce(inputs, outputs, op))

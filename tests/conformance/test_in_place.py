@@ -92,3 +92,8 @@ def test_an_expanded_tensor_refuses_a_result_that_it_cannot_hold():
     else:
         assert_same(rg.all_reduce_(torch.arange(3.0)), torch.arange(3.0) * 3)
     assert_usable()
+
+
+def test_none_is_returned_as_it_is():
+    assert rg.all_reduce_(None) is None
+    assert rg.broadcast_(None) is None

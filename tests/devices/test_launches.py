@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 import rankgroup as rg
+from rankgroup._api.dispatch import CallBuilder
+from rankgroup._collectives.move import AllGather
 from rankgroup.torch import nccl
 
 from ..internals import LIMITS, communicator_of, polled, sync, with_limits
@@ -155,3 +157,17 @@ def test_the_torch_backend_stages_if_ranks_share_a_gpu(monkeypatch):
     dist.all_reduce(x, group=group)
     dist.all_gather_single(whole, x, group=group, async_op=True).wait()
     assert whole.tolist() == [4] * 8
+
+
+def test_members_whose_outputs_lie_differently_launch_the_same_collectives():
+    connect(None)
+    x = torch.full((1000,), float(rg.rank()))
+    outputs = torch.zeros(4000).chunk(4) if rg.rank() == 0 else [torch.zeros(1000) for _ in range(4)]
+    with tiny_limits(chunk=8000), recorded_launches() as launches:
+        CallBuilder("all_gather", None, None, async_op=False).run(AllGather([x], [[each] for each in outputs]))
+    assert len({tuple(names) for names in sync([each.name for each in launches])}) == 1
+    assert_same(torch.cat(outputs), torch.arange(4.0).repeat_interleave(1000))
+
+
+def test_an_all_gather_on_the_host_holds_up_no_launch():
+    assert not AllGather([x := torch.ones(1, device="cpu")], [[x]]).may_launch

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import rankgroup as rg
 from rankgroup._transport import buffers
@@ -58,3 +59,13 @@ def test_every_copy_uses_pinned_memory(count):
     if IS_FAKE:
         assert {*fake.copies_to_host, *fake.copies_from_host} - fake_nccl.pinned == set()
         assert fake.copies_to_host
+
+
+@pytest.mark.ranks(4, launchers=["mpirun"], restart=True)
+@pytest.mark.parametrize("length", [3, 1 << 19])
+def test_a_recv_into_bytes_in_inference_mode(length):
+    group, me = rg.as_process_group(), rg.rank()
+    with torch.inference_mode():
+        x = torch.full((length,), me, dtype=torch.uint8)
+        dist.send(x, me + 1, group=group) if me % 2 == 0 else dist.recv(x, me - 1, group=group)
+        assert x.cpu().eq(me - me % 2).all()

@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankgroup._collectives.message import Inbox
 from rankgroup._transport import buffers
 
 CPU = torch.device("cpu")
@@ -53,3 +54,12 @@ def test_a_message_fills_tensors_with_other_strides(pairs):
 def test_a_copy_between_any_strides(pair):
     buffers.copy(*pair)
     assert bytes_of(pair[:1]) == bytes_of(pair[1:])
+
+
+def test_what_was_sent_from_a_gpu_takes_that_route_to_a_rank_without_one():
+    output = torch.zeros(3)
+    inbox = Inbox([output], b'[[false, "float32", 3]]', 12, lambda: CPU)
+    assert (len(inbox.payload.host), len(inbox.payload.device)) == (0, 1)
+    inbox.payload.device[0].fill_(2)
+    inbox.close(call=None)
+    assert output.tolist() == [2, 2, 2]

@@ -7,6 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -16,11 +17,13 @@ import torch.distributed as dist
 from ..._api import current
 from ..._api.dispatch import CallBuilder
 from ..._api.point_to_point import find_sender, start_message
+from ..._collectives import transforms
+from ..._collectives.arithmetic import result_dtype
 from ..._collectives.barrier import Barrier
 from ..._collectives.move import AllGather, AllToAll, Broadcast
 from ..._collectives.outputs import misfit
 from ..._collectives.reduce import Reduce, ReduceScatter
-from ..._collectives.tensors import checked, describe
+from ..._collectives.tensors import checked, describe, plain
 from ..._communicator.operation import Operation
 from ..._errors import GroupBrokenError, OutputError, PeerTimeoutError
 from ..._future import Future
@@ -202,8 +205,12 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
         with self._call("reduce_scatter", opts, op=op_of(opts, "sum", tensors)) as call:
-            operation = ReduceScatter(self._shares(tensors), detached(outputs), call.op, call.group)
             direct = for_nccl("_reduce_scatter_base", opts, outputs, *outputs, *tensors)
+            if direct and call.op == "mean" and result_dtype(outputs[0].dtype, "mean") is not outputs[0].dtype:
+                # NCCL truncates a mean of integers. Ours is a float, which is refused if the members have no NCCL.
+                operation = ReduceScatter(self._shares(tensors), None, call.op, call.group)
+                return self._run(call, operation, outputs, direct, partial(_refuse_if_staged, outputs[0]))
+            operation = ReduceScatter(self._shares(tensors), detached(outputs), call.op, call.group)
             return self._run(call, operation, outputs, direct)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
@@ -340,12 +347,18 @@ class Adapter(_ProcessGroup):  # type: ignore[misc]
 
     def _split(self, tensor: torch.Tensor, sizes: list[int]) -> Sequence[Tensors]:
         equal = [len(tensor) // len(self._ranks)] * len(self._ranks)
-        return self._singly(tensor.detach().split_with_sizes(sizes or equal))
+        with transforms.suspended():
+            return self._singly(plain(tensor).split_with_sizes(sizes or equal))
 
     def _rooted(self, call: CallBuilder, own: Tensors, all: Tensors) -> tuple[Sequence[Tensors], Sequence[Tensors]]:
         """By member: what this rank exchanges with the root, and what it exchanges with each member as the root."""
         with_root = [detached(own) if member == call.root else [] for member in range(len(self._ranks))]
         return with_root, self._singly(all) if call.group.position == call.root else [[] for _ in self._ranks]
+
+
+def _refuse_if_staged(output: torch.Tensor, results: Tensors | None) -> None:
+    if results is not None:
+        raise misfit(output, describe(results[0]))
 
 
 def _seconds(timeout: timedelta | None) -> float | None:

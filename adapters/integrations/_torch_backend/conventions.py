@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..._collectives.tensors import plain
+from ..._collectives import transforms
+from ..._collectives.tensors import describe, plain
 from ..._transport.interface import EngineCall
 from ..._waiting import FOREVER
 from ...torch.arguments import BitwiseOp, read_op
@@ -29,8 +30,11 @@ def detached(tensors: Tensors) -> list[torch.Tensor]:
 
 def shares(whole: torch.Tensor, members: int) -> Tensors:
     """Each member's part, as a view. torch lets the shape be anything if the tensor is contiguous."""
-    whole = plain(whole)
-    return (whole.view(-1) if whole.is_contiguous() else whole).tensor_split(members)
+    with transforms.suspended():
+        whole = plain(whole)
+        if not whole.is_contiguous() and len(whole) % members:
+            raise ValueError(f"a {describe(whole)} that is not contiguous cannot be cut into {members} equal parts")
+        return (whole.view(-1) if whole.is_contiguous() else whole).tensor_split(members)
 
 
 def op_of(opts: Any, default: Any, tensors: Tensors) -> Any:

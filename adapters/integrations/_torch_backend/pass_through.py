@@ -27,7 +27,7 @@ class PassThrough(Operation):
 
     def communicate(self, context: CallContext) -> None:
         channel = Channel(context)
-        handshake.check_signatures(channel)
+        handshake.empty_handshake(channel)
         if not channel.launch_as_it_is(self._call):
             self._is_staged = True
             self._staged.communicate(context)

@@ -37,11 +37,11 @@ class Work(dist.Work):
         self._on_own_streams: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     @classmethod
-    def of(cls, pending: Any, outputs: Sequence[torch.Tensor], store: Callable[[Any], object]) -> Work:
-        """`store` copies the result of one of our `Work`s into `outputs` as the call ends, even if nothing waits."""
-        stored: Future[Any] = Future(pending._pending.call.site)
+    def of(cls, ours: Any, outputs: Sequence[torch.Tensor], store: Callable[[Any], object]) -> Work:
+        """For one of our `Work`s. As that ends, `store` gets its result: a sparse sum still has to be copied out."""
+        stored: Future[Any] = Future(ours._pending.call.site)
         work = cls(outputs, stored)
-        work._pending, streams = pending._pending, pending._pending.streams
+        work._pending, streams = ours._pending, ours._pending.streams
         if streams:
             work._on_own_streams = streams.selected
             streams.protect(each for each in outputs if not each.is_cpu)
@@ -50,7 +50,7 @@ class Work(dist.Work):
             work._pending = None
             try:
                 with work._on_own_streams():
-                    store(pending.wait())
+                    store(ours.wait())
                     events = [(gpu, _current_stream(gpu).record_event()) for gpu in _gpus(outputs)]
             except Exception as error:
                 reraise_if_from_handler(error)
@@ -59,7 +59,7 @@ class Work(dist.Work):
             else:
                 stored.set_result(events)
 
-        pending._future.add_done_callback(finish)
+        ours._future.add_done_callback(finish)
         return work
 
     @classmethod

@@ -13,7 +13,7 @@ import torch
 from . import operations, session
 from .compression import Compression
 from .negotiation import Tensors
-from .operations import Allgather, Allreduce, Alltoall, Broadcast, Operation, Reducescatter
+from .operations import Allgather, Allreduce, Alltoall, Broadcast, HorovodOperation, Reducescatter
 from .reduction import Average, Reduction
 from .session import ProcessSet, global_process_set
 
@@ -304,7 +304,7 @@ def synchronize(handle: int) -> Any:
             handles.pop(handle, None)
 
 
-def _handle(operation: Operation, unpack: Callable[[Tensors], Any] = _FIRST) -> int:
+def _handle(operation: HorovodOperation, unpack: Callable[[Tensors], Any] = _FIRST) -> int:
     """Start the operation. `unpack` will turn its list of results into what `synchronize` returns."""
     running = session.require()
     handle = next(running.handle_numbers)
@@ -314,7 +314,12 @@ def _handle(operation: Operation, unpack: Callable[[Tensors], Any] = _FIRST) -> 
 
 
 def _reduce(
-    kind: type[Operation], name: str | None, process_set: ProcessSet, tensors: Tensors, how: Reduction, compression: Any
+    kind: type[HorovodOperation],
+    name: str | None,
+    process_set: ProcessSet,
+    tensors: Tensors,
+    how: Reduction,
+    compression: Any,
 ) -> list[torch.Tensor]:
     pairs = [compression.compress(tensor) for tensor in tensors]
     sent = [tensor for tensor, _ in pairs]

@@ -292,6 +292,7 @@ class Coordinator:
 
 
 def _names_for_recorder(batch: list[Request]) -> tuple[tuple[str, str], ...]:
+    """It is part of the call's fingerprint too, so every rank must produce the same text."""
     names = [each.key.removeprefix(f"{each.kind} ") for each in batch if each.key.startswith(each.kind)]
     more = f" and {len(names) - _NAMES_RECORDED} more" if len(names) > _NAMES_RECORDED else ""
     return (("names", ", ".join(names[:_NAMES_RECORDED]) + more),) if names else ()

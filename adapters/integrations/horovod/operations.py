@@ -1,6 +1,6 @@
 """The table of Horovod's operations, with one class for each.
 
-`check` runs when the program submits the operation. Once every rank has, the coordinator runs its `collectives`, and
+`prepare` runs when the program submits the operation. Once every rank has, the coordinator runs its `collectives`, and
 hands their outputs to `finish`. `gradient` runs in backward.
 """
 
@@ -28,7 +28,7 @@ from .reduction import Average, Reduction, Sum
 from .session import ProcessSet
 
 
-class Operation(Request):
+class HorovodOperation(Request):
     """A request as the program sees it. After `submit`, call `start`, `wait` or `wait_with_gradient`."""
 
     def __init__(self, coordinator: Coordinator, name: str | None, process_set: ProcessSet) -> None:
@@ -40,12 +40,12 @@ class Operation(Request):
     @classmethod
     def submit(
         cls, name: str | None, process_set: ProcessSet, *arguments: Any, is_late: bool = False, **options: Any
-    ) -> "Operation":
-        """`arguments` and `options` are those of the class's `check`."""
+    ) -> "HorovodOperation":
+        """`arguments` and `options` are those of the class's `prepare`."""
         running = session.require()
         try:
             operation = cls(running.coordinator_of(process_set), name, process_set)
-            operation.description = operation.check(*arguments, **options)
+            operation.description = operation.prepare(*arguments, **options)
             operation.is_late = is_late
             operation.coordinator.submit(operation)
         except Exception as error:
@@ -53,7 +53,7 @@ class Operation(Request):
             raise
         return operation
 
-    def check(self, *arguments: Any, **options: Any) -> Description:
+    def prepare(self, *arguments: Any, **options: Any) -> Description:
         """Raise for bad arguments, keep the good ones, and return what the ranks must agree on."""
         return Description(self.kind)
 
@@ -76,7 +76,7 @@ class Operation(Request):
         results: Tensors = node.apply(self, *inputs) if is_recorded else self.coordinator.wait(self)
         return results
 
-    def _in_backward(self, operation: type["Operation"], tensors: Tensors, *arguments: Any) -> Tensors:
+    def _in_backward(self, operation: type["HorovodOperation"], tensors: Tensors, *arguments: Any) -> Tensors:
         name = self.name and f"{self.name}.grad"
         return operation.submit(name, self.process_set, tensors, *arguments).wait_with_gradient(tensors)
 
@@ -87,7 +87,7 @@ class Operation(Request):
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, operation: Operation, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, operation: HorovodOperation, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         results = tuple(result.detach() for result in operation.wait())  # a view could not be modified in place
         operation.release_tensors()  # or they would live as long as the graph
         ctx.operation = operation
@@ -98,10 +98,10 @@ class _Node(torch.autograd.Function):
         return None, *ctx.operation.gradient(gradients)
 
 
-class Allreduce(Operation):
+class Allreduce(HorovodOperation):
     kind = "allreduce"
 
-    def check(self, tensors: Tensors, reduction: Reduction, in_place: bool = False) -> Description:
+    def prepare(self, tensors: Tensors, reduction: Reduction, in_place: bool = False) -> Description:
         given = _checked(tensors)
         if not in_place:
             self.tensors = self.result = [each.to(reduction.result_dtype(each.dtype), copy=True) for each in given]
@@ -129,12 +129,12 @@ class Allreduce(Operation):
         return self._in_backward(Allreduce, gradients, self.reduction)
 
 
-class SparseAllreduce(Operation):
+class SparseAllreduce(HorovodOperation):
     """Every rank gathers all entries. Those with the same indices add up when the result is coalesced."""
 
     kind = "allreduce"
 
-    def check(self, tensor: torch.Tensor, reduction: Reduction) -> Description:
+    def prepare(self, tensor: torch.Tensor, reduction: Reduction) -> Description:
         if not (isinstance(tensor, torch.Tensor) and tensor.is_sparse):
             raise ValueError("it takes a sparse COO tensor; use allreduce_async for a dense one")
         if reduction.op not in (Sum, Average):
@@ -154,10 +154,10 @@ class SparseAllreduce(Operation):
         self.result = [torch.sparse_coo_tensor(indices.T, values, self._shape, check_invariants=False)]
 
 
-class Allgather(Operation):
+class Allgather(HorovodOperation):
     kind = "allgather"
 
-    def check(self, tensors: Tensors) -> Description:
+    def prepare(self, tensors: Tensors) -> Description:
         self.tensors = [tensor if tensor.ndim else tensor[None] for tensor in _checked(tensors)]
         self._shapes = [tensor.shape for tensor in tensors]
         return Description(self.kind, specs_of(self.tensors, any_length=True))
@@ -178,10 +178,10 @@ class Allgather(Operation):
         return [average.narrow(0, start, length).reshape(shape) for average, start, length, shape in parts]
 
 
-class Broadcast(Operation):
+class Broadcast(HorovodOperation):
     kind = "broadcast"
 
-    def check(self, tensor: torch.Tensor, root_rank: int, in_place: bool = False) -> Description:
+    def prepare(self, tensor: torch.Tensor, root_rank: int, in_place: bool = False) -> Description:
         self._root = self.fuses_by = self._read_root(root_rank)
         (given,) = _checked([tensor])
         self.tensors = [given if in_place else given.clone()]
@@ -198,12 +198,12 @@ class Broadcast(Operation):
         return [average if self.group.position == self._root else average * 0]
 
 
-class Alltoall(Operation):
+class Alltoall(HorovodOperation):
     """Its results are the rows, and how many came from each rank."""
 
     kind = "alltoall"
 
-    def check(self, tensors: Tensors, splits: Any) -> Description:
+    def prepare(self, tensors: Tensors, splits: Any) -> Description:
         self.tensors = _checked(tensors, needs_rows=True)
         rows, members = len(self.tensors[0]), len(self.ranks)
         sizes = [] if splits is None else torch.as_tensor(splits, device="cpu").tolist()
@@ -232,10 +232,10 @@ class Alltoall(Operation):
         return [torch.cat([returned, unsent]) if len(unsent) else returned]
 
 
-class Reducescatter(Operation):
+class Reducescatter(HorovodOperation):
     kind = "reducescatter"
 
-    def check(self, tensors: Tensors, reduction: Reduction) -> Description:
+    def prepare(self, tensors: Tensors, reduction: Reduction) -> Description:
         self.tensors = _checked(tensors, needs_rows=True)
         self.reduction = reduction
         for tensor in self.tensors:
@@ -272,12 +272,12 @@ class _Pickled:
         return cloudpickle.loads, (self._data,)
 
 
-class BroadcastObject(Operation):
+class BroadcastObject(HorovodOperation):
     """Without `pickles`, it is sent as rankgroup sends any value, so that GPU tensors arrive on each rank's own GPU."""
 
     kind = "broadcast_object"
 
-    def check(self, value: Any, root_rank: int, pickles: bool = True) -> Description:
+    def prepare(self, value: Any, root_rank: int, pickles: bool = True) -> Description:
         self._root = self._read_root(root_rank)
         self._is_root = self._root == self.group.position
         self._value, self._pickles = value, pickles
@@ -293,10 +293,10 @@ class BroadcastObject(Operation):
         self.result = self._value if self._is_root else outputs[0]
 
 
-class AllgatherObject(Operation):
+class AllgatherObject(HorovodOperation):
     kind = "allgather_object"
 
-    def check(self, value: Any) -> Description:
+    def prepare(self, value: Any) -> Description:
         self._value = value
         return Description(self.kind)
 
@@ -310,17 +310,17 @@ class AllgatherObject(Operation):
         self.result = [copy.copy(each) if isinstance(each, _Pickled) else each for each in outputs[0]]
 
 
-class Barrier(Operation):
+class Barrier(HorovodOperation):
     """It ends as soon as every rank has submitted it."""
 
     kind = "barrier"
 
 
-class Join(Operation):
+class Join(HorovodOperation):
     kind = "join"
     key = JOIN
 
-    def check(self) -> Description:
+    def prepare(self) -> Description:
         self.turn = self.coordinator.job.communicators.status.take_number("join")
         return Description(self.kind)
 
@@ -331,7 +331,7 @@ class Join(Operation):
             device = "cpu" if spec.is_cpu else current_device(self.coordinator.job.topology.local_rank)
             zeros.append(torch.zeros(spec.shape, dtype=reduction.result_dtype(DTYPES[spec.dtype]), device=device))
         allreduce = Allreduce(self.coordinator, None, self.process_set)
-        allreduce.check(zeros, reduction, in_place=True)
+        allreduce.prepare(zeros, reduction, in_place=True)
         return allreduce
 
     def finish(self, outputs: list[Any]) -> None:
@@ -339,7 +339,7 @@ class Join(Operation):
         self.coordinator.restart_numbering()  # the ranks have submitted different numbers of operations
 
 
-def wait_for_all(operations: Sequence[Operation]) -> None:
+def wait_for_all(operations: Sequence[HorovodOperation]) -> None:
     """Raises the first error, but only once no operation writes to the program's tensors any more."""
     errors = []
     for operation in operations:
