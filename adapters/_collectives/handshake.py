@@ -7,8 +7,8 @@ eagerly if they fit, so that a small call takes one round. What does not fit fol
 
 `Handshake` is the general form. `exchange_payloads` is a short cut for calls whose sizes all members know.
 
-The exchange costs a message for each member. So a large group first all-reduces the fingerprint, and goes on to the exchange
-only in calls that need to hear from every member.
+The exchange costs a message for each member. So a large group first all-reduces the fingerprint, and goes on to
+the exchange only in calls that need to hear from every member.
 """
 
 import json

@@ -18,7 +18,7 @@ from ..._waiting import Deadline
 from ...torch.private import call_after_backward, running_backward, version_of
 from . import session
 from .negotiation import key_of
-from .operations import Allreduce, Operation, SparseAllreduce, wait_for_all
+from .operations import Allreduce, HorovodOperation, SparseAllreduce, wait_for_all
 from .reduction import Reduction
 from .session import ProcessSet
 
@@ -47,7 +47,7 @@ class _Tracked:
 
 
 class _Pending(NamedTuple):
-    operation: Operation
+    operation: HorovodOperation
     parameters: Sequence[torch.Tensor]
     contexts: Sequence[Any]  # of the compression; empty for a sparse gradient
 
