@@ -56,7 +56,7 @@ def test_the_job_ends(launcher, fault, phase, tmp_path):
 @pytest.mark.soak
 @pytest.mark.parametrize("launcher", ["torchrun"], indirect=True)
 def test_a_torchrun_restart_succeeds(launcher):
-    torchrun, *arguments = launcher.command(3, PROGRAM, "kill", "creation")
-    outcome = run([torchrun, "--max-restarts", "1", *arguments], launcher.environment())
+    command = launcher.command(3, PROGRAM, "kill", "creation")
+    outcome = run(command, launcher.environment(PET_MAX_RESTARTS="1"))  # torchrun's variable for --max-restarts
     assert outcome.status == 0, outcome.output
     assert outcome.output.count("restarted, and got 2") == 2
