@@ -10,7 +10,7 @@ ON_OLDEST := tests/unit/test_store.py tests/backends/test_torch.py tests/torch_b
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test test-unit test-oldest test-backends test-fake soak bench lint open-mpi horovod clean
+.PHONY: demo test test-on-ranks test-without-ranks test-unit test-oldest test-backends test-fake soak bench lint open-mpi horovod clean
 
 demo: $(VENV)/.demo
 	OMP_NUM_THREADS=1 torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
@@ -20,15 +20,19 @@ ifdef ARGS
 test: lint horovod
 	pytest -q $(ARGS)
 else
-# Work that needs one core runs two at a time. Among it, only test-oldest starts ranks.
+# Work that needs one core runs two at a time. The checks that start no ranks use the time in which ranks wait.
 test:
 	$(MAKE) --jobs 2 --output-sync open-mpi $(VENV)/.test $(OLDEST)/.torch
-	$(MAKE) horovod
-	$(MAKE) --jobs 2 --output-sync test-oldest test-unit lint
-	pytest -q --device fake
-	pytest -q --ignore tests/unit
-	$(MAKE) test-backends
+	$(MAKE) horovod $(OLDEST)/.test
+	$(MAKE) --jobs 2 test-on-ranks test-without-ranks
 endif
+
+test-on-ranks:
+	pytest -q --ignore tests/unit
+	$(MAKE) --jobs 1 --old-file horovod test-backends test-fake test-oldest
+
+test-without-ranks:
+	nice $(MAKE) --jobs 1 lint test-unit
 
 test-unit: $(VENV)/.test
 	pytest -q --launchers python tests/unit
@@ -40,7 +44,7 @@ test-backends: horovod
 	$(NO_SHARING) pytest -q --launchers torchrun,mpirun,horovodrun tests/conformance tests/jobs/test_soak.py
 
 test-fake: horovod
-	pytest -q --device fake
+	pytest -q --device fake tests/conformance tests/devices
 
 soak: horovod $(VENV)/.soak
 	pytest -m soak --capture=no -v $(ARGS)

@@ -12,7 +12,7 @@ MARKERS = {
     "also_under(*launchers)": "these run it too, with shared memory",
     "transport": "it depends on the transport, so one launcher for each backend runs it without shared memory",
     "basic": "like transport, and under Horovod's Gloo controller too",
-    "routine_under(*launchers)": "it is slow, so `make test` runs it only under these",
+    "routine_under(*launchers)": "it is slow, so `make test` runs it only under these. A name may end in a mode",
     "shared_memory": "it needs shared memory",
     "two_hosts": "it runs only with --two-hosts",
     "tensors": "it is about tensors, so --device runs it with them on that device",
@@ -65,7 +65,8 @@ def is_routine(item, where, device):
         return bool(has("staged")) if launcher == "mpirun" else launcher == "torchrun" and not has("alike_on_device")
     if item.config.getoption("two_hosts"):
         return True
-    if (only := has("routine_under")) and launcher not in only.args:
+    in_mode = f"{launcher} {'static' if where.is_static else 'dynamic'}"
+    if (only := has("routine_under")) and not {launcher, in_mode} & {*only.args}:
         return False
     if not _is_conformance(item) or launcher == "python" or (launcher == "torchrun" and USES_SHARED_MEMORY):
         return True

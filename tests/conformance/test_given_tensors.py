@@ -25,6 +25,7 @@ pytestmark = [
     pytest.mark.ranks(4, launchers=["mpirun", "horovodrun-mpi"], restart=True),
     pytest.mark.also_under("mpirun"),
     pytest.mark.transport,
+    pytest.mark.routine_under("python", "torchrun", "mpirun"),
 ]
 
 RANKS = [0, 1, 2, 3]

@@ -182,6 +182,7 @@ def test_members_may_differ_in_requires_grad(async_op):
 
 
 @pytest.mark.ranks(4, init={"checks": False}, launchers=["torchrun"])
+@pytest.mark.alike_on_device
 def test_also_without_checks():
     def make(rank):
         return leaf(rank, (BULK,), rank == 2)

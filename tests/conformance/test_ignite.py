@@ -27,6 +27,7 @@ def installed():
 
 
 @pytest.mark.ranks(4, launchers=NATURAL, restart=True)
+@pytest.mark.routine_under("python", "torchrun", "mpirun")
 def test_calls_on_groups_work_and_leave_nothing():
     idist, me = installed(), rg.rank()
     idist.sync()

@@ -10,7 +10,11 @@ from ..matrix import NATURAL
 from ..oracle import BULK, OPS, assert_same, assert_usable, my_groups, reduced, reducible, sample
 from ..steps import NAMES, Step, run_steps
 
-pytestmark = [pytest.mark.ranks(4, launchers=NATURAL), pytest.mark.transport]
+pytestmark = [
+    pytest.mark.ranks(4, launchers=NATURAL),
+    pytest.mark.transport,
+    pytest.mark.routine_under("python", "torchrun", "mpirun"),
+]
 as_if_large = with_limits(max_small_group=2, branches=2)
 
 

@@ -18,7 +18,7 @@ from ..natives import native_sum
 from ..oracle import assert_usable
 from ..resources import MAX_WORKERS, assert_flat, held, workers
 
-pytestmark = pytest.mark.transport
+pytestmark = [pytest.mark.transport, pytest.mark.routine_under("python", "torchrun", "mpirun")]
 
 BYTES_A_GROUP = {"torch": 1024, "horovod": 256, "mpi": 64}  # torch and Horovod keep a little of every group themselves
 

@@ -11,7 +11,11 @@ from ..internals import current, harness, sync
 from ..matrix import NATURAL
 from ..oracle import BULK, assert_same, assert_usable, sample
 
-pytestmark = [pytest.mark.ranks(4, restart=True, launchers=NATURAL), pytest.mark.transport]
+pytestmark = [
+    pytest.mark.ranks(4, restart=True, launchers=NATURAL),
+    pytest.mark.transport,
+    pytest.mark.routine_under("python", "torchrun", "mpirun"),
+]
 
 SOON = 0.3
 

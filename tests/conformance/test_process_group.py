@@ -244,7 +244,7 @@ def test_dtensor_on_a_mesh():
     assert torch.equal(whole, torch.cat([part(0) + part(1), part(2) + part(3)]))
 
 
-@pytest.mark.routine_under("mpirun")
+@pytest.mark.soak
 def test_torchmetrics():
     from torchmetrics import CatMetric, MeanSquaredError
 

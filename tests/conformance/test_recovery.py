@@ -20,7 +20,7 @@ from ..oracle import BULK, assert_usable
 pytestmark = [
     pytest.mark.ranks(4, restart=True, groups=STATIC),
     pytest.mark.transport,
-    pytest.mark.routine_under(*(["torchrun"] if USES_SHARED_MEMORY else ["mpirun", "horovodrun-mpi"])),
+    pytest.mark.routine_under(*(["torchrun dynamic"] if USES_SHARED_MEMORY else ["mpirun", "horovodrun-mpi static"])),
 ]
 
 SOON = 0.3

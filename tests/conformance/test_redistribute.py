@@ -18,7 +18,12 @@ from ..layouts import COLUMNS, MOVES, ROWS, WORLD, numbered, pieces, without_par
 from ..matrix import NATURAL, STATIC
 from ..oracle import BULK, DTYPES, Record, assert_same, assert_usable, noise, sample, tiny_limits
 
-pytestmark = [pytest.mark.ranks(4, launchers=NATURAL), pytest.mark.transport, pytest.mark.tensors]
+pytestmark = [
+    pytest.mark.ranks(4, launchers=NATURAL),
+    pytest.mark.transport,
+    pytest.mark.routine_under("python", "torchrun", "mpirun"),
+    pytest.mark.tensors,
+]
 
 
 def check(src, dst, whole, rng=None, **options):

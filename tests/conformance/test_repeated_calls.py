@@ -10,7 +10,7 @@ import rankgroup as rg
 from ..oracle import assert_same, assert_usable
 from ..resources import python_calls
 
-pytestmark = [pytest.mark.ranks(4), pytest.mark.transport]
+pytestmark = [pytest.mark.ranks(4), pytest.mark.transport, pytest.mark.routine_under("python", "torchrun", "mpirun")]
 
 
 @pytest.mark.ranks(4, launchers=["torchrun", "mpirun"])  # Horovod's own Python code is polled a varying number of times

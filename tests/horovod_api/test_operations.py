@@ -30,7 +30,7 @@ alone_too = pytest.mark.ranks(1, 4, launchers=["python", "torchrun"])
 
 @impatient
 @pytest.mark.routine_under("torchrun")
-@pytest.mark.parametrize("is_absent", [False, True])
+@pytest.mark.parametrize("is_absent", [False, pytest.param(True, marks=pytest.mark.soak)])
 def test_a_name_that_one_rank_never_submits(is_absent):
     with initialized():
         hvd.barrier()

@@ -95,7 +95,7 @@ BESIDE_MPI4PY = """
 """
 
 
-@pytest.mark.parametrize("launcher", ["python", "mpirun"], indirect=True)
+@pytest.mark.parametrize("launcher", [pytest.param("python", marks=pytest.mark.soak), "mpirun"], indirect=True)
 def test_mpi4py_sees_the_same_world_or_is_refused(launcher, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         script = textwrap.dedent(BESIDE_MPI4PY).replace("{port}", str(probe.getsockname()[1]))

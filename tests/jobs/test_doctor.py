@@ -56,6 +56,7 @@ def test_what_is_missing_or_broken_gets_its_fix(tmp_path):
     assert "mpirun not found\n                          Run: apt-get install openmpi-bin" in output
 
 
+@pytest.mark.soak
 def test_without_a_gpu_it_says_so():
     status, output = doctor("--gpu", CUDA_VISIBLE_DEVICES="")
     assert status == 1

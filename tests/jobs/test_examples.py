@@ -50,10 +50,10 @@ def pythons(tmp_path_factory):
 
 
 def cases():
-    """Every launcher, in alternate modes; `make soak` runs the rest."""
-    for row, launcher in enumerate(NATURAL):
-        for column, (way, flags) in enumerate([("wheel", []), ("git", ["--static"])]):
-            marks = [pytest.mark.soak] * ((row + column + 1) % 2 or launcher.startswith("horovodrun"))
+    """`make soak` runs all but one."""
+    for launcher in NATURAL:
+        for way, flags in [("wheel", []), ("git", ["--static"])]:
+            marks = [] if (launcher, way) == ("mpirun", "wheel") else [pytest.mark.soak]
             yield pytest.param(launcher, way, flags, marks=marks, id=f"{launcher}-{way}{''.join(flags)}")
 
 

@@ -26,7 +26,6 @@ CAUSES = {
 
 # Each fault, launcher and phase at least once; `make soak` runs the rest. On its MPI controller horovodrun is mpirun.
 ROUTINE = {
-    ("torchrun", "raise", "call"),
     ("torchrun", "kill", "creation"),
     ("mpirun", "exit", "call"),
     ("mpirun", "interrupt", "call"),

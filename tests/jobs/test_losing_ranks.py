@@ -34,6 +34,7 @@ def test_ddp_goes_on_without_rank_0():
     ["mpirun", *(pytest.param(each, marks=pytest.mark.soak) for each in ("torchrun", "horovodrun-gloo"))],
     indirect=True,
 )
+@pytest.mark.soak
 def test_inside_a_launcher(launcher):
     command = launcher.command(3, "-m", "rankgroup", "run", "--min-ranks", 2, PROGRAM, "kill", 0)
     assert_finished(run(command, launcher.environment()), [1, 2])

@@ -80,6 +80,7 @@ def test_after_a_signal_a_rank_has_its_grace_even_if_another_has_died(tmp_path):
         assert launch.output().count("rank 0 saves\nrank 0 has saved\nrankgroup run: rank 0 has been killed") == 1
 
 
+@pytest.mark.soak
 def test_a_rank_that_exits_to_be_requeued_does_not_cut_anothers_checkpoint_short(tmp_path):
     script = """
         signal.signal(signal.SIGUSR1, lambda *_: (rank or (time.sleep(4), say("has saved")), sys.exit(99)))
@@ -100,7 +101,8 @@ def test_the_ranks_end_with_the_command(number, tmp_path):
         assert launch.status(20) == (-number if number == signal.SIGKILL else 128 + number)
 
 
-@pytest.mark.parametrize("leave", ["raise SystemExit(3)", pytest.param("exit(3)", marks=soak)])
+@pytest.mark.parametrize("leave", ["raise SystemExit(3)", "exit(3)"])
+@pytest.mark.soak
 def test_any_failing_exit_ends_the_job_and_that_ranks_children(leave, tmp_path):
     script = f"""
         import rankgroup
@@ -158,7 +160,7 @@ STARTS = {
     ("start", "name", "options"),
     [
         ("torch", "python", ["-n", 2]),
-        ("ours", "torchrun", []),  # as the doctor and the pytest plugin start it
+        pytest.param("ours", "torchrun", [], marks=soak),  # as the doctor and the pytest plugin start it
         pytest.param("horovod", "python", ["-n", 2, "--min-ranks", 1], marks=soak),
         pytest.param("torch", "python", [], marks=soak),
     ],

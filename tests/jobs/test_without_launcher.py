@@ -43,14 +43,17 @@ def test_the_example(method):
     assert (outcome.status, own_lines(outcome.output)) == (0, expected)
 
 
+@pytest.mark.soak
 def test_a_store_can_be_the_address_again_and_again(tmp_path):
     assert reports(output_of("by_store", "fork", 3, tmp_path / "store")) == sorted(one_job(3) * 3)
 
 
+@pytest.mark.soak
 def test_the_arguments_override_the_environment_and_a_parent_that_ran_alone():
     assert reports(output_of("against_the_environment", "fork", 2, "after the parent's init")) == one_job(2)
 
 
+@pytest.mark.soak
 def test_the_arguments_must_describe_a_running_world():
     output = output_of("world_before_init", "fork", 2)
     assert (reports(output), output.count("torch.distributed is already running")) == (one_job(2), 2)
@@ -73,6 +76,7 @@ def test_a_bare_init_in_a_child_warns_and_stays_single(method):
     assert len(re.findall(r"children.py:\d+: UserWarning: .*init\(rank=.*world_size=.*address=", output)) == 2
 
 
+@pytest.mark.soak
 def test_it_warns_in_a_pod_with_a_world_size_of_one_too():
     assert output_of("bare", "fork", 2, "in a pod").count("has found no job to join") == 2
 
@@ -92,6 +96,7 @@ def test_rank_0_outlasts_its_function_while_others_need_the_store(method):
     assert sorted(own_lines(output)) == ["rank 1: sum 2", "rank 2: sum 2"]
 
 
+@pytest.mark.soak
 def test_a_child_stays_in_the_job_until_its_threads_end():
     assert reports(output_of("thread_outlives_the_function", "fork", 2)) == one_job(2)
 
@@ -104,6 +109,7 @@ def test_a_child_that_raises_is_reported_as_failed(method):
     assert "KeyError: 'no such batch'" in output_of("one_fails", method, 2, status=1)
 
 
+@pytest.mark.soak
 def test_a_low_soft_limit_on_descriptors_is_raised():
     assert reports(output_of("few_descriptors", "fork", 4)) == one_job(4)
 
@@ -113,6 +119,7 @@ def test_every_rank_hears_of_a_hard_limit_that_is_too_low():
     assert len(re.findall(r"init: rank 0 cannot open .* a job of 4 ranks .*ulimit -n", output)) == 4, output
 
 
+@pytest.mark.soak
 def test_the_example_on_32_ranks():
     output = output_of("example", "fork", 32)
     assert "rank 2 holds 3: [0, 2] -> 4, [1, 2, 3] -> 9, world -> 528\n" in output
