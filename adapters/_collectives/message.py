@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Iterable
 
 import msgspec
 import torch
 
+from .._cache import cached
 from .._communicator.call import Call
 from .._errors import MalformedError, OutputError, read_json
 from .._transport import buffers
@@ -95,6 +95,6 @@ def _header_of(parts: Parts) -> bytes:
     return _header(tuple([(each.is_cpu, each.dtype, each.numel()) for each in parts]))
 
 
-@functools.lru_cache(256)
+@cached(lambda counts: 128 * len(counts))
 def _header(counts: tuple[tuple[bool, torch.dtype, int], ...]) -> bytes:
     return json.dumps([(is_on_host, tensors.DTYPE_NAMES[dtype], count) for is_on_host, dtype, count in counts]).encode()

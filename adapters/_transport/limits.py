@@ -10,7 +10,7 @@ from .link import EAGER_CAPACITY
 _LEAST_EAGER = 256
 
 
-class Limits(msgspec.Struct, frozen=True, eq=False):
+class Limits(msgspec.Struct, frozen=True):
     """A communicator has one, and hands it to the algorithms that run on it."""
 
     chunk: int = 16 << 20
