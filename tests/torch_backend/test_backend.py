@@ -227,8 +227,8 @@ def test_strict_checks_catch_a_skipped_call():
         stack.ddp_with_join(None)  # it matches calls from different lines on purpose
 
 
-@pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
 def test_the_trace_points_to_the_skipped_call(tmp_path):
+    rg.init()  # a job of its own, whose recorder holds no earlier test's mismatch
     with pytest.raises(rg.PeerTimeoutError) if rg.rank() == 0 else contextlib.nullcontext():
         assert rg.rank() > 1 or skip_one_of_two() == [50.5]
     rg.dump_trace(tmp_path)
