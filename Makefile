@@ -5,7 +5,8 @@ VENV ?= .venv
 TORCH := torch==2.13.0
 OLDEST := $(abspath $(VENV))-oldest
 NO_SHARING := RANKGROUP_SHARED_MEMORY=0
-ON_OLDEST := tests/unit/test_store.py tests/backends/test_torch.py tests/torch_backend/test_backend.py \
+ON_OLDEST := tests/unit/test_store.py tests/backends/test_torch.py \
+	$(patsubst %,tests/torch_backend/test_%.py,backend carried) \
 	$(patsubst %,tests/conformance/test_%.py,groups messages process_group values)
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)

@@ -17,7 +17,7 @@ PACKAGE = os.path.dirname(__file__) + os.sep
 _TORCH = f"{os.sep}torch{os.sep}"
 _PYTHON = ("<frozen ", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")))
 _WAITING = tuple(f"{os.sep}{name}.py" for name in ("threading", "selectors", "connection"))
-_TORCH_WRAPPERS = ("distributed_c10d.py", "c10d_logger.py", "typing_extensions.py", "warnings.py")
+TORCH_WRAPPERS = ("distributed_c10d.py", "c10d_logger.py", "typing_extensions.py", "warnings.py")
 
 # Whose code a file is, from the least to the most telling.
 _OURS, _TORCHS_OR_PYTHONS, _A_LIBRARYS, _THE_USERS = range(4)
@@ -116,5 +116,5 @@ def caller_of(frame: FrameType | None, skipping: tuple[str, ...] = ()) -> Site:
 
 def calling_line(frame: FrameType) -> str:
     """What `checks="strict"` compares. torch's own tools, such as `Join`, match different lines on purpose."""
-    site = caller_of(frame, _TORCH_WRAPPERS)
+    site = caller_of(frame, TORCH_WRAPPERS)
     return str(site) if site.file and _owners[site.file] > _TORCHS_OR_PYTHONS else "inside torch"

@@ -45,7 +45,18 @@ def host_identity() -> str:
 def own_addresses(known: str | None) -> list[str]:
     """Addresses at which other hosts may reach this one, best first. `known` is one that the user has given."""
     outward = [address for address in _interfaces() if not _is_loopback(address)]
-    return list(dict.fromkeys(filter(None, [known, socket.gethostname(), *outward])))
+    for_nccl = filter(is_chosen_for_nccl, outward)
+    return list(dict.fromkeys(filter(None, [*for_nccl, known, socket.gethostname(), *outward])))
+
+
+def is_chosen_for_nccl(address: str) -> bool:
+    """Whether `NCCL_SOCKET_IFNAME` selects its interface. It lists prefixes, or after = names; ^ negates it."""
+    setting = os.environ.get("NCCL_SOCKET_IFNAME", "").strip()
+    names = tuple(filter(None, map(str.strip, setting.lstrip("^=").split(","))))
+    if not names or (interface := interface_of(address)) is None:
+        return False
+    is_listed = interface in names if "=" in setting[:2] else interface.startswith(names)
+    return is_listed != setting.startswith("^")
 
 
 def find_route(names: Sequence[str], port: int) -> tuple[str, str] | None:

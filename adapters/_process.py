@@ -1,9 +1,12 @@
 """This process: its forks, its file descriptors, its optional libraries, and which other processes it can see."""
 
+import ctypes
 import errno
+import faulthandler
 import importlib.util
 import os
 import resource
+import signal
 import sys
 import weakref
 from importlib.machinery import ModuleSpec
@@ -96,3 +99,11 @@ def is_imported(module: str) -> bool:
 def _is_ours(spec: ModuleSpec | None) -> bool:
     """What `rankgroup run` imports under the name `horovod` does not count as that library."""
     return spec is not None and (spec.origin or "").startswith(PACKAGE)
+
+
+def delay_aborts() -> None:
+    """Let the other threads run for six seconds after one has called `abort`, unless something else handles that."""
+    if signal.getsignal(signal.SIGABRT) is signal.SIG_DFL and not faulthandler.is_enabled():
+        libc = ctypes.CDLL(None)
+        # The handler has to be C code that is safe at any point. Its argument is the signal's number, which is 6.
+        libc.sysv_signal(signal.SIGABRT, libc.sleep)

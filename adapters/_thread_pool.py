@@ -82,6 +82,8 @@ def submit(task: Callable[[], T], *, long_lived: bool = False) -> Future[T]:
         worker.start()
     except RuntimeError as error:
         reraise_if_from_handler(error)
+        if not str(error).startswith("can't"):  # an interrupt has come while `start` waited for the running thread
+            raise error.__context__ or error from None
         if long_lived:
             raise
         _workers.discard(worker)

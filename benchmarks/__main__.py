@@ -11,20 +11,22 @@ from rankgroup._tools.launchers import Launcher, named
 from tests.matrix import NATURAL
 from tests.whole_jobs import run
 
-from . import growth, hosts, plot, ranks, recovery, start_up
+from . import growth, hosts, observing, plot, ranks, recovery, start_up
 from .job import SUITES
 from .measuring import Row
 
 # These need no launcher.
 ALONE = {
     "import": start_up.report,
+    "observed_call": observing.report,
     "counts": growth.counts,
     "groups": growth.groups,
     "ranks": ranks.report,
     "recovery": recovery.report,
 }
 AS_ROOT = {"hosts": hosts.report}  # only if named
-REPEATED = ["all_reduce", "workloads", "redistribution", "training", "horovod_api"]  # on 2 ranks, in several jobs
+# On 2 ranks, in several jobs.
+REPEATED = ["all_reduce", "workloads", "redistribution", "training", "observed_training", "horovod_api"]
 SHARED_ONLY = ["limits", "sweeps", "half_precision"]
 ROUTES = {"on": "through shared memory", "off": "on the backend"}
 

@@ -6,7 +6,18 @@ from pathlib import Path
 
 import rankgroup as rg
 
-from . import collectives, costs, growth, hand_over, horovod_api, messages, redistribution, training, workloads
+from . import (
+    collectives,
+    costs,
+    growth,
+    hand_over,
+    horovod_api,
+    messages,
+    observing,
+    redistribution,
+    training,
+    workloads,
+)
 
 SUITES = {
     "all_reduce": collectives.all_reduce,
@@ -25,6 +36,7 @@ SUITES = {
     "idle": costs.idle,
     "redistribution": redistribution.rows,
     "training": training.rows,
+    "observed_training": observing.rows,
     "horovod_api": horovod_api.rows,
     "hand_over": hand_over.rows,  # after "training", which starts torch.distributed itself
     "subgroup": workloads.subgroup,

@@ -1,4 +1,4 @@
-"""A whole step of stock DDP and FSDP2 on our `ProcessGroup`, beside the same on Gloo."""
+"""A whole step of stock DDP and FSDP2 on the "rankgroup" backend, beside the same on Gloo."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -21,14 +21,14 @@ def rows() -> Iterator[Row]:
             address = f"file://{rg.broadcast(folder)}/store"
             dist.init_process_group("gloo", address, rank=rg.rank(), world_size=rg.world_size())
         ours = dist.new_group(backend="rankgroup")
-        for name, wrap in [("a DDP", _replicated), ("an FSDP2", _sharded)]:
+        for name, wrap in [("a DDP", replicated), ("an FSDP2", _sharded)]:
             for width, batch, parameters in MODELS:
-                own, stock = (_step(wrap, width, batch, group) for group in (ours, dist.group.WORLD))
+                own, stock = (step_with(wrap, width, batch, group) for group in (ours, dist.group.WORLD))
                 yield from race(f"{name} step, {parameters} parameters", own, {"the same on Gloo": stock})
         rg.barrier()
 
 
-def _replicated(model: nn.Sequential, group: dist.ProcessGroup) -> nn.Module:
+def replicated(model: nn.Sequential, group: dist.ProcessGroup) -> nn.Module:
     return nn.parallel.DistributedDataParallel(model, process_group=group)
 
 
@@ -41,7 +41,7 @@ def _sharded(model: nn.Sequential, group: dist.ProcessGroup) -> nn.Module:
     return model
 
 
-def _step(wrap: Callable[..., nn.Module], width: int, batch: int, group: dist.ProcessGroup) -> Action:
+def step_with(wrap: Callable[..., nn.Module], width: int, batch: int, group: dist.ProcessGroup) -> Action:
     model = wrap(layers(width), group)
     return step_of(model, torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(batch, width))
 

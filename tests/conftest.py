@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from rankgroup._collectives.channel import STAGING_WARNING
+from rankgroup._communicator.operation import STAGING_WARNING
 from rankgroup._tools import pytest_plugin
 
 from . import selection

@@ -16,7 +16,8 @@ MARKERS = {
     "shared_memory": "it needs shared memory",
     "two_hosts": "it runs only with --two-hosts",
     "tensors": "it is about tensors, so --device runs it with them on that device",
-    "staged": "--device runs it under mpirun too, where tensors are staged through the host",
+    "staged": "--device runs it under horovodrun too, where tensors are staged through the host",
+    "on_mpi": "--device runs it under mpirun too",
     "only_on(*devices)": "it runs only on these of cpu, fake and cuda",
     "alike_on_device": "on a device, another case stands for it",
     "cuda": "`-m cuda` runs the device tests on a GPU",
@@ -62,7 +63,9 @@ def is_routine(item, where, device):
     if device:
         if where.size != 4 or where.is_static:
             return False
-        return bool(has("staged")) if launcher == "mpirun" else launcher == "torchrun" and not has("alike_on_device")
+        if launcher == "torchrun":
+            return not has("alike_on_device")
+        return bool(has("staged")) if launcher == "horovodrun-mpi" else launcher == "mpirun" and bool(has("on_mpi"))
     if item.config.getoption("two_hosts"):
         return True
     in_mode = f"{launcher} {'static' if where.is_static else 'dynamic'}"

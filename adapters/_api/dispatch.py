@@ -11,6 +11,7 @@ from .._collectives import transforms
 from .._collectives.arguments import read_op, read_root
 from .._collectives.barrier import Free, Refusal
 from .._communicator.call import Call, Fields
+from .._communicator.creation import discard_later
 from .._communicator.operation import Operation
 from .._communicator.ranks import ResolvedGroup, resolve
 from .._communicator.trace_files import REDUCTIONS
@@ -40,7 +41,7 @@ class CallBuilder:
     root = 0  # as a position in the group
     _ranks: tuple[int, ...] = ()
     _seconds: float | None = None
-    _root_field: Fields = ()
+    _fields: Fields = ()  # what the members must agree on, besides the operation's own
     _is_running = False
 
     def __init__(
@@ -74,7 +75,9 @@ class CallBuilder:
             self.op = _SUM if op is _SUM else read_op(op)
             if root and self._ranks:
                 self.root = read_root(root[1], root[0], self._ranks)
-                self._root_field = ((root[0], str(self._ranks[self.root])),)
+                self._fields = ((root[0], str(self._ranks[self.root])),)
+            if job.settings.checks == "strict" and name in REDUCTIONS:
+                self._fields += (("line", calling_line(sys._getframe())),)
         except Exception as error:
             # Without a handshake, telling the peers breaks the group. Skip that for a bad op, root or timeout,
             # which every rank probably shares.
@@ -96,9 +99,9 @@ class CallBuilder:
         """The operation's result, or its `Work`. `site` is the program's line, for a call made on its behalf."""
         self._is_running = True
         job, name = self.job, self._name
-        fields = operation.fields + self._root_field
-        if job.settings.checks == "strict" and name in REDUCTIONS:
-            fields += (("line", calling_line(sys._getframe())),)
+        if job.await_turn and (await_turn := job.await_turn.get(self.group.id)):
+            await_turn()
+        fields = operation.fields + self._fields
         call = job.new_call(name, self.group, self._seconds, fields, operation.leaves, operation.leaf_count, site)
         call.describe_leaves = operation.describe_leaves
         if operation.is_differentiable:
@@ -133,6 +136,10 @@ def free_later(job: Job, ranks: tuple[int, ...], context: str) -> None:
     with contextlib.suppress(NotInitializedError):  # `shutdown` has freed it
         job.require_own_process()
         call = job.new_call("free", resolve(ranks, context, job.rank), math.inf)
+        queue = job.communicators.queue_for(call)
+        if queue.communicator.failure:
+            discard_later(queue.communicator)
+            return
         operation = Free()
         operation.inspect_wait = give_up_if_leaving
-        ignore_error(job.communicators.queue_for(call).start(call, operation))
+        ignore_error(queue.start(call, operation))

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from time import monotonic
 from typing import Any
@@ -13,7 +13,7 @@ from .. import _cache, _process, _thread_pool
 from .._call_site import Site, site_of, warn_user
 from .._communicator.call import Call, Fields, LeafSpec, new_signature, signatures
 from .._communicator.creation import ConnectOperation
-from .._communicator.ranks import ResolvedGroup, check_range, resolve
+from .._communicator.ranks import CommunicatorId, ResolvedGroup, check_range, resolve
 from .._communicator.recorder import Recorder
 from .._communicator.registry import Communicators
 from .._errors import InvalidGroupError, NotInitializedError, UndeclaredGroupError, show_group
@@ -62,6 +62,9 @@ class Job:
         )
         self.store = store
         self.process_groups = ProcessGroups()
+        # For a communicator that a `ProcessGroup` shares: waits until that has queued the calls that it holds back.
+        self.await_turn: dict[CommunicatorId, Callable[[], None]] = {}
+        self.is_on_one_host = False  # as far as it is known
         self.hosted_store: object = None  # on rank 0, keeps the store's server alive
         self._pid = _process.pid
 

@@ -10,7 +10,9 @@ from .._arguments import read_flag
 from .._collectives import transforms
 from .._collectives.arguments import read_peer, read_tag
 from .._collectives.point_to_point import Receive, Send
+from .._communicator.any_source import Senders
 from .._communicator.call import Call, Direction, Envelope
+from .._communicator.creation import discard_later
 from .._communicator.message_queue import MessageQueue
 from .._communicator.operation import Operation
 from .._communicator.ranks import ResolvedGroup, resolve
@@ -87,11 +89,18 @@ def start_message(
     return _address(job, Envelope(direction, peer, tag, context), operation, timeout).start()
 
 
-def find_sender(context: str, peers: Sequence[int], tag: int, timeout: float | None) -> int:
-    """Wait until one of `peers` has started such a message to this rank."""
+def senders_among(context: str, peers: Sequence[int], tag: int) -> Senders:
+    """For finding one of `peers` that has started such a message to this rank."""
     job, (context, tag) = current.job(), _with_any_tag(context, tag)
     pairs = [_pair((peer, job.rank), context, job) for peer in peers]
-    return job.communicators.find_sender(pairs, Envelope("recv", -1, tag, context), timeout or job.settings.timeout)
+    return job.communicators.senders(pairs, Envelope("recv", -1, read_tag(tag), context))
+
+
+def free_pairs_later(job: Job, context: str) -> None:
+    """Release what `start_message` has connected for that context."""
+    for communicator in job.communicators.current():
+        if communicator.id.context.partition("-tags")[0] == f"pair-in-{context}":
+            discard_later(communicator)
 
 
 def _with_any_tag(context: str, tag: int) -> tuple[str, int]:

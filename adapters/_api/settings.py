@@ -61,6 +61,7 @@ class Settings:
     job_ranks: tuple[int, ...] | None = None
     manual: ManualLaunch | None = None
     shared_memory: bool = field(default_factory=_environment_allows_shared_memory)
+    observes: bool = False  # whether `dist.*` calls on the CPU go to the stock backend too
     started_by: Api = "rankgroup"
     is_timeout_given: bool = field(default=False, compare=False)  # Horovod's operations have no default deadline
 

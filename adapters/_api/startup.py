@@ -79,7 +79,8 @@ def join(name: str | None, launch: Launch, settings: Settings) -> Job:
         for members in static:
             job.require_declared(members)  # a borrowed static Horovod may lack it
         for members in static:
-            if job.rank in members and len(members) > 1:
+            # torch's groups connect when a call needs it, so that a job that uses only NCCL has no Gloo.
+            if job.rank in members and len(members) > 1 and settings.started_by != "torch":
                 job.ensure_group(members, "init")
         if job.size > 1:  # end together, or a rank that is killed just after its own `init` could make a peer's fail
             job.store.barrier("started", job.size, _SECONDS_FOR_PEERS_TO_START)
@@ -175,7 +176,7 @@ def _join(name: str, launch: Launch, settings: Settings, outside: Connect | None
             engine.stop()
         raise
     job = Job(backend, client, settings, hosts.topology, hosts.job_id)
-    job.hosted_store = server
+    job.hosted_store, job.is_on_one_host = server, address.outward is None
     if not is_supervised(launch):  # a supervisor knows more, such as the signal
         job.communicators.status.visible_pids = hosts.visible_pids
     return job

@@ -5,21 +5,18 @@ from typing import TypeVar
 
 import torch
 
+from .._communicator.creation import connect_nccl
 from .._communicator.operation import CallContext
-from .._communicator.streams import current_device
 from .._transport import buffers
 from .._transport.backend import SingleTransport
 from .._transport.buffers import ALIGNMENT, Parts, Scratch
-from .._transport.interface import CPU, Collectives, DeviceTransport, EngineCall, Reducer, Slicing, Transport
+from .._transport.interface import CPU, Collectives, DeviceTransport, Reducer, Slicing, Transport
 from .._waiting import Wait
 
 T = TypeVar("T")
 
-STAGING_WARNING = "rankgroup is copying GPU tensors through host memory"
-
 _NO_NCCL = "NCCL is not available, or two of the group's ranks share a GPU. Give each rank its own."
 _NO_PEERS = SingleTransport()
-_MOST_REMEMBERED = 1024
 
 
 class Channel:
@@ -30,6 +27,7 @@ class Channel:
 
     def __init__(self, context: CallContext) -> None:
         self.call = call = context.call
+        self._context = context
         self._communicator = communicator = context.communicator
         self._watchdog = context.watchdog
         self.limits = limits = communicator.limits
@@ -46,44 +44,23 @@ class Channel:
         self.row_buffer = communicator.row_buffer
 
     def accelerator(self) -> torch.device:
-        return current_device(self._communicator.shared.local_rank)
+        return self._context.current_accelerator()
 
     def staging_device(self, *, on_device: bool, nbytes: int = 0) -> torch.device:
         """Where that many bytes must be in order to be sent. For accelerator data this is a collective."""
         if not on_device:
             return CPU
         if self.size == 1:
-            return self.accelerator()
-        watchdog, shared = self._watchdog, self._communicator.shared
-        reason = shared.control.backend.staging_reason
+            return self._context.own_accelerator()
+        reason = self._communicator.shared.control.backend.staging_reason
         if self._device_transport is None and reason is None:
-            watchdog.wait_to_launch()
-            with watchdog.translating_errors():
-                self._device_transport = self.backend.device_transport(self.accelerator, watchdog.wait)
+            self._watchdog.wait_to_launch()
+            with self._watchdog.translating_errors():
+                self._device_transport = connect_nccl(self._context)
         if self._device_transport:
             return self._device_transport.device
-        if nbytes >= self.limits.large_to_stage and not shared.has_warned_of_staging:
-            shared.has_warned_of_staging = True
-            self.call.warning = f"{STAGING_WARNING}, which is slow, because {reason or _NO_NCCL}"
+        self._context.warn_of_staging(nbytes, reason or _NO_NCCL)
         return CPU
-
-    def launch_as_it_is(self, call: EngineCall) -> bool:
-        """Returns False, on all members alike, if they have no transport for their accelerators."""
-        self.staging_device(on_device=True)
-        if (transport := self._device_transport) is not None:
-            self._run(call.tensors[0], lambda *_: transport.launch_as_it_is(call))
-        return transport is not None
-
-    def note_only_launches(self) -> None:
-        """The call has sent only accelerator data, with no handshake. If none was staged, a repeat will never block.
-
-        The first one can, because NCCL sets up each of its algorithms with the peers when it is first used.
-        """
-        if self._device_transport:
-            never_blocking = self._communicator.never_blocking
-            if len(never_blocking) >= _MOST_REMEMBERED:
-                never_blocking.clear()
-            never_blocking.add(self.call.signature.fingerprint)
 
     def exchange(self, messages: Sequence[bytearray], capacity: int) -> list[memoryview]:
         """See `Transport.exchange`."""

@@ -21,13 +21,13 @@ from typing import NoReturn
 import msgspec
 import torch
 
+from .._communicator.mismatch import CallDescription, disagreement, mismatch
 from .._errors import MalformedError, read_json
 from .._transport import buffers
 from .._transport.buffers import ALIGNMENT, Parts
 from .._transport.interface import CPU
 from .channel import Channel
 from .message import NO_MESSAGE, Message, Payload
-from .mismatch import CallDescription, disagreement
 
 
 class _Prefix(msgspec.Struct):
@@ -94,7 +94,8 @@ def _raise_mismatch(channel: Channel) -> NoReturn:
     leaves = call.describe_leaves() if call.describe_leaves else {}
     mine = json.dumps([call.name, call.group.ranks, dict(call.fields), str(call.site), leaves]).encode()
     everyones = Handshake(channel, metadata=mine, compares=False).metadata
-    raise disagreement(call, [read_json(each, CallDescription, "a member's call") for each in everyones])
+    descriptions = [read_json(each, CallDescription, "a member's call") for each in everyones]
+    raise mismatch(call, *disagreement(call.group.ranks, descriptions))
 
 
 class Handshake:

@@ -77,7 +77,7 @@ class Inbox:
             for tensor, (is_on_host, _, _) in zip(self._arrived, counts, strict=True):
                 (self.payload.host if is_on_host else self.payload.device).append(tensor)
 
-    def close(self, call: Call) -> None:
+    def close(self, call: Call, *, may_be_shorter: bool = False) -> None:
         """Raise if the message does not fit. One that came from another kind of device is copied over."""
         if self._arrived is self._outputs:
             return
@@ -86,9 +86,10 @@ class Inbox:
                 f"{call.title}: there are {len(self._outputs)} outputs, but {len(self._arrived)} tensors have arrived"
             )
         for output, arrived in zip(self._outputs, self._arrived, strict=True):
-            if (output.dtype, output.numel()) != (arrived.dtype, arrived.numel()):
+            fits = arrived.numel() <= output.numel() if may_be_shorter else arrived.numel() == output.numel()
+            if output.dtype != arrived.dtype or not fits:
                 raise OutputError(f"{call.title}: {misfit(output, tensors.describe(arrived))}")
-            buffers.pack([arrived], output)
+            buffers.pack([arrived], output.view(-1)[: arrived.numel()])
 
 
 def _header_of(parts: Parts) -> bytes:

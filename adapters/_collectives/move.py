@@ -48,8 +48,6 @@ class Broadcast(Operation):
         with self._outputs.writable():
             channel.broadcast(payload.host, root)
             channel.broadcast(payload.device, root, on_device=True)
-        if not self._checks and not payload.host:
-            channel.note_only_launches()
 
     def result(self) -> Any:
         if self._outputs.copied and not self._is_root:

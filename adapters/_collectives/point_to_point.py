@@ -15,7 +15,6 @@ import torch
 from .._communicator.call import LEAVES_RECORDED, LeafSpec
 from .._communicator.matching import Matcher, PeerMatcher
 from .._communicator.operation import CallContext, Operation
-from .._communicator.streams import current_device
 from .._errors import MalformedError
 from .._transport import buffers
 from .._transport.buffers import Parts
@@ -29,6 +28,8 @@ from .outputs import Outputs
 
 # The tag, which the matcher reads; and the lengths of the header, the host payload and the device payload.
 _PREFIX = struct.Struct("<4Q")
+
+_WHY_STAGED = "messages do not use NCCL. For large ones, use broadcast on the two ranks, or dist.send on NCCL."
 
 
 class Send(Operation):
@@ -46,6 +47,8 @@ class Send(Operation):
         message = self._message()
         header, payload = message.header, message.payload
         host, device = buffers.length(payload.host), buffers.length(payload.device)
+        if device:
+            context.warn_of_staging(device, _WHY_STAGED)
         is_eager = len(header) + host + device <= limit
         first = bytearray(_PREFIX.pack(self._tag, len(header), host, device))
         if len(header) <= limit:
@@ -68,7 +71,7 @@ class Send(Operation):
 
 
 class Receive(Operation):
-    """Fill `outputs` from the peer's `Send`. An output with another dtype or count raises `OutputError`."""
+    """Fill `outputs` from the peer's `Send`. An output of another dtype, or too short, raises `OutputError`."""
 
     def __init__(self, outputs: Parts, tag: int) -> None:
         self.fields = (("tag", str(tag)),)
@@ -86,8 +89,7 @@ class Receive(Operation):
         if header_size > limit:
             _receive(context, matcher, [buffers.from_bytes(header)])
 
-        local_rank = context.communicator.shared.local_rank
-        payload = self._sink(header.tobytes(), host + device, lambda: current_device(local_rank))
+        payload = self._sink(header.tobytes(), host + device, context.current_accelerator)
         context.call.leaves, context.call.leaf_count = self.leaves, self.leaf_count
         if (buffers.length(payload.host), buffers.length(payload.device)) != (host, device):
             raise MalformedError("a received header is malformed: it describes other bytes than its sender announced")
@@ -104,7 +106,7 @@ class Receive(Operation):
 
     def result(self) -> Any:
         with self._outputs.writable():
-            self._inbox.close(self._call)
+            self._inbox.close(self._call, may_be_shorter=True)
         if self._outputs.copied:
             self._outputs.write_back()
 

@@ -93,8 +93,6 @@ class Reduce(Operation):
             self._handshake(channel)
         with (outputs or Outputs(results)).writable():
             reduce_in_chunks(channel, plan.buckets, sources, results, self.op, deterministic=self.deterministic)
-        if not self._checks and all(bucket.on_device for bucket in plan.buckets):
-            channel.note_only_launches()
 
     def result(self) -> Any:
         if not self._receives:

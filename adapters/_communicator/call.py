@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import math
+import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -79,6 +81,7 @@ class Call(msgspec.Struct, eq=False):
     leaf_count: int
     envelope: Envelope | None = None
     is_numbered: bool = True  # whether it uses up a sequence number; False for a call that only connects
+    delay: float = 0.0  # from `called` until its timeout starts to count; infinite until `start_clock`
     sequence: str = ""  # its series of calls, which are matched by order; set by `Communicators.queue_for`
     number: int = 0  # its sequence number, from 1; 0 until it begins
     generation: str | None = None  # see `GroupSpec.generation`
@@ -96,7 +99,12 @@ class Call(msgspec.Struct, eq=False):
 
     @property
     def deadline(self) -> float:
-        return self.called + self.timeout
+        return self.called + self.delay + self.timeout
+
+    def start_clock(self) -> None:
+        """For a call whose timeout counts from when the program first waits for it."""
+        if self.delay == math.inf:
+            self.delay = time.monotonic() - self.called
 
     @property
     def title(self) -> str:

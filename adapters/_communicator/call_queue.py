@@ -16,7 +16,6 @@ from typing import Any
 from .. import _thread_pool
 from .._errors import MismatchError, NotInitializedError
 from .._locks import Lock
-from .._signals import reraise_if_from_handler
 from .._transport import devices
 from . import creation
 from .call import Call
@@ -48,7 +47,8 @@ class CallQueue:
             try:
                 with self._shared.lock:
                     previous = self._inline
-                    if not (self._pending or self._inline_running.locked() or (previous and not previous.ended)):
+                    is_busy = self._pending or self._inline_running.locked() or (previous and not previous.ended)
+                    if operation.may_run_inline and not is_busy:
                         self._inline, self._inline_running, self._inline_thread = call, running, call.waiter
                         self._accept(call, operation)
                 if self._inline is call:
@@ -77,9 +77,6 @@ class CallQueue:
         if self._inline_thread == get_ident() and (inline := self._inline):
             raise RuntimeError(f"{call.name} was called in the middle of {inline.title}, as by a signal handler")
         pending = self._new_pending(call, operation, finish)
-        never_blocks = call.signature.fingerprint in self.communicator.never_blocking
-        if never_blocks and self.is_idle and not (self._shared.launch_order or self._shared.is_closed):
-            return self._launch_inline(pending)
         try:
             with self._shared.lock:
                 self._accept(call, operation)
@@ -113,15 +110,6 @@ class CallQueue:
                 streams = CallStreams(self._streams, arguments, current_device(self._shared.local_rank))
         return PendingCall(call, operation, streams, finish)
 
-    def _launch_inline(self, pending: PendingCall) -> Work[Any]:
-        """An async call that waits for nothing needs no worker."""
-        try:
-            pending.resolve(pending.execute(self.run), None)
-        except Exception as error:
-            reraise_if_from_handler(error)
-            pending.resolve(None, error)
-        return Work(pending.future, pending)
-
     def _accept(self, call: Call, operation: Operation) -> None:
         if self._shared.is_closed:
             raise NotInitializedError("rankgroup is shutting down.")
@@ -148,7 +136,7 @@ class CallQueue:
         if not call.number:
             communicator.begin(call)
         watchdog = Watchdog(communicator, call, operation.inspect_wait)
-        context = CallContext(call, communicator, watchdog)
+        context = CallContext(call, communicator, watchdog, operation)
         if communicator.failure:
             raise watchdog.error_for(communicator.failure)
         if communicator.connection is None and operation.connects and len(communicator.members) > 1:

@@ -53,7 +53,7 @@ class SharedState:
     # because NCCL deadlocks if ranks launch on different groups in different orders.
     launch_order: dict[Call, None] = field(default_factory=dict)
     launch_monitor: LaunchMonitor = field(default_factory=LaunchMonitor)
-    has_warned_of_staging: bool = False
+    reasons_for_staging: set[str] = field(default_factory=set)  # that the user has been told of
     is_closed: bool = False  # new calls are refused
     failure: str | None = None  # what ended this rank; its calls give up
 
@@ -88,7 +88,6 @@ class Communicator:
         self.generation: str | None = None  # the random id of the connection; set just before it is created
         self.connection: Connection | None = None
         self.rendezvous_keys: list[str] = []  # in the store, until `free`
-        self.never_blocking: set[bytes] = set()  # the fingerprints of calls that only launch, and have run before
 
         # How many calls of each sequence have begun and finished. The counts restart with each generation.
         self.begun: dict[str, int] = {}
@@ -142,6 +141,12 @@ class Communicator:
         with self.shared.lock:
             if not self._is_replaced:
                 self.shared.retained.pop(self.id, None)
+
+    def disconnect(self) -> None:
+        """Release the connection without the other members. No call may be running."""
+        if self.generation:
+            self.connection = self.matcher = None
+            self.creator.abandon(self.generation)
 
     def mark_broken(self, failure: Failure) -> None:
         self.retain()

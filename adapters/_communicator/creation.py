@@ -6,17 +6,22 @@ import json
 from contextlib import closing
 from typing import Any, ClassVar, NamedTuple
 
-from .. import _process
-from .._errors import log, show_group
+from .. import _process, _thread_pool
+from .._errors import NotInitializedError, log, show_group
 from .._membership.agreement import Rendezvous
 from .._membership.store import Store
 from .._transport import shm_negotiation
 from .._transport.backend import Connection, GroupSpec
-from .._transport.interface import PointToPointTransport
+from .._transport.interface import DeviceTransport, PointToPointTransport
 from .._transport.link import BackendLink
-from .._waiting import Ready, polled
+from .._waiting import FOREVER, Ready, polled
+from ..torch import nccl, private
+from ..torch.store import under
+from .communicator import Communicator
 from .matching import Matcher, PeerMatcher, SelfMatcher
 from .operation import CallContext, Operation
+
+_SECONDS_BETWEEN_LOOKS = 0.05
 
 
 class ConnectOperation(Operation):
@@ -74,6 +79,24 @@ def connect_pair(context: CallContext) -> Matcher:
     return matcher
 
 
+def connect_nccl(context: CallContext) -> DeviceTransport | None:
+    """The transport for the members' GPUs, if there can be one. The first call for a connection is a collective."""
+    communicator, control = context.communicator, context.communicator.shared.control
+    connection, members, wait = communicator.connection, communicator.members, context.watchdog.wait
+    assert connection is not None
+    if not connection.has_tried_nccl:
+        connection.has_tried_nccl = True
+        gpu = context.own_accelerator()
+        if nccl.can_serve(gpu, connection.transport, members.index(control.rank), len(members), wait):
+            prefix = f"{connection.spec.generation}/nccl"
+            communicator.rendezvous_keys.append(f"{prefix}/0")  # where NCCL's first rank writes the communicator's id
+            own_store = under(prefix, control.client.connect())  # NCCL blocks on it
+            engine = private.nccl(own_store, members, control.rank, connection.spec.name, FOREVER)
+            connection.nccl = transport = nccl.NcclTransport(engine, gpu)
+            transport.connect(wait)
+    return connection.nccl
+
+
 def release(context: CallContext) -> None:
     """Close the connection. All members must be known to be freeing the group."""
     communicator, control = context.communicator, context.communicator.shared.control
@@ -88,7 +111,6 @@ def release(context: CallContext) -> None:
     context.watchdog.wait(polled(lambda: communicator.shared.launch_monitor.is_idle(communicator)))
     if communicator.failure:  # a launch has been aborted
         raise context.watchdog.error_for(communicator.failure)
-    communicator.never_blocking.clear()
     context.watchdog.peers_may_leave = True
     with context.watchdog.translating_errors():
         # Wait for all members first, so that none closes a connection from which a peer is still reading.
@@ -100,6 +122,29 @@ def release(context: CallContext) -> None:
         closed.result()
     communicator.connection = communicator.generation = None
     log.debug("rank %d has freed %s", control.rank, show_group(spec.members))
+
+
+def discard_later(communicator: Communicator) -> None:
+    """Release a pair's connection, or a broken one, once its calls have ended. The caller waits for nothing."""
+    shared = communicator.shared
+
+    def wait(ready: Ready) -> None:
+        while not ready(_SECONDS_BETWEEN_LOOKS):
+            if shared.is_closed:
+                raise NotInitializedError("rankgroup is shutting down.")  # which closes every connection
+
+    def discard() -> None:
+        wait(polled(lambda: communicator.is_idle, longest_sleep=_SECONDS_BETWEEN_LOOKS))
+        if (connection := communicator.connection) and not communicator.failure:
+            # Closing a socket drops what is still to be sent, so the peer has to be done too.
+            own_keys = [*communicator.rendezvous_keys, *connection.store_keys]
+            shared.control.status.leave_group(connection.spec.generation, len(communicator.members), own_keys, wait)
+        communicator.disconnect()
+        communicator.stop_retaining()
+
+    for call in communicator.calls():
+        call.start_clock()
+    _thread_pool.submit(discard)
 
 
 def _create_on_backend(context: CallContext, introduction: _Introduction) -> tuple[Connection, dict[int, str]]:

@@ -19,13 +19,13 @@ class Advice(NamedTuple):
     aftermath: str
 
 
-_FOR_GROUPS = Advice(
+FOR_GROUPS = Advice(
     "Have every member make the same calls in the same order, or raise the timeout.",
     "Have these ranks make those calls in the same order.",
     "The group is now broken, until its members call Group.recover().",
 )
-_FOR_OTHER_APIS = _FOR_GROUPS._replace(aftermath="The group is now broken, and has to be created again.")
-_FOR_PAIRS = Advice(
+_FOR_OTHER_APIS = FOR_GROUPS._replace(aftermath="The group is now broken, and has to be created again.")
+FOR_PAIRS = Advice(
     "Give each send a recv with the same tag, or raise the timeout.",
     "A send waits for its recv, so reorder these calls, or use send_recv or async_op.",
     "This pair of ranks is now broken, until both call recover() on a Group that holds them.",
@@ -33,7 +33,7 @@ _FOR_PAIRS = Advice(
 
 
 def advice_for(communicator: Communicator) -> Advice:
-    return _FOR_PAIRS if communicator.is_pair else _FOR_OTHER_APIS if communicator.id.context else _FOR_GROUPS
+    return FOR_PAIRS if communicator.is_pair else _FOR_OTHER_APIS if communicator.id.context else FOR_GROUPS
 
 
 def never_comes(departure: Departure, communicator: Communicator, call: Call) -> bool:
@@ -68,7 +68,7 @@ class Diagnosis:
             and (departure["failure"] or (rank in self._members and not self._peers_may_leave))
         }
         if gone:
-            return self.blame(list(gone), _explain_departures(gone))
+            return self.blame(list(gone), explain_departures(gone))
         return self._store_lost() if self._control.client.lost and status.host in self._members else None
 
     def backend_error(self, cause: Exception) -> Failure:
@@ -78,7 +78,7 @@ class Diagnosis:
         if isinstance(cause, StoreLostError):
             return self._store_lost()
         if (first := status.first_to_fail()) is not None:
-            return self.blame([first], _explain_departures(status.departures([first])))
+            return self.blame([first], explain_departures(status.departures([first])))
         if isinstance(cause, PeerGoneError):
             return self.blame([cause.rank], f"contact with rank {cause.rank} is lost: its process has ended")
         backend, me = self._communicator.creator.backend, self._control.rank
@@ -102,7 +102,7 @@ class Diagnosis:
         """`expired` is the call whose deadline has passed: this one, or one that is queued behind it."""
         communicator, call, control = self._communicator, self._call, self._control
         communicator.timed_out, awaited = call, [*self._members, *self._non_members]
-        reports = control.agent.collect_reports(awaited, wait_graph.awaited_in)
+        reports = wait_graph.collect(control.agent, awaited)
         overdue = time.monotonic() - expired.deadline
         missing = wait_graph.missing_from(wait_graph.activity(communicator, call), reports, overdue)
         missing = [rank for rank in missing if rank != control.rank] or [r for r in self._non_members if not reports[r]]
@@ -134,7 +134,7 @@ class Diagnosis:
         return self.blame(status.ended(self._members) if status.host is None else [status.host], status.lost_message)
 
 
-def _explain_departures(departures: Mapping[int, Departure]) -> str:
+def explain_departures(departures: Mapping[int, Departure]) -> str:
     def explain(departure: Departure) -> str:
         if departure["failure"]:
             return departure["failure"]

@@ -18,6 +18,10 @@ class Matcher(ABC):
     """Matches one pair's sends and receives. At most one thread sends and one thread receives at any time."""
 
     @abstractmethod
+    def post_send(self, tag: int) -> None:
+        """A send with this tag has begun. It does not block."""
+
+    @abstractmethod
     def poll_sends(self, tags: Set[int], seconds: float) -> int | None:
         """One of `tags` that may be sent now, after blocking for that long at most."""
 
@@ -43,6 +47,10 @@ class PeerMatcher(Matcher):
         self._requested: set[int] = set()
         self._first: memoryview | None = None
 
+    def post_send(self, tag: int) -> None:
+        if sending := self.link.sending_here:
+            sending[tag] = 1
+
     def poll_sends(self, tags: Set[int], seconds: float) -> int | None:
         while not (matched := tags & self._requested):
             if (requested := self.link.poll_request(seconds)) is None:
@@ -51,6 +59,8 @@ class PeerMatcher(Matcher):
             seconds = 0
         tag = min(matched)
         self._requested.remove(tag)
+        if sending := self.link.sending_here:
+            sending[tag] = 0
         return tag
 
     def send_first(self, message: bytearray, wait: Wait) -> None:
@@ -79,6 +89,9 @@ class SelfMatcher(Matcher):
         self._sent: deque[bytearray] = deque()
         self._doorbell = Doorbell()
         self._arrived: dict[int, deque[bytearray]] = {}
+
+    def post_send(self, tag: int) -> None:
+        pass
 
     def poll_sends(self, tags: Set[int], seconds: float) -> int | None:
         return next(iter(tags))

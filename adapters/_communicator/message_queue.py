@@ -115,6 +115,8 @@ class MessageQueue(CallQueue):
             if self._direction == "recv":
                 with watchdog.translating_errors():
                     matcher.post_receive(_tag(call))
+            else:
+                matcher.post_send(_tag(call))
         check_at = min(time.monotonic() + next_pause(0), call.deadline)
         self._check_at = min(self._check_at, check_at) if self._waiting else check_at
         self._waiting[_tag(call)] = call

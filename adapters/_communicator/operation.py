@@ -9,7 +9,10 @@ import torch
 
 from .call import Call, Fields, LeafSpec
 from .communicator import Communicator
+from .streams import current_device, on_accelerator
 from .watchdog import InspectWait, Watchdog
+
+STAGING_WARNING = "rankgroup is copying GPU tensors through host memory"
 
 
 class CallContext(msgspec.Struct):
@@ -18,6 +21,23 @@ class CallContext(msgspec.Struct):
     call: Call
     communicator: Communicator
     watchdog: Watchdog  # every wait goes through it
+    operation: "Operation | None" = None
+
+    def current_accelerator(self) -> torch.device:
+        """Where received tensors arrive."""
+        return current_device(self.communicator.shared.local_rank)
+
+    def own_accelerator(self) -> torch.device:
+        """That of the call's tensors, if this rank passes any."""
+        given = on_accelerator(self.operation.arguments() if self.operation else ())
+        return given[0].device if given else self.current_accelerator()
+
+    def warn_of_staging(self, nbytes: int, reason: str) -> None:
+        """Once for each reason, when that many bytes are worth it."""
+        given = self.communicator.shared.reasons_for_staging
+        if nbytes >= self.communicator.limits.large_to_stage and reason not in given:
+            given.add(reason)
+            self.call.warning = f"{STAGING_WARNING}, which is slow, because {reason}"
 
 
 class Operation(ABC):
@@ -34,6 +54,7 @@ class Operation(ABC):
 
     # For the queue.
     connects: ClassVar[bool] = True  # whether the communicator has to be connected first, if this is its first call
+    may_run_inline = True  # on the caller's thread
     may_launch = False  # on the GPU. A rank that only receives cannot know before the handshake
     inspect_wait: InspectWait | None = None
     meanwhile: Callable[[], None] | None = None  # for a recv: run on the caller's thread, before it waits for the peer

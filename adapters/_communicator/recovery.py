@@ -138,6 +138,5 @@ class Recovery:
 
 def _disconnect(broken: Communicator) -> None:
     """If a call does not end, its connection stays until shutdown."""
-    if polled(lambda: broken.is_idle)(_SECONDS_FOR_CALLS_TO_END) and broken.generation:
-        broken.connection = broken.matcher = None
-        broken.creator.abandon(broken.generation)
+    if polled(lambda: broken.is_idle)(_SECONDS_FOR_CALLS_TO_END):
+        broken.disconnect()

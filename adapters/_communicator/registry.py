@@ -16,11 +16,12 @@ from .._membership.records import Departure, Report
 from .._membership.store import StoreClient
 from .._transport.backend import Backend, Connection, Members
 from .._waiting import polled
-from .any_source import Source, find_sender
+from .any_source import Senders, Source
 from .call import Call, Envelope
 from .call_queue import CallQueue
 from .communicator import Communicator, Queue, SharedState
 from .message_queue import MessageQueue
+from .observer import Observer
 from .ranks import CommunicatorId, ResolvedGroup
 from .recorder import Recorder, failure_folder
 from .wait_graph import activities
@@ -53,7 +54,8 @@ class Communicators:
         self._lock = RLock()
         self.recorder = recorder
         recorder.unfinished_calls = self._unfinished_calls
-        self.control = ControlPlane(backend, store, self.report, recorder.dump_on_failure)
+        self.observer = Observer(recorder)  # before the control plane, whose agent may ask it at once
+        self.control = self.observer.control = ControlPlane(backend, store, self.report, recorder.dump_on_failure)
         self.status = self.control.status
         self._shared = SharedState(self.control, recorder, local_rank, shared_memory, self._lock)
 
@@ -103,24 +105,33 @@ class Communicators:
             calls = [activity for each in communicators for activity in activities(each)]
             begun = {sequence: count for each in communicators for sequence, count in each.begun.copy().items()}
         line, has_threads = str(main_thread_site()), has_other_threads()
-        report = Report(calls=calls, begun=begun, joined=[], deferred=[], line=line, has_threads=has_threads)
+        report = Report(
+            calls=calls, observed=[], begun=begun, joined=[], deferred=[], line=line, has_threads=has_threads
+        )
+        self.observer.extend_report(report)
         if self.extend_report:
             self.extend_report(report)
         return report
 
-    def find_sender(self, pairs: Sequence[ResolvedGroup], envelope: Envelope, timeout: float) -> int:
-        """See `any_source`. Each pair lists its sender first."""
+    def senders(self, pairs: Sequence[ResolvedGroup], envelope: Envelope) -> Senders:
+        """For receives from any of these pairs. Each lists its sender first."""
         sources = [Source(pair.ranks[0], pair.id, self._sequence_of(pair.ranks, envelope)) for pair in pairs]
-        return find_sender(self._shared, self._all.get, sources, envelope.tag, timeout)
+        return Senders(self._shared, self._all.get, sources, envelope.tag)
 
     def await_calls(self, id: CommunicatorId) -> None:
         """Return once that communicator's pending calls have ended, as each does by its deadline."""
         if communicator := self._all.get(id):
+            for call in communicator.calls():
+                call.start_clock()
             polled(lambda: all(queue.is_idle for queue in communicator.queues.values()), longest_sleep=0.05)(math.inf)
 
     def connection_of(self, members: Members) -> Connection | None:
         communicator = self._shared.retained.get(CommunicatorId(members))
         return communicator.connection if communicator else None
+
+    @property
+    def is_closed(self) -> bool:
+        return self._shared.is_closed
 
     @property
     def is_leaving_alone(self) -> bool:
@@ -134,13 +145,17 @@ class Communicators:
     def depart(self, handling: BaseException | None = None) -> None:
         """Refuse new calls, and tell the peers so. Calls that were already made go on."""
         if not self._shared.is_closed:
+            self.observer.finish(handling)
             self._shared.is_closed = True
+            for call in self._unfinished_calls():
+                call.start_clock()
             self.status.post_departure(self._departure(handling))
 
     def fail(self, failure: BaseException) -> None:
         """Tell the peers that this rank has failed, and make all of its calls give up."""
         if self._shared.failure:
             return
+        self.observer.finish(failure)
         if failure_folder():  # first, since the launcher may kill every rank as soon as one peer has heard
             self._shared.recorder.dump_on_failure()
             self.control.agent.request_traces(self.control.backend.size)
@@ -195,7 +210,7 @@ class Communicators:
         return polled(lambda: all(queue.is_idle for queue in queues) and monitor.is_idle(), longest_sleep=0.05)(seconds)
 
     def _departure(self, handling: BaseException | None) -> Departure:
-        finished: dict[str, int] = {}
+        finished = dict(self.observer.message_counts)
         with self._lock:
             for communicator in self.current():
                 still_to_run = [] if self._shared.failure else communicator.calls()

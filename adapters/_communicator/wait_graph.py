@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from .._errors import name_ranks
+from .._membership.agent import Agent
 from .._membership.records import Activity, Report
 from .call import Call
 from .communicator import Communicator
@@ -45,7 +46,18 @@ def activities(communicator: Communicator) -> list[Activity]:
 
 def awaited_in(report: Report) -> list[int]:
     """The ranks that the reporting rank's main thread may be waiting for."""
-    return [rank for call in report["calls"] if call["blocks"] for rank in call["members"]]
+    blocking = [call for call in report["calls"] if call["blocks"]]
+    return [rank for call in blocking + report["observed"] for rank in call["members"]]
+
+
+def collect(agent: Agent, ranks: Iterable[int]) -> Reports:
+    """The reports of these ranks, and of those that they wait for. An observed call counts if a member lags behind."""
+    reports = agent.collect_reports(ranks, awaited_in)
+    for report in filter(None, reports.values()):
+        if open_calls := [call for call in report["observed"] if any(map(reports.get, missing_from(call, reports)))]:
+            open_calls[-1]["blocks"] = True  # the program's `wait` is not seen
+            report["calls"] += open_calls
+    return reports
 
 
 def missing_from(call: Activity, reports: Reports, seconds_ago: float = 0.0) -> list[int]:

@@ -97,6 +97,11 @@ class Work(Generic[T]):
         """Whether `wait` would return or raise at once."""
         return self._future.is_done
 
+    def _wait_at_most(self, seconds: float) -> bool:
+        if self._pending:
+            self._pending.note_waiter()
+        return self._future.wait(seconds)
+
 
 class JointWork(Work[Any]):
     """Several calls as one, whose result is that of the last."""

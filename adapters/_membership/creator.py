@@ -92,7 +92,7 @@ class OrderedCreator(Creator):
     def abandon(self, generation: str) -> None:
         """The backend's group stays until shutdown, since closing it needs the other ranks."""
         if connection := self._connections.get(generation):
-            connection.close_shared_memory()
+            connection.close_additions(broken=True)
             connection.transport.await_abandoned(_SECONDS_FOR_ABANDONED_TRANSFER)
 
     def stop(self) -> bool:

@@ -47,6 +47,7 @@ class Report(TypedDict):
     """What a rank is doing."""
 
     calls: list[Activity]
+    observed: list[Activity]  # its latest calls that went to a stock backend, and that may or may not have ended
     begun: dict[str, int]  # for each sequence, how many calls it has begun
     joined: list[str]  # the communicators on which nobody waits for it, since it has called Horovod's `join`
     deferred: list[str]  # the sequences of the gradients that its backward has missed, and that `step` will submit

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from .._collectives.mismatch import shorten
+from .._communicator.mismatch import shorten
 from .._errors import read_json
 from .._values import placements
 from .._values.placements import Grid, Placements, WrittenPlacement, show

@@ -19,8 +19,8 @@ from .._collectives import tensors
 from .._collectives.channel import Channel
 from .._collectives.handshake import Handshake
 from .._collectives.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
-from .._collectives.mismatch import mismatch
 from .._communicator.call import LEAVES_RECORDED
+from .._communicator.mismatch import mismatch
 from .._communicator.operation import CallContext, Operation
 from .._communicator.streams import on_accelerator
 from .._errors import summarize

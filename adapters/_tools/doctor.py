@@ -30,7 +30,7 @@ _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
 _CPU_ROUTES = {"shared memory": "shared memory.", "backend": "the backend and not shared memory, because {}."}
 _GPU_ROUTES = {
     "nccl": "go through NCCL, if each rank has its own GPU.",
-    "host": 'are copied through host memory. NCCL needs init(backend="torch"), and a GPU for each rank.',
+    "host": "are copied through host memory. NCCL needs the torch or MPI backend, and a GPU for each rank.",
 }
 
 _ERROR_LINE = re.compile(r"[\w.]*(?:Error|Exception): .*")
@@ -165,7 +165,7 @@ def _print_routes(findings: Sequence[Finding]) -> None:
 
 def _gpu_route(launcher: Launcher, output: str) -> str:
     """The route that the job took; or on a host without a GPU, the one that it would take."""
-    return {"single": "none", "torch": "host" if STAGED in output else "nccl"}.get(launcher.backend, "host")
+    return "none" if launcher.backend == "single" else "host" if STAGED in output else "nccl"
 
 
 def _cpu_route(launcher: Launcher, output: str) -> tuple[str, str | None]:

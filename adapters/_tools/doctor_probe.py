@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 import torch
+import torch.distributed as dist
 
 from .._api import collectives as calls
 from .._api import current, lifecycle
@@ -21,14 +22,14 @@ from .._api.layout import Layout
 from .._api.lifecycle import rank, world_size
 from .._api.point_to_point import send_recv
 from .._api.redistribute import redistribute
-from .._collectives.channel import STAGING_WARNING
+from .._communicator.operation import STAGING_WARNING
 from .._errors import Error, summarize
 from .._transport.limits import Limits
 from .._values.nest import leaves_of
 from .._values.placements import Partial, Replicate, Shard
 from ..torch import nccl, private
-from ..torch.backend import bare_all_reduce
 from .doctor import OBSTACLE, SHARES_MEMORY, STAGED, SUCCESS, GpuReport, Timing
+from .doctor_training import PROGRAMS, failure_of_training
 
 _ROWS = (24, 40_009)  # small and even; too large to be sent with a handshake, and uneven
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int8)
@@ -110,6 +111,9 @@ def _check(report: GpuReport, save: Callable[[], None]) -> None:
             save()  # so that a crash in the next one leaves these results
     if report.ranks > 1 and not any(STAGING_WARNING in str(each.message) for each in caught):
         report.nccl = ".".join(map(str, private.nccl_version()))
+    for name, wrap in PROGRAMS.items():
+        report.failures[name] = failure_of_training(wrap, lifecycle.device())
+        save()
 
 
 def _seconds_per_call(call: Callable[[torch.Tensor], object], tensor: torch.Tensor, count: int) -> float:
@@ -125,7 +129,7 @@ def _seconds_per_call(call: Callable[[torch.Tensor], object], tensor: torch.Tens
 def _time(nbytes: int, count: int) -> tuple[float, float]:
     """NCCL's time and ours, measured in turns. The first round connects, and is left out."""
     tensor = torch.zeros(nbytes // 4, device=lifecycle.device())
-    both = (bare_all_reduce, calls.all_reduce_)
+    both = (dist.all_reduce, calls.all_reduce_)
     rounds = [[_seconds_per_call(call, tensor, count) for call in both] for _ in range(1 + _ROUNDS)]
     theirs, ours = map(statistics.median, zip(*rounds[1:], strict=True))
     return theirs, ours
@@ -157,7 +161,7 @@ def _try_gpus(launcher: str, file: Path) -> None:
             file.write_bytes(msgspec.json.encode(report))
 
     _check(report, save)
-    if report.nccl and not any(report.failures.values()):
+    if report.nccl and lifecycle.backend() == "torch" and not any(report.failures.values()):
         report.timings = _timings()
     save()
 

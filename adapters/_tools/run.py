@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--min-ranks", metavar="K", help="let the job go on, by Group.recover, while K ranks live")
     parser.add_argument("--grace", metavar="SECONDS", help=f"for the ranks to end, before they are killed ({GRACE:g})")
     parser.add_argument("--strict", action="store_true", help="require a reduction's members to call it from one line")
+    parser.add_argument("--observe", action="store_true", help="leave dist.* calls to Gloo, and only diagnose them")
     parser.add_argument("--timeout", metavar="SECONDS", help="for every call, in place of the script's own timeouts")
     parser.add_argument("--trace-dir", metavar="FOLDER", help="where every rank writes its trace after a failure")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
@@ -50,7 +51,12 @@ def run(arguments: argparse.Namespace) -> int:
     size = size if launch.size == 1 else None  # now, the number that this command starts
     if size and size > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does, but without its notice
-    passed_on = {"--strict": arguments.strict, f"--timeout={timeout}": timeout, "-m": is_module}
+    passed_on = {
+        "--strict": arguments.strict,
+        "--observe": arguments.observe,
+        f"--timeout={timeout}": timeout,
+        "-m": is_module,
+    }
     options = [option for option, is_given in passed_on.items() if is_given]
     one_rank = [sys.executable, "-u", "-m", "rankgroup", "run", *options, *words]
 
@@ -69,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
         importlib.reload(package)
     from . import run_rank
 
-    run_rank.prepare(launch, strict=arguments.strict, timeout=timeout)
+    run_rank.prepare(launch, strict=arguments.strict, observe=arguments.observe, timeout=timeout)
     run_rank.run_program(words, is_module=is_module)
     return 0
 

@@ -10,19 +10,21 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .. import _exit_status
+from .. import _exit_status, _process
 from .._api import current, settings
 from .._call_site import PACKAGE
 from .._membership.launcher import Launch, is_supervised, is_torchrun_worker
 from .._waiting import DEFAULT_TIMEOUT
-from ..integrations._torch_backend.adapter import NAME
 from ..torch import bootstrap, private
 from . import run_variables
 
 
-def prepare(launch: Launch, *, strict: bool, timeout: float | None) -> None:
+def prepare(launch: Launch, *, strict: bool, observe: bool, timeout: float | None) -> None:
     if strict:
         settings.overrides["checks"] = "strict"
+    if observe:
+        settings.overrides["observes"] = True
+        _process.delay_aborts()  # Gloo aborts the process if a peer's tensor is larger, and that has to be explained
     if timeout:
         settings.overrides.update(timeout=timeout, is_timeout_given=True)
     if not is_torchrun_worker():
@@ -33,7 +35,7 @@ def prepare(launch: Launch, *, strict: bool, timeout: float | None) -> None:
     elif not is_supervised(launch):
         os.environ.update(run_variables.of_horovodrun_under_torchrun())
     os.environ.pop("RANKGROUP_BACKEND", None)  # the job now looks like torchrun's, where only torch can work
-    private.redirect_backends(NAME, current.may_serve_torch)
+    private.redirect_backends(current.may_serve_torch)
     if os.environ.get("GROUP_WORLD_SIZE") == "1":
         private.redirect_stores(partial(bootstrap.open_on_loopback, dict(os.environ)))
     sys.path.insert(1, os.path.join(PACKAGE, "integrations", "stand_in"))  # `import horovod.torch` now finds ours

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import torch
 
 from .._waiting import Wait
-from .interface import Transport
+from .interface import DeviceTransport, Transport
 from .link import Link
 
 Members: TypeAlias = tuple[int, ...]
@@ -79,15 +79,23 @@ class Connection:
     link: Link | None = None  # a pair's
     obstacle_to_sharing: str = ""  # why this rank does not let them
 
-    def close_shared_memory(self) -> None:
-        if self.shared_memory:
-            self.shared_memory.close(broken=True)
-        if self.link:
-            self.link.close()
-        self.shared_memory = self.link = None
+    # Added by the first call that has accelerator data, if the members have NCCL.
+    nccl: DeviceTransport | None = None
+    has_tried_nccl: bool = False
+
+    def close_additions(self, *, broken: bool) -> None:
+        """Close all that is not the backend's."""
+        shared_memory, link, nccl = self.shared_memory, self.link, self.nccl
+        self.shared_memory = self.link = self.nccl = None
+        if shared_memory:
+            shared_memory.close(broken=True)
+        if link:
+            link.close()
+        if nccl:
+            nccl.close(broken=broken)
 
     def close(self, *, broken: bool) -> None:
-        self.close_shared_memory()
+        self.close_additions(broken=broken)
         self.native.close()
         self.transport.close(broken=broken)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 
@@ -101,14 +101,6 @@ class Launch(Protocol):
         """Whether the backend has reported an error. The kernel may still be waiting."""
 
 
-class EngineCall(NamedTuple):
-    """A call of torch.distributed's, in the form that its NCCL backend takes."""
-
-    method: str
-    arguments: Sequence[Any]
-    tensors: Sequence[torch.Tensor]  # all that it reads or writes
-
-
 class DeviceTransport(Collectives):
     """Moves tensors that are on `device`. A collective returns once it is launched, and orders the current stream."""
 
@@ -117,11 +109,11 @@ class DeviceTransport(Collectives):
     is_aborted = False
 
     @abstractmethod
-    def launch_as_it_is(self, call: EngineCall) -> None: ...
-
-    @abstractmethod
     def abort(self) -> None:
         """Start to end every launch, and refuse new ones. Any thread may call it, and it does not block."""
+
+    @abstractmethod
+    def close(self, *, broken: bool) -> None: ...
 
 
 class Traits(NamedTuple):
@@ -156,10 +148,6 @@ class Transport(Collectives):
         A message has at most `capacity` bytes. A received one may have garbage after its end, and is valid until the
         next exchange.
         """
-
-    def device_transport(self, own: Callable[[], torch.device], wait: Wait) -> DeviceTransport | None:
-        """The transport for the members' accelerators, if there can be one. The first call is a collective."""
-        return None
 
     def await_abandoned(self, seconds: float) -> None:
         """Give a collective that cannot be cancelled, and may still write to its buffers, that long to end."""

@@ -36,6 +36,10 @@ class Link(ABC):
     longest_poll: ClassVar[float] = 0.002
     """How long a poll may last, so that a newly queued call begins promptly. A link that can be woken has no limit."""
 
+    sending_here: memoryview | None = None
+    sending_there: memoryview | None = None
+    """If the link has memory that both ranks see: a byte for each tag, which is set while a send waits for its recv."""
+
     def wake(self, *, sender: bool) -> None:  # noqa: B027
         """End the sending or the receiving thread's poll, or else its next one."""
 

@@ -66,9 +66,11 @@ class _Direction:
             for semaphore, posts in zip(semaphores, [0, _FIRST_SLOTS, 0, _DATA_SLOTS, 0, 0, 0], strict=True):
                 semaphore.initialize(posts)
         requests = _FOR_SEMAPHORES
-        firsts = requests + _FOR_REQUESTS
+        sending = requests + _FOR_REQUESTS
+        firsts = sending + len(TAGS)
         data = firsts + _FIRST_SLOTS * FIRST_CAPACITY
-        self.requests, self.next_request = memory[requests:firsts].cast("H"), 0
+        self.requests, self.next_request = memory[requests:sending].cast("H"), 0
+        self.sending = memory[sending:firsts]
         self.firsts = _Ring(memory[firsts:data], FIRST_CAPACITY, *semaphores[0:2])
         self.data = _Ring(memory[data : data + _DATA_SLOTS * _DATA_SLOT], _DATA_SLOT, *semaphores[2:4])
         self.new_requests, self.new_firsts = _Arrivals(*semaphores[4:6]), _Arrivals(self.firsts.filled, semaphores[6])
@@ -84,6 +86,7 @@ class SharedMemoryLink(Link):
         self._segment = segment
         self._inbox, self._outbox = _Direction(segment, segment.own), _Direction(segment, 1 - segment.own)
         self._sender, self._receiver = Waiter(segment, make_progress), Waiter(segment, make_progress)
+        self.sending_here, self.sending_there = self._outbox.sending, self._inbox.sending
         self._holds_first = False  # the slot of the latest first message, which is read where it lies
 
     def wake(self, *, sender: bool) -> None:
@@ -132,6 +135,7 @@ class SharedMemoryLink(Link):
                 ring.emptied.post()
 
     def close(self) -> None:
+        self.sending_here = self.sending_there = None
         self._segment.close()
         del self._inbox, self._outbox
 

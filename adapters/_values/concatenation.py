@@ -17,8 +17,8 @@ import torch
 from .._arguments import check_dim, read_dim
 from .._collectives import tensors, transforms
 from .._collectives.arithmetic import check_number
-from .._collectives.mismatch import mismatch, shorten
 from .._communicator.call import Call
+from .._communicator.mismatch import mismatch, shorten
 from .._errors import read_json
 from .._transport.interface import CPU
 from .._transport.limits import Limits

@@ -35,7 +35,7 @@ class HorovodBackend(Backend):
     """Takes over a running Horovod: the program's if `borrowed`, else one started in dynamic mode."""
 
     name = "horovod"
-    staging_reason = 'the backend is "horovod". To use NCCL, pass backend="torch" to init, under torchrun or mpirun.'
+    staging_reason = 'the backend is "horovod". To use NCCL, start the job with torchrun or mpirun.'
     creates_in_order = True
     creates_on_all_ranks = True
 

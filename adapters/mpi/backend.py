@@ -58,7 +58,6 @@ def abort_at_exit(status: int) -> None:
 
 class MpiBackend(Backend):
     name = "mpi"
-    staging_reason = 'the backend is "mpi". To use NCCL under the same launcher, pass backend="torch" to init.'
     creates_in_order = True
 
     def __init__(self, wait: Wait) -> None:

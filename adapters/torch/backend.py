@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from .. import _network
@@ -25,36 +24,44 @@ from .transport import TorchTransport
 
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
+served_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
+"""The `ProcessGroup`s whose calls rankgroup takes, with what it keeps for each."""
+
 
 def has_default_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
 def running_world() -> dist.ProcessGroup | None:
-    """torch's default group, unless there is none or its operations are rankgroup's."""
+    """torch's default group, unless there is none or rankgroup takes its calls."""
     world = dist.group.WORLD if has_default_group() else None
-    return None if getattr(world, "is_rankgroups", False) else world
-
-
-def bare_all_reduce(tensor: torch.Tensor) -> None:
-    """torch's own call on its default group, for `rankgroup doctor --gpu` to compare ours with."""
-    dist.all_reduce(tensor)
+    return None if world is None or world in served_groups else world
 
 
 def steer_gloo(address: str) -> None:
-    """Gloo listens at the address of this host's name. If that is loopback, make it listen at `address` instead."""
-    if not _network.has_outward_name() and (interface := _network.interface_of(address)):
+    """Gloo listens at the address of this host's name. If that is loopback, or if the user has chosen `address` for
+    NCCL, make it listen there instead.
+    """
+    is_needed = not _network.has_outward_name() or _network.is_chosen_for_nccl(address)
+    if is_needed and (interface := _network.interface_of(address)):
         os.environ.setdefault(_GLOO_INTERFACE, interface)
 
 
 @contextlib.contextmanager
-def _gloo_on_loopback() -> Iterator[None]:
-    """Only meanwhile, since the program may later make a group with another job, on other hosts."""
-    os.environ[_GLOO_INTERFACE] = _network.interface_of(_network.LOOPBACK) or "lo"
+def gloo_options(*, on_loopback: bool, is_lazy: bool = False) -> Iterator[None]:
+    """For the Gloo groups that torch creates meanwhile only: a later one may be with another job, on other hosts.
+
+    A lazy one connects only if it is used, from torch 2.8. The user's own variables win.
+    """
+    wanted = {_GLOO_INTERFACE: _network.interface_of(_network.LOOPBACK) or "lo"} if on_loopback else {}
+    wanted |= {"TORCH_GLOO_LAZY_INIT": "1"} if is_lazy else {}
+    added = {name: value for name, value in wanted.items() if not os.environ.get(name)}
+    os.environ.update(added)
     try:
         yield
     finally:
-        del os.environ[_GLOO_INTERFACE]
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def world_identity() -> str:
@@ -108,7 +115,7 @@ class TorchBackend(Backend):
         programs = dist.PrefixStore("world", self._client.connect())
         store.set_timeout(programs, self._timeout)
         hook = sys.excepthook
-        with private.without_redirection(), _gloo_on_loopback() if self._is_on_loopback else contextlib.nullcontext():
+        with private.without_redirection(), gloo_options(on_loopback=self._is_on_loopback):
             dist.init_process_group(
                 private.backend_string(), store=programs, rank=self.rank, world_size=self.size, timeout=self._timeout
             )
@@ -148,7 +155,8 @@ class TorchNativeGroup(NativeGroup):
             nccl = None
             if private.has_nccl():
                 nccl = private.nccl(self._store.dedicated(f"{prefix}/cuda"), *self._identity, self._timeout)
-            self._group = private.register(self._store.shared(prefix), *self._identity, self._timeout, self._gloo, nccl)
+            private.set_timeout(self._gloo, self._timeout)
+            self._group = private.register(self._store.shared(prefix), *self._identity, self._gloo, nccl)
         return self._group
 
     def abort(self, *, has_lost_a_member: bool) -> None:

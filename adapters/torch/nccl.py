@@ -1,5 +1,6 @@
 """The transport for GPU tensors. A collective is one launch, which the current stream waits for, and not the CPU."""
 
+import hashlib
 import os
 import socket
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from .._future import Future
 from .._locks import Lock
 from .._signals import reraise_if_from_handler
 from .._transport import buffers
-from .._transport.interface import DeviceTransport, EngineCall
+from .._transport.interface import CPU, DeviceTransport, Transport
 from .._waiting import Wait
 from . import private
 from .engine import all_reduce_options, all_to_all_options, broadcast_options
@@ -30,6 +31,15 @@ def identity_of(gpu: torch.device) -> str | None:
     # NCCL also lets ranks share a GPU if it takes them to be on different hosts.
     sharer = os.getpid() if may_share else os.environ.get("NCCL_HOSTID")
     return f"{torch.cuda.get_device_properties(gpu).uuid} {sharer}"
+
+
+def can_serve(gpu: torch.device, transport: Transport, own: int, size: int, wait: Wait) -> bool:
+    """Whether every member has NCCL, and a GPU of its own. It is a collective on the members' `transport`."""
+    digests = torch.zeros(size, dtype=torch.int64, device=CPU)
+    if (identity := identity_of(gpu)) is not None:
+        digests[own] = int(hashlib.blake2b(identity.encode(), digest_size=7).hexdigest(), 16)
+    transport.all_reduce(digests, "sum", wait)
+    return len(set(digests.tolist()) - {0}) == size
 
 
 def allow_sharing_gpus() -> None:
@@ -100,9 +110,6 @@ class NcclTransport(DeviceTransport):
 
     def all_reduce(self, buffer: torch.Tensor, op: str, wait: Wait) -> None:
         self._order_stream(self._open().allreduce([buffer], all_reduce_options(op)))
-
-    def launch_as_it_is(self, call: EngineCall) -> None:
-        self._order_stream(getattr(self._open(), call.method)(*call.arguments))
 
     def abort(self) -> None:
         """On a thread of its own: it waits for the GPU, where a kernel of another group may be stuck too."""

@@ -9,11 +9,12 @@ A newer torch may lack any of it. Then only the feature that needs it fails, and
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from torch.distributed import c10d_logger, distributed_c10d
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree
 
+from .._call_site import caller_of
 from .._errors import BackendUnavailableError
 from .._signals import reraise_if_from_handler
 
@@ -136,24 +138,64 @@ def close_nccl(engine: Engine, *, broken: bool) -> None:
 
 @_needed_for(_PROCESS_GROUPS)
 def register(
-    store: dist.Store, ranks: Sequence[int], rank: int, name: str, timeout: timedelta, cpu: Engine, cuda: Engine
+    store: dist.Store, ranks: Sequence[int], rank: int, name: str, cpu: Engine, cuda: Engine, backend: str | None = None
 ) -> dist.ProcessGroup:
-    """Wrap a Gloo context, and an NCCL communicator if there is one, as a group that `dist.*` accepts."""
-    name = unused_name(name)
-    kinds = _c10d.ProcessGroup.BackendType
-    group = _c10d.ProcessGroup(store, ranks.index(rank), len(ranks))
-    cpu._set_default_timeout(timeout)
-    group._register_backend(torch.device("cpu"), kinds.GLOO, cpu)
+    """Wrap a Gloo context, and an NCCL communicator if there is one, as a group that `dist.*` accepts.
+
+    Without a Gloo context, it gets a backend that does nothing. `backend` is the name that torch's own checks go by.
+    """
+    name, own, size = unused_name(name), ranks.index(rank), len(ranks)
+    kinds, fake = _c10d.ProcessGroup.BackendType, _C._distributed_c10d.FakeProcessGroup
+    kind = kinds.CUSTOM if cpu is None else kinds.GLOO
+    group = _c10d.ProcessGroup(store, own, size)
+    group._register_backend(torch.device("cpu"), kind, cpu or getattr(fake, "_create_internal", fake)(own, size))
     if cuda is not None:
         group._register_backend(torch.device("cuda"), kinds.NCCL, cuda)
-    group._set_default_backend(kinds.GLOO if cuda is None else kinds.NCCL)
+    group._set_default_backend(kind if cuda is None else kinds.NCCL)
     group._set_group_name(name)
     group._set_group_desc(name)
-    add_to_world(group, store, ranks, name, backend_string())
-    with contextlib.suppress(AttributeError):  # in older versions of torch, Gloo records its own calls
-        _c10d._maybe_attach_flight_recorder(group, _c10d.BackendConfig(backend_string()), list(ranks))
+    add_to_world(group, store, ranks, name, backend or backend_string())
+    if cpu is not None:
+        with contextlib.suppress(AttributeError):  # in older versions of torch, Gloo records its own calls
+            _c10d._maybe_attach_flight_recorder(group, _c10d.BackendConfig(backend_string()), list(ranks))
     registered: dist.ProcessGroup = group
     return registered
+
+
+def engine_of(group: dist.ProcessGroup, device: str) -> Engine:
+    return group._get_backend(torch.device(device))
+
+
+def set_timeout(engine: Engine, timeout: timedelta) -> None:
+    engine._set_default_timeout(timeout)
+
+
+@_needed_for(_PROCESS_GROUPS)
+def shares_the_cpus_backend(group: dist.ProcessGroup, device: str) -> bool:
+    """As on Gloo, where one member may pass a GPU tensor and another a CPU tensor."""
+    has_cpu = torch.device("cpu") in group._device_types
+    return has_cpu and engine_of(group, device) is engine_of(group, "cpu")
+
+
+@_needed_for(_PROCESS_GROUPS)
+def timeouts_of(group: dist.ProcessGroup) -> dict[str, Callable[[], timedelta]]:
+    """For each type of device that the group has a real backend for: its timeout, which the program may change."""
+    engines: dict[str, Engine] = {device.type: group._get_backend(device) for device in group._device_types}
+    options = {kind: getattr(getattr(each, "wrapped_pg", each), "options", None) for kind, each in engines.items()}
+    is_fake = isinstance(engines.get("cpu"), _C._distributed_c10d.FakeProcessGroup)
+    return {
+        kind: functools.partial(getattr, each, "_timeout", dist.constants.default_pg_timeout)
+        for kind, each in options.items()
+        if not (is_fake and kind == "cpu")
+    }
+
+
+def list_ranks(group: dist.ProcessGroup, ranks: Sequence[int]) -> None:
+    """A default group's backends list none. Splitting its Gloo then crashes, unless that was the process's first."""
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError):
+            options = group._get_backend(device).options
+            options.global_ranks_in_group = options.global_ranks_in_group or list(ranks)
 
 
 @_needed_for(_PROCESS_GROUPS)
@@ -192,46 +234,90 @@ def remove_from_world(group: dist.ProcessGroup) -> None:
     if group is dist.group.WORLD:
         set_default_group(None)
     if is_registered(group):
-        world = _c10d._world
-        for tag in ("", world.pg_to_tag.pop(group)):
-            world.tags_to_pg[tag].remove(group)
-            if not world.tags_to_pg[tag]:
-                del world.tags_to_pg[tag]
-        name = world.pg_names.pop(group)
-        del world.pg_map[group], world.pg_backend_config[group], world.pg_group_ranks[group]
         with _needed_for(_PROCESS_GROUPS):
-            _c10d._unregister_process_group(name)
+            _c10d._unregister_process_group(_remove_from_tables(group))
 
+
+def _remove_from_tables(group: dist.ProcessGroup) -> str:
+    world = _c10d._world
+    for tag in ("", world.pg_to_tag.pop(group)):
+        world.tags_to_pg[tag].remove(group)
+        if not world.tags_to_pg[tag]:
+            del world.tags_to_pg[tag]
+    world.pg_group_ranks.pop(group, None)
+    del world.pg_map[group], world.pg_backend_config[group]
+    return str(world.pg_names.pop(group))
+
+
+class GroupRequest(NamedTuple):
+    """A group that the program has asked torch for."""
+
+    size: int
+    rank: int
+    ranks: Sequence[int]  # empty for the default group
+    backend: str
+    store: dist.Store
+    name: str
+    options: dict[str, Any]  # such as `timeout` and `device_id`
+
+
+CreateGroup = Callable[[GroupRequest], tuple[Any, dist.Store]]
+"""Returns the group and its store. A non-member gets `NON_GROUP_MEMBER`."""
 
 _is_redirecting = ContextVar("is_redirecting", default=True)
+_may_serve: list[Callable[[int], bool]] = []  # under `rankgroup run`
 
 
-@_needed_for("rankgroup run")
-def redirect_backends(name: str, may_serve: Callable[[int], bool]) -> None:
-    """From now on, new groups get the backend `name`, but report the one that was asked for.
+def register_backend(name: str, create: Callable[[GroupRequest, CreateGroup], tuple[Any, dist.Store]]) -> None:
+    """Let `create` make the groups of that backend, with the help of torch's own function, which it is given."""
+    helper = getattr(_c10d, "_new_process_group_helper", None)
 
-    `may_serve` says whether that is so for the groups of a world of some size.
-    """
-    create = _c10d._new_process_group_helper
-    groups = _c10d._world.pg_map
+    def create_stock(request: GroupRequest) -> Any:
+        with _needed_for("The rankgroup backend"):
+            return (helper or _c10d._new_process_group_helper)(*request[:-1], **request.options)
 
     def redirected(size: int, rank: int, ranks: Any, backend: str, store: Any, *others: Any, **options: Any) -> Any:
-        is_another_job = not ranks and dist.is_initialized()  # as when a trainer connects to an inference server
-        if backend == "fake" or is_another_job or not _is_redirecting.get():
-            return create(size, rank, ranks, backend, store, *others, **options)
-        if size == -1:  # "mpi" leaves these to MPI
+        if size == -1 and _may_serve and not dist.is_initialized():  # "mpi" leaves these to MPI
             store, rank, size = next(dist.rendezvous("env://"))
-        if not may_serve(dist.get_world_size() if ranks else size):
-            return create(size, rank, ranks, backend, store, *others, **options)
-        group, prefixed = create(size, rank, ranks, name, store, *others, **options)
-        if group in groups:
-            groups[group] = (backend, prefixed)
+        named = dict(zip(("group_name", "backend_options", "timeout", "pg_tag"), others, strict=False)) | options
+        request = GroupRequest(size, rank, ranks, backend, store, named.pop("group_name"), named)
+        if backend != name and not _is_redirected(request):
+            return create_stock(request)
+        group, prefixed = create(request, create_stock)
+        if isinstance(group, dist.ProcessGroup):
+            _c10d._world.pg_map[group] = (backend, prefixed)  # so that it reports the backend that was asked for
         return group, prefixed
 
-    _c10d._new_process_group_helper = redirected
+    def create_as_plugin(asked: Any, backend_options: Any) -> Any:
+        """For the call in which torch has loaded our entry point. It goes on to connect the group, and register it."""
+        options, ranks = {"backend_options": backend_options, "timeout": asked.timeout}, asked.global_ranks_in_group
+        request = GroupRequest(asked.group_size, asked.group_rank, ranks, name, asked.store, asked.group_id, options)
+        group, _ = create(request, create_stock)
+        _C._distributed_c10d._unregister_process_group(_remove_from_tables(group))
+        if device := asked.process_group.bound_device_id:
+            group.bound_device_id = group._get_backend(device).bound_device_id = device
+        return group
+
+    dist.Backend.register_backend(name, create_as_plugin, extended_api=True, devices=["cpu", "cuda"])
+    if helper:
+        _c10d._new_process_group_helper = functools.wraps(helper)(redirected)
+        if not hasattr(dist.Backend, "_ensure_backend_registered"):
+            del _c10d.Backend._plugins[name.upper()]  # with any plugin, these versions leave "cpu:gloo" unnamed
+
+
+def redirect_backends(may_serve: Callable[[int], bool]) -> None:
+    """From now on, our backend makes all groups of a world whose size `may_serve` accepts."""
+    _may_serve[:] = [may_serve]
     if not dist.is_nccl_available():  # to log an error of a group called "nccl", torch would ask for NCCL's version
         logger: Any = c10d_logger
         logger._get_msg_dict = lambda name, *_, **__: {"func_name": name}
+
+
+def _is_redirected(request: GroupRequest) -> bool:
+    is_another_job = not request.ranks and dist.is_initialized()  # as when a trainer connects to an inference server
+    if not (_may_serve and _is_redirecting.get()) or request.backend == "fake" or is_another_job:
+        return False
+    return _may_serve[0](dist.get_world_size() if request.ranks else request.size)
 
 
 @_needed_for("rankgroup run")
@@ -256,9 +342,171 @@ def without_redirection() -> Iterator[None]:
         _is_redirecting.reset(token)
 
 
-def is_destroying(caller: FrameType) -> bool:
-    """torch 2.6 does not tell a group that it is destroyed, but asks for its backend from this function."""
-    return caller.f_code.co_name == "_shutdown_backend"
+@_needed_for("The rankgroup backend")
+def watch_destruction(on_destroyed: Callable[[str | None], None]) -> None:
+    """It is called last in `destroy_process_group`, with the group's name, or with None if all groups have gone."""
+    one, every = _c10d._unregister_process_group, _c10d._unregister_all_process_groups
+
+    def unregister(name: str | None = None) -> None:
+        every() if name is None else one(name)
+        on_destroyed(name)
+
+    _c10d._unregister_process_group = _c10d._unregister_all_process_groups = unregister
+
+
+class _Method:
+    """It leaves subclasses alone: pybind would take a Python function for their override, and call it endlessly."""
+
+    def __init__(self, owner: type, original: Any, replacement: Callable[..., Any]) -> None:
+        self._owner, self._original, self._replacement = owner, original, keep_from_compiler(replacement)
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return (self._replacement if type(instance) is self._owner else self._original).__get__(instance, owner)
+
+
+def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the original method, and then its arguments. A method that this torch lacks is passed over."""
+    if original := vars(owner).get(name):
+
+        def method(*arguments: Any, **options: Any) -> Any:
+            return wrapper(original, *arguments, **options)
+
+        setattr(owner, name, _Method(owner, original, method))
+
+
+def wrap_collect_all(on_collected: Callable[[Sequence[Any], Any], None]) -> None:
+    """It is called with the futures that `torch.futures.collect_all` has been given, and with its result."""
+    collect = _C._collect_all
+
+    def collect_all(futures: Sequence[Any]) -> Any:
+        on_collected(futures, collected := collect(futures))
+        return collected
+
+    _C._collect_all = collect_all
+
+
+def tensor_list_future(tensors: list[torch.Tensor]) -> "torch.futures.Future[Any]":
+    """A completed future that C++ sees as a list of tensors. One that Python completes holds a Python object."""
+    future: torch.futures.Future[Any] = _C.fork(lambda: tensors)
+    return future
+
+
+def is_kept_by_cpp() -> bool:
+    """Whether torch keeps the Work of every call, for a compiled graph to wait for."""
+    return bool(_C._distributed_c10d._allow_inflight_collective_as_graph_input())
+
+
+COALESCING_METHODS = ("_start_coalescing", "_end_coalescing")
+TorchFuture: Any = _C.Future
+"""The class of the futures that `then` returns, and the base of `torch.futures.Future`."""
+
+
+class _Caller(threading.local):
+    """What a kernel cannot see of the call that it serves."""
+
+    given: Sequence[Any] | None = None  # the arguments of the `ProcessGroup` method, if Python has called that
+    functional_op: str | None = None  # what a functional collective has been given, in older versions of torch
+    returned: object = None  # kept until that method has returned it
+
+
+caller = _Caller()
+
+_CALL_PREFIXES = ("all", "_allgather", "barrier", "broadcast", "gather", "recv", "reduce", "_reduce", "scatter", "send")
+_BELOW_KERNELS = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+_libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
+
+Kernel = Callable[..., Any]
+"""It takes a dispatch key set, and then the operator's arguments, without those at the end that have their defaults."""
+
+unbox_group: Callable[[Any], dist.ProcessGroup] = _c10d.ProcessGroup.unbox
+
+
+@_needed_for("The rankgroup backend")
+def intercept_calls(kernel_for: Callable[[Any, Kernel], Kernel]) -> None:
+    """Put a kernel in front of the backends, for every operator that takes a `ProcessGroup`. It cannot be undone.
+
+    `kernel_for` gets the operator's schema, and a kernel that passes a call on to the group's own backend.
+    """
+    _add_kernels("c10d", "process_group", kernel_for)
+    for name in filter(lambda name: name.startswith(_CALL_PREFIXES), [*vars(dist.ProcessGroup)]):
+        _note_arguments(name)
+    if not torch.classes.c10d.ReduceOp()._has_method("op"):
+        _add_kernels("_c10d_functional", "reduce_op", _note_functional_op)
+
+
+def _add_kernels(namespace: str, argument: str, kernel_for: Callable[[Any, Kernel], Kernel]) -> None:
+    _libraries.append(library := torch.library.Library(namespace, "IMPL"))  # type: ignore[no-untyped-call]
+    for prefix, _, name in (each.partition("::") for each in _C._dispatch_get_all_op_names()):
+        if prefix == namespace and "." not in name:
+            operator = getattr(getattr(torch.ops, namespace), name).default
+            if any(each.name == argument for each in operator._schema.arguments):
+                kernel = keep_from_compiler(kernel_for(operator._schema, _passing_on(operator)))
+                library.impl(name, kernel, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
+
+
+def _passing_on(operator: Any) -> Kernel:
+    redispatch = operator._handle.redispatch_boxed
+    return lambda keys, *arguments: redispatch(keys & _BELOW_KERNELS, *arguments)
+
+
+def _note_arguments(name: str) -> None:
+    original = vars(dist.ProcessGroup)[name]
+
+    def method(*arguments: Any, **options: Any) -> Any:
+        interrupted = caller.given, caller.returned  # a signal handler may make a call in the middle of another
+        try:
+            caller.given = (*arguments, *options.values()) if options else arguments
+            return original(*arguments, **options)
+        finally:
+            caller.given, caller.returned = interrupted
+
+    setattr(dist.ProcessGroup, name, _Method(dist.ProcessGroup, original, method))
+
+
+def _note_functional_op(schema: Any, pass_on: Kernel) -> Kernel:
+    position = [each.name for each in schema.arguments].index("reduce_op")
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        try:
+            caller.functional_op = arguments[position].upper()
+            return pass_on(keys, *arguments)
+        finally:
+            caller.functional_op = None
+
+    return kernel
+
+
+_OP_NAMES = {kind.value: name for name, kind in _c10d.ReduceOp.RedOpType.__members__.items()}
+_SUM = _c10d.ReduceOp.SUM
+
+
+def read_boxed_op(boxed: Any, given: Sequence[Any] | None) -> tuple[str | None, Any]:
+    """The name of the `ReduceOp` that a kernel has got, and a `PREMUL_SUM`'s factor. None for what cannot be known.
+
+    The box never shows the factor, and in older versions of torch it shows nothing. `given` is as in `_Caller`.
+    """
+    if given is not None:
+        for argument in reversed(given):
+            op: Any = getattr(argument, "reduceOp", argument)
+            if type(op) is _c10d.ReduceOp:
+                if op == _SUM:  # much faster than reading it
+                    return "SUM", None
+                kind, factor = op.__getstate__()
+                return _OP_NAMES[kind.value], factor
+            if type(op) is _c10d.ReduceOp.RedOpType:
+                return _OP_NAMES[op.value], None
+        return "SUM", None  # the default of the methods' short forms
+    if boxed._has_method("op"):
+        return _OP_NAMES[boxed.op()], None
+    return caller.functional_op or ("SUM" if _is_called_by_ddp() else None), None
+
+
+def _is_called_by_ddp() -> bool:
+    """Its C++ runs in the hook of a gradient's accumulation, at the end of backward, or for its own Python code."""
+    if running_backward() is not None:
+        node = _C._current_autograd_node()
+        return node is None or node.name().endswith("AccumulateGrad")
+    return caller_of(sys._getframe()).file == torch.nn.parallel.distributed.__file__
 
 
 def is_grad_scaler(caller: FrameType) -> bool:

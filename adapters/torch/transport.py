@@ -1,7 +1,6 @@
-"""The transport on Gloo, which connects NCCL beside itself when GPU tensors first need it."""
+"""The transport on Gloo."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from itertools import accumulate, chain
 
@@ -12,9 +11,9 @@ from .._signals import reraise_if_from_handler
 from .._thread_pool import JOIN_SECONDS
 from .._transport import buffers
 from .._transport.backend import GroupSpec
-from .._transport.interface import CPU, DeviceTransport, PointToPointTransport, Traits, Transfer
-from .._waiting import FOREVER, Deadline, Ready, Wait, to_timedelta
-from . import nccl, private
+from .._transport.interface import CPU, PointToPointTransport, Traits, Transfer
+from .._waiting import Deadline, Ready, Wait, to_timedelta
+from . import private
 from .engine import GlooTransfer, all_reduce_options, all_to_all_options, broadcast_options, cut_connections, destroy
 from .store import GroupStore
 
@@ -24,13 +23,10 @@ class TorchTransport(PointToPointTransport):
 
     def __init__(self, store: GroupStore, spec: GroupSpec, rank: int, gloo: private.Engine, timeout: timedelta) -> None:
         self._timeout = timeout
-        self._store = store
-        self._identity = (spec.members, rank, spec.name)
+        self._store = store  # torch keeps only its C++ part alive
         self._position = spec.members.index(rank)
         self._size = len(spec.members)
         self._gloo = gloo
-        self._nccl: nccl.NcclTransport | None = None
-        self._has_tried_nccl = False
         self._transfers: set[GlooTransfer] = set()
         self._capacity = 0
 
@@ -77,19 +73,7 @@ class TorchTransport(PointToPointTransport):
     def irecv(self, buffers: Sequence[torch.Tensor], peer: int, tag: int, *, peer_is_ready: bool) -> Transfer:
         return self._start(self._gloo.recv([buffer], peer, tag) for buffer in buffers)
 
-    def device_transport(self, own: Callable[[], torch.device], wait: Wait) -> DeviceTransport | None:
-        if not self._has_tried_nccl:
-            self._has_tried_nccl = True
-            gpu = own()
-            if self._all_differ(nccl.identity_of(gpu), wait):
-                engine = private.nccl(self._store.dedicated("nccl"), *self._identity, FOREVER)
-                self._nccl = nccl.NcclTransport(engine, gpu)
-                self._nccl.connect(wait)
-        return self._nccl
-
     def close(self, *, broken: bool) -> None:
-        if self._nccl is not None:
-            self._nccl.close(broken=broken)
         if broken:
             cut_connections(self._gloo)
         deadline = Deadline(JOIN_SECONDS)
@@ -98,20 +82,12 @@ class TorchTransport(PointToPointTransport):
                 transfer.waiter.wait(deadline.remaining)
         self._transfers.clear()
         engines = [self._gloo]
-        del self._gloo, self._nccl, self._store
+        del self._gloo, self._store
         if broken:
             destroy(engines)
 
     def _start(self, works: Iterable[dist.Work]) -> Transfer:
         return GlooTransfer(works, self._transfers, self._timeout)
-
-    def _all_differ(self, identity: str | None, wait: Wait) -> bool:
-        """Whether every member has an identity, and no two have the same."""
-        digests = torch.zeros(self._size, dtype=torch.int64, device=CPU)
-        if identity is not None:
-            digests[self._position] = int(hashlib.blake2b(identity.encode(), digest_size=7).hexdigest(), 16)
-        self.all_reduce(digests, "sum", wait)
-        return len(set(digests.tolist()) - {0}) == self._size
 
 
 def _gloo_ready(work: dist.Work) -> Ready:

@@ -131,6 +131,7 @@ def test_a_reduction_into_other_tensors_that_overlap_its_inputs(length):
     assert_same(x, torch.stack([*map(mine, RANKS)]).amax(0).flip(0))
 
 
+@pytest.mark.skipif(not hasattr(dist.ProcessGroup, "set_timeout"), reason="this torch cannot change a timeout")
 def test_a_sender_that_goes_on_after_the_recv_gave_up_does_not_write_to_its_tensor():
     group, x = rg.as_process_group(), torch.full((BULK,), float(rg.rank()))
     if rg.rank() in (1, 2):

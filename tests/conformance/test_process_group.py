@@ -12,6 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import rankgroup as rg
+from rankgroup._tools.doctor_training import PROGRAMS, failure_of_training
 
 from ..internals import communicator_of, current, sync
 from ..matrix import NATURAL
@@ -232,6 +233,22 @@ def test_two_ranks_that_both_wait_for_a_send_are_told_so():
     job.settings = dataclasses.replace(job.settings, timeout=0.3)
     with pytest.raises(rg.Error, match="This is a deadlock"):
         dist.send(torch.ones(1), other)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_doctors_training_steps(name):
+    if name == "FSDP2" and torch.__version__ < "2.7":
+        pytest.skip("this torch cannot run FSDP2 on the CPU")
+    assert failure_of_training(PROGRAMS[name], torch.device("cpu")) is None
+    assert "gradients are wrong" in failure_of_training(lambda model, *_: (rg.barrier(), model)[1], torch.device("cpu"))
+
+
+@without_torchs_own
+def test_a_destroyed_group_is_refused():
+    group = rg.as_process_group([rg.rank()])
+    dist.destroy_process_group(group)
+    with pytest.raises(rg.GroupBrokenError, match="has been destroyed"):
+        group.barrier()
 
 
 def test_dtensor_on_a_mesh():

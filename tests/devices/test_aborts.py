@@ -26,7 +26,7 @@ pytestmark = [
 @contextlib.contextmanager
 def ending_the_process(group):
     """The block must make the library end the process, before it has aborted the transfer. Yields what it says."""
-    transport, exits = communicator_of(group).connection.transport._nccl, []
+    transport, exits = communicator_of(group).connection.nccl, []
 
     def at_once(status):
         exits.append((status, transport.is_aborted))
@@ -77,7 +77,7 @@ def test_a_kernel_that_ends_late_survives_the_failure_of_a_later_call(monkeypatc
         rg.all_reduce_(torch.ones(5), group=[0, 1])
         with pytest.raises(rg.PeerTimeoutError):
             rg.barrier(group=[0, 1], timeout=1.0)
-        assert not communicator_of([0, 1]).connection.transport._nccl.is_aborted
+        assert not communicator_of([0, 1]).connection.nccl.is_aborted
         fake_nccl.held.clear()
     sync()
     if rg.rank() == 1:
@@ -103,7 +103,7 @@ def test_a_connection_that_does_not_come_about_times_out(monkeypatch):
 def test_a_timeout_names_the_earlier_call_that_holds_up_the_launch(monkeypatch):
     rg.all_reduce_(torch.ones(1), group=[0, 2])
     monkeypatch.setattr(fake_nccl, "hold", True)
-    monkeypatch.setattr(_exit_status, "at_once", lambda _: communicator_of([0, 2]).connection.transport._nccl.abort())
+    monkeypatch.setattr(_exit_status, "at_once", lambda _: communicator_of([0, 2]).connection.nccl.abort())
     earlier = rg.all_gather("late", group=[0, 1], async_op=True) if rg.rank() == 0 else None
     if rg.rank() in (0, 2):
         work = rg.all_reduce(torch.ones(1), group=[0, 2], async_op=True, timeout=30 if rg.rank() else 0.5)

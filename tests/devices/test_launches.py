@@ -1,20 +1,18 @@
 """The order and the number of NCCL's launches."""
 
 import contextlib
-import threading
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import rankgroup as rg
 from rankgroup._api.dispatch import CallBuilder
 from rankgroup._collectives.move import AllGather
-from rankgroup.torch import nccl
+from rankgroup._communicator import operation
 
 from ..internals import LIMITS, communicator_of, polled, sync, with_limits
 from ..oracle import assert_same, tiny_limits
-from .probes import IS_FAKE, module, never_waiting_for_the_device, recorded_launches
+from .probes import IS_FAKE, never_waiting_for_the_device, recorded_launches
 
 pytestmark = [pytest.mark.ranks(4, launchers=["torchrun", "mpirun-torch"]), pytest.mark.only_on("fake", "cuda")]
 
@@ -46,7 +44,7 @@ def test_a_call_whose_members_are_ready_launches_after_an_earlier_one_on_another
         for work in works:
             assert_same(work.wait(), x * 2)
     if me == 0:
-        transports = [communicator_of(ranks).connection.transport._nccl for ranks in ([0, 1], [0, 2])]
+        transports = [communicator_of(ranks).connection.nccl for ranks in ([0, 1], [0, 2])]
         assert [each.transport for each in launches] == transports
 
 
@@ -59,7 +57,7 @@ def test_sync_and_async_calls_on_overlapping_groups_launch_in_program_order():
     with recorded_launches() as launches:
         works = [rg.all_reduce_(x, group=mine[n], async_op=n % 7 != 6) for n, x in enumerate(tensors)]
         results = [each.wait() if isinstance(each, rg.Work) else each for each in works]
-    assert [each.transport for each in launches] == [communicator_of(g).connection.transport._nccl for g in mine]
+    assert [each.transport for each in launches] == [communicator_of(g).connection.nccl for g in mine]
     assert [each[0].item() for each in results] == [len(ranks) for ranks in mine]
 
 
@@ -116,47 +114,21 @@ def test_the_host_never_waits_for_the_device():
     assert_same(half, torch.full_like(half, 4))
 
 
-@pytest.mark.ranks(4, launchers=["torchrun"], init={"checks": False})
-def test_without_checks_a_repeated_async_call_launches_inline_on_its_own_stream():
-    x = torch.ones(5)
-    connect(None)
+@pytest.mark.ranks(4, launchers=["mpirun"])
+@pytest.mark.on_mpi
+def test_the_mpi_backend_uses_nccl_too():
     with recorded_launches() as launches:
-        for _ in range(3):
-            assert polled(lambda: communicator_of(range(4)).queues[None].is_idle)(30)
-            rg.all_reduce_(x, async_op=True).wait()
-    assert [each.thread is threading.current_thread() for each in launches] == [False, True, True]
-    assert module().current_stream() not in [each.stream for each in launches]
-    assert_same(x, torch.full((5,), 64.0))
+        assert_same(rg.all_reduce(torch.ones(5), group=[3, 1, 2, 0]), torch.full((5,), 4.0))
+    assert launches
 
 
-@pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
-@pytest.mark.parametrize("async_op", [False, True])
-def test_the_torch_backend_checks_a_call_and_passes_it_on_as_it_is(async_op):
-    def call(function, *arguments):
-        work = function(*arguments, group=group, async_op=async_op)
-        return work and work.wait()
-
-    group, me = dist.new_group(backend="rankgroup"), rg.rank()
-    call(dist.all_reduce, torch.ones(1))
-    x, whole, part = torch.full((2,), me + 1.0).bfloat16(), torch.zeros(8).bfloat16(), torch.zeros(2).bfloat16()
-    with recorded_launches() as launches, never_waiting_for_the_device():
-        call(dist.all_gather_single, whole, x)
-        call(dist.reduce_scatter_single, part, whole)
-        call(dist.all_reduce, x)
-        call(dist.broadcast, part, 3)
-        with pytest.raises(rg.MismatchError):
-            call(dist.all_reduce, whole[: 1 + me])
-    assert [each.name for each in launches] == ["_allgather_base", "_reduce_scatter_base", "allreduce", "broadcast"]
-    assert (whole.tolist(), part.tolist(), x.tolist()) == ([1, 1, 2, 2, 3, 3, 4, 4], [16, 16], [10, 10])
-
-
-@pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
-def test_the_torch_backend_stages_if_ranks_share_a_gpu(monkeypatch):
-    monkeypatch.setattr(nccl, "identity_of", lambda gpu: "the same")
-    group, x, whole = dist.new_group(backend="rankgroup"), torch.ones(2), torch.zeros(8)
-    dist.all_reduce(x, group=group)
-    dist.all_gather_single(whole, x, group=group, async_op=True).wait()
-    assert whole.tolist() == [4] * 8
+@pytest.mark.only_on("fake")  # only it can be made to do this
+def test_nccl_connects_on_the_tensors_own_device(monkeypatch):
+    group = [rg.rank() % 2, rg.rank() % 2 + 2]
+    rg.Group(group).free()
+    monkeypatch.setattr(operation, "current_device", lambda local_rank: torch.device("fake", 1))
+    rg.all_reduce_(x := torch.ones(5), group=group)
+    assert communicator_of(group).connection.nccl.device == x.device
 
 
 def test_members_whose_outputs_lie_differently_launch_the_same_collectives():

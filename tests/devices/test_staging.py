@@ -16,7 +16,7 @@ from .probes import IS_FAKE, recorded_launches
 
 pytestmark = [pytest.mark.only_on("fake", "cuda"), pytest.mark.staged]
 
-REASONS = {"torch": "share a GPU", "mpi": 'pass backend="torch"', "horovod": 'pass backend="torch"'}
+REASONS = {"torch": "share a GPU", "mpi": "share a GPU", "horovod": "with torchrun or mpirun"}
 
 
 @pytest.mark.ranks(4, init=None)
@@ -33,7 +33,17 @@ def test_the_first_large_tensor_warns_at_the_users_line(monkeypatch):
     assert not launches
 
 
-@pytest.mark.ranks(4, launchers=["mpirun"], init=None)
+@pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
+def test_the_first_large_message_warns_its_sender():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            rg.recv(rg.rank() - 1) if rg.rank() % 2 else rg.send(torch.ones(BULK), rg.rank() + 1)
+    told = [each.filename for each in caught if "because messages do not use NCCL" in str(each.message)]
+    assert told == ([] if rg.rank() % 2 else [__file__])
+
+
+@pytest.mark.ranks(4, launchers=["horovodrun-mpi"], init=None)
 def test_the_warning_as_an_error_leaves_the_group_usable():
     rg.init()
     with warnings.catch_warnings():
@@ -61,7 +71,7 @@ def test_every_copy_uses_pinned_memory(count):
         assert fake.copies_to_host
 
 
-@pytest.mark.ranks(4, launchers=["mpirun"], restart=True)
+@pytest.mark.ranks(4, launchers=["horovodrun-mpi"], restart=True)
 @pytest.mark.parametrize("length", [3, 1 << 19])
 def test_a_recv_into_bytes_in_inference_mode(length):
     group, me = rg.as_process_group(), rg.rank()

@@ -74,18 +74,6 @@ def test_a_process_groups_work_orders_the_stream_that_waits():
     assert sum(gathered).tolist() == [2 * size] * 3
 
 
-@pytest.mark.ranks(4, launchers=["mpirun"])
-@pytest.mark.only_on("fake")  # only it can be made to do this, or can see it
-def test_a_future_leaves_the_programs_stream_free(monkeypatch):
-    group, x, waiting = rg.as_process_group(), torch.ones(3), []
-    work = dist.all_reduce(x, group=group, async_op=True)
-    rg.barrier(group=group)
-    monkeypatch.setattr(torch.futures.Future, "__init__", lambda own, devices: torch._C.Future.__init__(own, []))
-    monkeypatch.setattr(module().current_stream(), "wait_event", waiting.append)
-    assert work.get_future().wait()[0] is x
-    assert not waiting
-
-
 def test_a_result_that_is_joined_in_blocks_is_ordered_and_protected():
     with tiny_limits(chunk=600):
         result = rg.all_gather(torch.ones(40, 9), dim=1, async_op=True).wait()

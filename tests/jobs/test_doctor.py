@@ -25,7 +25,7 @@ def test_what_works(names):
     assert list(report["launchers"][0]) == keys
     assert [each["cpu_route"] for each in report["launchers"]][:2] == ["none", "shared memory"]
     routes = {each["backend"]: each["gpu_route"] for each in report["launchers"]}
-    assert routes.items() <= {"single": "none", "torch": "nccl", "mpi": "host", "horovod": "host"}.items()
+    assert routes.items() <= {"single": "none", "torch": "nccl", "mpi": "nccl", "horovod": "host"}.items()
     needs_leave = os.geteuid() == 0 and "OMPI_ALLOW_RUN_AS_ROOT" not in os.environ
     assert ("export OMPI_ALLOW_RUN_AS_ROOT=1" in output) == needs_leave
     assert (report["versions"]["horovod"], report["versions"]["mpirun"][:8]) == ("0.28.1", "Open MPI")

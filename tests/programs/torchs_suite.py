@@ -1,6 +1,6 @@
-"""torch's own `distributed_test`, chosen as for Gloo: `torchs_suite.py gloo|rankgroup [PATTERN]` prints each outcome.
+"""torch's own `distributed_test`, chosen as for Gloo: `torchs_suite.py gloo|rankgroup|observed [PATTERN]`.
 
-torch's runner spawns new interpreters for every test. This one forks them, and otherwise does the same.
+It prints each outcome. torch's runner spawns new interpreters for every test. This one only forks them.
 """
 
 import functools
@@ -23,7 +23,7 @@ import torch.distributed as dist  # noqa: E402
 from torch.testing._internal import common_distributed  # noqa: E402
 from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
 
-import rankgroup as rg  # noqa: E402
+from rankgroup._api import settings  # noqa: E402
 from rankgroup.torch import private  # noqa: E402
 
 SKIP_CODES = {skip.exit_code for skip in common_distributed.TEST_SKIPS.values()}
@@ -80,8 +80,9 @@ def run(name):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "rankgroup":
-        private.redirect_backends(rg.__name__, lambda size: True)
+    if sys.argv[1] != "gloo":
+        settings.overrides["observes"] = sys.argv[1] == "observed"
+        private.redirect_backends(lambda size: True)
     for name in unittest.TestLoader().getTestCaseNames(Tests):
         if re.search("".join(sys.argv[2:]), name):
             print(f"\n{name} {run(name)}", flush=True)

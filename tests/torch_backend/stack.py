@@ -45,6 +45,22 @@ def sharded(on):
     return model
 
 
+def as_it_is(model):
+    return model
+
+
+def compiled(model):
+    torch.compiler.reset()
+    return torch.compile(model, backend="aot_eager")
+
+
+def ddp(folder, prepare=as_it_is):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)))  # it broadcasts the buffers
+    train(prepare(model))
+    return weights(model)
+
+
 def ddp_with_join(folder):
     model = DistributedDataParallel(network())
     with model.join():
@@ -91,8 +107,8 @@ def zero(folder):
     return weights(model)
 
 
-def fsdp2(folder):
-    train(model := sharded(mesh(dp=4)))
+def fsdp2(folder, prepare=as_it_is):
+    train(prepare(model := sharded(mesh(dp=4))))
     return weights(model)
 
 
@@ -101,20 +117,20 @@ def hsdp(folder):
     return weights(model)
 
 
-def tensor_parallelism(folder):
+def tensor_parallelism(folder, prepare=as_it_is):
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     model = parallelize_module(network(), mesh(tp=4), {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    train(model, replica=0)
+    train(prepare(model), replica=0)
     return weights(model)
 
 
-def pipelining(folder):
+def pipelining(folder, prepare=as_it_is):
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
     me = dist.get_rank()
     torch.manual_seed(me)
-    stage = PipelineStage(layer := nn.Linear(8, 8), me, 4, torch.device("cpu"))
+    stage = PipelineStage(prepare(layer := nn.Linear(8, 8)), me, 4, torch.device("cpu"))
     schedule = Schedule1F1B(stage, n_microbatches=4, loss_fn=nn.functional.mse_loss)
     schedule.step(*[batch(0)] * (me == 0), target=batch(1) if me == 3 else None)
     return layer.weight.grad

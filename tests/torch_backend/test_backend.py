@@ -1,8 +1,8 @@
 """`dist.init_process_group("rankgroup")`, with Gloo as the oracle."""
 
 import contextlib
-import sys
 import time
+import warnings
 from datetime import timedelta
 
 import numpy as np
@@ -13,22 +13,13 @@ from torch.distributed.distributed_c10d import _coalescing_manager
 
 import rankgroup as rg
 
-from ..internals import harness, sync
+from ..internals import current, harness, sync
 from ..oracle import assert_same, assert_usable, rankgroup_trace
 from ..resources import segments
 from . import calls, stack
+from .worlds import default_group, line_below, without_a_world
 
-pytestmark = pytest.mark.ranks(4, launchers=["torchrun"], init=None)
-
-
-@contextlib.contextmanager
-def default_group(folder, backend="rankgroup", seconds=40):
-    address, hook = f"file://{folder}/store-of-{backend}", sys.excepthook
-    dist.init_process_group(backend, address, timedelta(seconds=seconds), 4, harness.number)
-    yield harness.number
-    sync()
-    dist.destroy_process_group()
-    sys.excepthook = hook
+pytestmark = [without_a_world, pytest.mark.filterwarnings("ignore:DTensor random operators")]
 
 
 def test_it_starts_and_stops_the_library(tmp_path):
@@ -45,11 +36,8 @@ def test_it_starts_and_stops_the_library(tmp_path):
         assert rg.all_reduce(1, group=dist.new_group()) == 4
         dist.barrier(dist.new_group(list(np.arange(4))))
         dist.barrier()
-        world = dist.group.WORLD
         dist.destroy_process_group()
         assert (rg.is_initialized(), segments()) == (False, [])
-        with pytest.raises(RuntimeError, match="has been destroyed"):
-            world.barrier()
 
 
 @pytest.mark.parametrize("hung", [0, 3])
@@ -136,11 +124,15 @@ def test_timeouts(tmp_path):
                 dist.group.WORLD.monitored_barrier(timedelta(seconds=0.2), wait_all_ranks=True)
 
 
+@pytest.mark.skipif(not hasattr(dist.ProcessGroup, "split_group"), reason="this torch cannot split a Gloo group")
 def test_splitting_and_coalescing_on_a_device(tmp_path):
     with default_group(tmp_path) as me:
-        half, x = dist.group.WORLD.split_group([me | 1, me & 2]), torch.tensor([me + 1.0])
+        options = dist.ProcessGroupGloo._Options()  # or torch changes the parent's
+        options._devices = dist.group.WORLD._get_backend(torch.device("cpu")).options._devices
+        half, x = dist.group.WORLD.split_group([me | 1, me & 2], opts=options), torch.tensor([me + 1.0])
         half.allreduce([x]).wait()
-        assert (half.rank(), x.item()) == (1 - me % 2, 7 if me & 2 else 3)
+        half.broadcast([first := torch.tensor([half.rank()])]).wait()
+        assert (first.item(), x.item()) == (0, 7 if me & 2 else 3)
         with _coalescing_manager(device=torch.device("cpu"), async_ops=True) as manager:
             dist.irecv(y := torch.zeros(1), me ^ 2)
             dist.isend(x, me ^ 2)
@@ -148,29 +140,39 @@ def test_splitting_and_coalescing_on_a_device(tmp_path):
         assert y == 10 - x
 
 
-TOOLS = [
-    *["ddp_with_join", "ddp_with_sparse_gradients", "hsdp"],
-    *["ddp_with_power_sgd", "logging_thread", "zero", "fsdp2", "tensor_parallelism", "pipelining", "checkpoint"],
-    "compiled_collectives",
-]
+ROUTINE = ["ddp_with_join", "ddp_with_sparse_gradients", "fsdp2", "tensor_parallelism", "pipelining"]
+RARER = ["hsdp", "ddp_with_power_sgd", "logging_thread", "zero", "checkpoint", "compiled_collectives"]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(each, marks=[pytest.mark.soak] * (n > 2)) for n, each in enumerate(TOOLS)]
-)
-def test_torchs_tools_give_what_they_give_on_gloo(name, tmp_path):
-    if name in ("fsdp2", "hsdp", "checkpoint") and torch.__version__ < "2.7":
-        pytest.skip("this torch cannot run FSDP2 on the CPU")
-    results = []
-    for backend in ("gloo", "rankgroup"):
+def assert_as_on_gloo(program, tmp_path):
+    """Carried sums may be rounded differently. Observed ones are Gloo's."""
+    results = {}
+    for backend in ("gloo", "rankgroup", "observed"):
         (folder := tmp_path / backend).mkdir(exist_ok=True)
-        with default_group(folder, backend):
-            results.append(getattr(stack, name)(folder))
-    torch.testing.assert_close(*results)
+        with default_group(folder, backend, seconds=120):
+            results[backend] = program(folder)
+            assert backend == "gloo" or current.job().communicators.recorder._ring
+    torch.testing.assert_close(results["rankgroup"], results["gloo"])
+    torch.testing.assert_close(results["observed"], results["gloo"], rtol=0, atol=0)
 
 
-def line_below():
-    return f"test_backend.py:{sys._getframe(1).f_lineno + 1}"
+def skip_if_gloo_cannot(name):
+    if name in ("fsdp2", "hsdp", "checkpoint", "pipelining") and torch.__version__ < "2.7":
+        pytest.skip("this torch cannot run it on Gloo")
+
+
+@pytest.mark.parametrize("name", [*ROUTINE, *(pytest.param(each, marks=pytest.mark.soak) for each in RARER)])
+def test_torchs_tools_give_what_they_give_on_gloo(name, tmp_path):
+    skip_if_gloo_cannot(name)
+    assert_as_on_gloo(getattr(stack, name), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp2", "tensor_parallelism", "pipelining"])
+def test_compiled_too(name, tmp_path):
+    skip_if_gloo_cannot(name)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Dynamo's, of what it cannot trace in torch's own code
+        assert_as_on_gloo(lambda folder: getattr(stack, name)(folder, stack.compiled), tmp_path)
 
 
 def test_uneven_inputs_are_explained_at_the_users_lines(tmp_path):

@@ -3,6 +3,8 @@
 import json
 import re
 import socket
+import sys
+from importlib.metadata import entry_points
 
 import pytest
 
@@ -24,6 +26,25 @@ def reports(outcome):
 def expected(size, backend, *arguments):
     same = {"backend": backend, "total": size, "checked": size > 1, "arguments": [backend, *arguments]}
     return [{"rank": rank, "variables": [rank, size, rank, size], **same} for rank in range(size)]
+
+
+def test_torch_finds_the_backend_by_its_entry_point_and_only_if_asked():
+    (entry,) = entry_points(group="torch.distributed.backends", name="rankgroup")
+    script = f"""if True:
+        import sys, torch, torch.distributed as dist
+        def start(backend):
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            dist.all_reduce(torch.ones(1))
+            print(backend, "rankgroup" in sys.modules and sys.modules["rankgroup"].is_initialized())
+            dist.destroy_process_group()
+        start("gloo")
+        assert "rankgroup" not in sys.modules
+        if torch.__version__ < "2.14":  # as later versions do
+            __import__("pkgutil").resolve_name({entry.value!r})()
+        start("rankgroup")
+    """
+    status, output = run([sys.executable, "-c", script], PYTHON.environment())
+    assert (status, re.findall(r"^\w+ (True|False)$", output, re.M)) == (0, ["False", "True"]), output
 
 
 def test_it_starts_ranks_and_leaves_the_scripts_arguments_alone():
@@ -100,14 +121,13 @@ def test_a_mistake_gets_one_line(arguments, message):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("library", ["accelerate", "lightning", "transformers"])
+@pytest.mark.parametrize("library", ["accelerate", "lightning", "transformers", "compiling_transformers", "deepspeed"])
 def test_a_training_library_learns_what_it_learns_on_gloo(library, tmp_path):
     program, torchrun = ("tests/programs/libraries.py", library, tmp_path), LAUNCHERS["torchrun"]
-    stock, ours = (
-        reports(run(command, PYTHON.environment(), timeout=240))
-        for command in (torchrun.command(2, *program), alone("-n", 2, *program))
-    )
-    assert [each["group"] for each in stock + ours] == ["ProcessGroup"] * 2 + ["Adapter"] * 2
+    commands = [torchrun.command(2, *program), alone("-n", 2, *program), alone("-n", 2, "--observe", *program)]
+    stock, ours, observed = (reports(run(command, PYTHON.environment(), timeout=400)) for command in commands)
+    assert [each["has_rankgroup"] for each in stock + ours + observed] == [False] * 2 + [True] * 4
+    assert [each["weights"] for each in observed] == [each["weights"] for each in stock]
     for theirs, own in zip(stock, ours, strict=True):
         assert own["weights"] == pytest.approx(theirs["weights"], rel=1e-5)
     assert ours[0]["weights"] == ours[1]["weights"]

@@ -11,7 +11,6 @@ from ..whole_jobs import run
 GLOOS_OWN = {
     r"test_(isend|send_recv(_any_source|_with_tag)?)_(autograd|torch)_profiler": "Scalars are not equal",
     r"test_barrier_timeout_\w+|test_monitored_barrier_\w+": 'does not match "barrier #\\d+ on .* timed out after',
-    r"test_ddp_logging_data_cpu": "'rankgroup' != 'gloo'",
 }
 
 
@@ -25,10 +24,17 @@ def asserts_gloos_own(name, outcome):
     return any(re.fullmatch(test, name) and re.search(words, outcome) for test, words in GLOOS_OWN.items())
 
 
+@pytest.fixture(scope="module")
+def passing():
+    return [name for name, outcome in outcomes("gloo").items() if outcome == "passed"]
+
+
 @pytest.mark.soak
-def test_what_passes_on_gloo_passes():
-    passing, ours = [name for name, outcome in outcomes("gloo").items() if outcome == "passed"], outcomes("rankgroup")
+@pytest.mark.parametrize("route", ["rankgroup", "observed"])
+def test_what_passes_on_gloo_passes(route, passing):
+    ours = outcomes(route)
     others = {name: ours[name] for name in passing if ours[name] != "passed"}
-    print(f"{len(passing)} pass on Gloo, and {len(passing) - len(others)} of them on rankgroup")
+    print(f"{len(passing)} pass on Gloo, and {len(passing) - len(others)} of them here")
     assert len(passing) > 80
-    assert {name: outcome for name, outcome in others.items() if not asserts_gloos_own(name, outcome)} == {}
+    excused = [name for name in others if route == "rankgroup" and asserts_gloos_own(name, others[name])]
+    assert {name: outcome for name, outcome in others.items() if name not in excused} == {}

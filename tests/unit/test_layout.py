@@ -14,7 +14,7 @@ from ..matrix import ROOT
 
 PACKAGE = ROOT / "adapters"
 HOMES = {
-    "torch.distributed": {"torch", "integrations"},
+    "torch.distributed": {"torch", "integrations", "_tools"},
     "horovod": {"horovod"},
     "mpi4py": {"mpi"},
     "ignite": {"integrations"},

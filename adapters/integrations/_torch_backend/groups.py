@@ -1,96 +1,99 @@
-"""Making the torch `ProcessGroup`s whose operations are rankgroup's."""
+"""Creating and destroying the `ProcessGroup`s whose calls rankgroup takes."""
 
-import hashlib
-import operator
+import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import cached_property, partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ..._api import current, settings
 from ..._api.dispatch import free_later
 from ..._api.group import Group, GroupLike
 from ..._api.job import Job, ProcessGroups
+from ..._api.point_to_point import free_pairs_later
 from ..._api.settings import ManualLaunch
-from ..._communicator.ranks import resolve
 from ..._errors import BackendUnavailableError
 from ..._locks import RLock
 from ..._transport.backend import Members
-from ..._waiting import to_seconds
+from ..._waiting import to_seconds, to_timedelta
 from ...torch import private
-from ...torch.backend import running_world
+from ...torch.backend import gloo_options, running_world, served_groups
+from ...torch.private import GroupRequest
 from ...torch.store import set_timeout
-from .adapter import NAME, Adapter, Identity
+from . import kernels
+from .served_group import ServedGroup
+
+NAME = "rankgroup"
 
 DEFAULT_TIMEOUT: timedelta = dist.constants.default_pg_timeout
 """What torch passes for a group if the program has given none."""
 
 _lock = RLock()
+_undestroyed: dict[str, ServedGroup] = {}  # by torch's name for the group, in the order of creation
+_defaults: set[ServedGroup] = set()  # those of them that `init_process_group` has made
 
 
 class _Registry(ProcessGroups):
-    """One job's `Adapter`s. Those of `as_process_group` are registered with torch until `free` or `shutdown`."""
+    """One job's groups. Those of `as_process_group` are registered with torch until `free` or `shutdown`."""
 
     def __init__(self, job: Job) -> None:
-        self._rank, self._world, self._name = job.rank, job.world, job.settings.name
+        self._groups: dict[Members, dist.ProcessGroup] = {}
+        self._created: Counter[tuple[str, Members]] = Counter()
         self._connect: Callable[[], Any] = job.store.connect
-        self._adapters: dict[Members, Adapter] = {}
-        self._created: Counter[Members] = Counter()
 
-    def get(self, members: Members) -> Adapter:
+    def get(self, job: Job, members: Members) -> dist.ProcessGroup:
         with _lock:
             if not dist.is_initialized():  # without a default group, dist.get_rank(group) raises
-                private.set_default_group(self._adapter(self._world))
-            if (dist.get_rank(), dist.get_world_size()) != (self._rank, len(self._world)):
+                private.set_default_group(self._group(job, job.world))
+            if (dist.get_rank(), dist.get_world_size()) != (job.rank, job.size):
                 raise BackendUnavailableError(
-                    f"as_process_group: this process is rank {self._rank} of {len(self._world)}, but in "
+                    f"as_process_group: this process is rank {job.rank} of {job.size}, but in "
                     f"torch.distributed's world it is rank {dist.get_rank()} of {dist.get_world_size()}. "
                     "Number both alike, or leave out init_process_group."
                 )
-            return self._adapter(members)
+            return self._group(job, members)
 
-    def new_identity(self, ranks: Sequence[int], name: str) -> Identity:
-        """For a group that torch creates. Its name may differ between members, so the groups are numbered instead."""
-        ranks = tuple(map(operator.index, ranks))  # they may be NumPy's
+    def new_label(self, kind: str, ranks: Sequence[int]) -> str:
+        """torch's name for a group may differ between its members, so the groups of some ranks are numbered instead."""
         with _lock:
-            self._created[members := tuple(sorted(ranks))] += 1
-            context = f"group{self._created[members]}"
-        # A pair of ranks may be in groups with different members, so its context has to name those too.
-        for_messages = f"{context}-of-{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
-        return Identity(ranks, self._rank, name, context, for_messages)
-
-    def store_for(self, identity: Identity) -> dist.Store:
-        return dist.PrefixStore(f"groups/{self._name(tuple(sorted(identity.ranks)))}/{identity.context}", self._store)
+            self._created[key := (kind, tuple(sorted(ranks)))] += 1
+            return f"{kind}{self._created[key]}"
 
     def drop(self, members: Members) -> None:
         with _lock:
-            if members in self._adapters:
-                private.remove_from_world(self._adapters.pop(members))
+            if members in self._groups:
+                private.remove_from_world(self._groups.pop(members))
 
     def clear(self) -> None:
-        for members in list(self._adapters):
+        for members in list(self._groups):
             self.drop(members)
         vars(self).pop("_store", None)
 
-    @cached_property
+    @functools.cached_property
     def _store(self) -> Any:
         """On a connection of its own, which the program's blocking reads may hold up."""
         store = self._connect()
         set_timeout(store, DEFAULT_TIMEOUT)
         return store
 
-    def _adapter(self, members: Members) -> Adapter:
-        if members not in self._adapters or not private.is_registered(self._adapters[members]):
-            name = private.unused_name(self._name(members))
-            identity = Identity(members, self._rank, name, "", self._name(members))
-            self._adapters[members] = Adapter(identity, _new_group, store := self.store_for(identity), None)
-            backend = dist.get_backend() if dist.is_initialized() else NAME  # torch's own checks go by this name
-            private.add_to_world(self._adapters[members], store, members, name, backend)
-        return self._adapters[members]
+    def _group(self, job: Job, members: Members) -> dist.ProcessGroup:
+        """It has no Gloo, since only some members may ask for it. NCCL connects at its first call."""
+        if members not in self._groups or not private.is_registered(self._groups[members]):
+            name, label, nccl = job.settings.name(members), self.new_label("own", members), None
+            store = dist.PrefixStore(f"groups/{name}/{label}", self._store)
+            if private.has_nccl():
+                own = dist.PrefixStore(f"groups/{name}/{label}/cuda", self._connect())
+                nccl = private.nccl(own, members, job.rank, name, to_timedelta(job.settings.timeout))
+            backend = dist.get_backend() if dist.is_initialized() else NAME
+            self._groups[members] = group = private.register(store, members, job.rank, name, None, nccl, backend)
+            served = _serve(job, group, members, label, "")  # it shares the order of `rg.*` calls
+            served.barrier_awaits_gpu = nccl is not None
+            job.await_turn[served.resolved.id] = served.callbacks.await_turn
+        return self._groups[members]
 
 
 def _registry_of(job: Job) -> _Registry:
@@ -103,8 +106,8 @@ def _registry_of(job: Job) -> _Registry:
 def as_process_group(group: GroupLike = None) -> Any:
     """A `torch.distributed.ProcessGroup` of these ranks in ascending order, on any backend. Only members call it.
 
-    Beside a default group on Gloo or NCCL it is `Group.native`. Otherwise, and for the result of `recover`, its
-    operations are rankgroup's, and torch.distributed gets such a group of the world as its default, unless it has one.
+    Beside a default group on Gloo or NCCL it is `Group.native`. Otherwise, and for the result of `recover`, rankgroup
+    carries its CPU calls, and torch.distributed gets such a group of the world as its default, unless it has one.
     It lasts until `free` or `shutdown`.
 
         DistributedDataParallel(model, process_group=as_process_group([0, 2]))
@@ -116,57 +119,120 @@ def as_process_group(group: GroupLike = None) -> Any:
         return checked.native
     if len(members) > 1:
         job.ensure_group(members, "native")
-    return _registry_of(job).get(members)
+    return _registry_of(job).get(job, members)
 
 
-def _create_for_torch(request: Any) -> Adapter:
-    """The "rankgroup" backend. Its default group starts the library, unless the program has."""
-    if request.global_ranks_in_group:
-        return _new_group(request.global_ranks_in_group, request.group_id, request.timeout)
-    launch = ManualLaunch(request.group_rank, request.group_size, request.store)
-    job = current.start_for_torch(launch, to_seconds(request.timeout))
-    identity = _registry_of(job).new_identity(job.world, request.group_id)
-    return _with_timeout(
-        Adapter(identity, _new_group, request.store, partial(_destroy_world, job, identity)), request.timeout, job
-    )
+@functools.cache
+def register() -> None:
+    """Make "rankgroup" a backend of torch.distributed."""
+    private.register_backend(NAME, _create_group)
 
 
-def _new_group(ranks: Sequence[int], name: str, timeout: timedelta | None) -> Adapter:
-    job = current.job()
-    identity = _registry_of(job).new_identity(ranks, name)
-    store = _registry_of(job).store_for(identity)
-    return _with_timeout(Adapter(identity, _new_group, store, partial(_free, job, identity)), timeout, job)
+def _create_group(request: GroupRequest, create_stock: private.CreateGroup) -> tuple[Any, dist.Store]:
+    """Have torch create the group, and take its calls. The default group starts the library, unless the program has."""
+    timeout = request.options.get("timeout") or DEFAULT_TIMEOUT
+    if request.ranks:
+        job = current.job()
+    else:
+        job = current.start_for_torch(ManualLaunch(request.rank, request.size, request.store), to_seconds(timeout))
+    # If the program has called `init`, its timeout takes the place of torch's default.
+    if "timeout" in settings.overrides or (job.settings.started_by == "rankgroup" and timeout == DEFAULT_TIMEOUT):
+        timeout = to_timedelta(job.settings.timeout)
+    backend = request.backend if _is_available(request.backend) else private.backend_string()
+    may_use_gloo = job.settings.observes or (backend == "gloo" and torch.cuda.is_available())
+    try:
+        with gloo_options(on_loopback=job.is_on_one_host, is_lazy=not may_use_gloo):
+            stock = request._replace(backend=backend, options={**request.options, "timeout": timeout})
+            group, store = create_stock(stock)
+    except BaseException as error:
+        if not request.ranks:
+            current.release("torch", error)
+        raise
+    if isinstance(group, dist.ProcessGroup) and group not in served_groups:  # a group with a tag may exist already
+        served = _serve_new(job, group, request.ranks or job.world)
+        served.barrier_awaits_gpu = backend != request.backend and private.has_nccl()
+        if not request.ranks:
+            _defaults.add(served)
+    return group, store
 
 
-def _with_timeout(group: Adapter, timeout: timedelta | None, job: Job) -> Adapter:
-    """If the program has called `init`, its timeout takes the place of torch's default."""
-    if (job.settings.started_by != "rankgroup" or timeout != DEFAULT_TIMEOUT) and "timeout" not in settings.overrides:
-        group.set_timeout(timeout)
+def _is_available(backend: str) -> bool:
+    """torch's own "mpi" would be another job than ours."""
+    names = {each.rpartition(":")[2] for each in backend.lower().split(",")}
+    if backend == "undefined":  # the accelerator's, which a host without one may lack
+        return torch.accelerator.is_available()
+    if names & {NAME, "mpi"} or ("nccl" in names and not private.has_nccl()):
+        return False
+    return all(map(dist.is_backend_available, names))
+
+
+def _serve_new(job: Job, group: dist.ProcessGroup, ranks: Sequence[int]) -> ServedGroup:
+    label = _registry_of(job).new_label("group", ranks)
+    return _serve(job, group, ranks, label, label)
+
+
+def _serve(job: Job, group: dist.ProcessGroup, ranks: Sequence[int], label: str, context: str) -> ServedGroup:
+    with _lock:
+        _install()
+        served = ServedGroup(job, group, ranks, label, context)
+        served_groups[group] = _undestroyed[group.group_name] = served
+    return served
+
+
+@functools.cache
+def _install() -> None:
+    kernels.install()
+    private.wrap_method(dist.ProcessGroup, "split_group", _split)
+    private.watch_destruction(_on_destroyed)
+
+
+def _split(split: Callable[..., Any], parent: dist.ProcessGroup, ranks: Sequence[int], *rest: Any, **named: Any) -> Any:
+    """A group that is split off one of ours is ours too."""
+    served: ServedGroup | None = served_groups.get(parent)
+    if served is None or served.is_destroyed:
+        return split(parent, ranks, *rest, **named)
+    private.list_ranks(parent, served.ranks)
+    with gloo_options(on_loopback=served.job.is_on_one_host):
+        group = split(parent, ranks, *rest, **named)
+    if group is not None:
+        in_order = ranks if ranks[group.rank()] == parent.rank() else sorted(ranks)  # as some versions have it
+        child = _serve_new(served.job, group, [served.ranks[rank] for rank in in_order])
+        child.barrier_awaits_gpu = served.barrier_awaits_gpu
     return group
 
 
-def _free(job: Job, identity: Identity) -> None:
+def _on_destroyed(name: str | None) -> None:
     """Like torch's `destroy_process_group`, it waits for this rank's pending collectives, and for nothing else."""
-    if current.is_last_user("torch") and sys.exc_info()[1] is not None:
-        return  # the peers must hear of the exception, and not of a `free` that does not match their call
-    _await_collectives(job, identity)
-    free_later(job, identity.ranks, identity.context)
-
-
-def _await_collectives(job: Job, identity: Identity) -> None:
-    if sys.exc_info()[1] is None and not (job.is_forked or job.communicators.is_in_a_call()):
-        job.communicators.await_calls(resolve(identity.ranks, identity.context, job.rank).id)
-
-
-def _destroy_world(job: Job, world: Identity) -> None:
-    if current.joined() is job:
-        if current.is_last_user("torch"):
-            _await_collectives(job, world)
-        else:
-            _free(job, world)
+    with _lock:
+        names = [*_undestroyed] if name is None else [name] if name in _undestroyed else []
+        groups = [_undestroyed.pop(each) for each in names]
+        defaults = _defaults.intersection(groups)
+        _defaults.difference_update(defaults)
+    ends_job = bool(defaults) and current.is_last_user("torch")
+    for group in groups:
+        if not group.job.is_forked:
+            _release(group, ends_job=ends_job)
+        group.mark_destroyed()
+    if any(group.job is current.joined() for group in defaults):
         current.release("torch", sys.exc_info()[1])
 
 
-dist.Backend.register_backend(
-    NAME, lambda request, _: _create_for_torch(request), extended_api=True, devices=["cpu", "cuda"]
-)
+def _release(group: ServedGroup, *, ends_job: bool) -> None:
+    job, communicators, error = group.job, group.job.communicators, sys.exc_info()[1]
+    if communicators.is_closed:
+        return
+    if error is None and not communicators.is_in_a_call():
+        group.callbacks.await_turn()
+        communicators.await_calls(group.resolved.id)
+    # If this rank is failing, the peers must hear of the exception, and not of a `free` that does not match their call.
+    if ends_job or (error is not None and current.is_last_user("torch")):
+        return
+    if not group.context:
+        job.await_turn.pop(group.resolved.id, None)
+    communicators.observer.close([*group.histories.values()])
+    for context in filter(None, map(group.context_on, {"cpu", *group.histories})):  # the empty one is that of `rg.*`
+        free_later(job, group.ranks, context)
+    free_pairs_later(job, group.name)
+
+
+register()

@@ -1,9 +1,11 @@
-"""A torch `Work` for one of rankgroup's."""
+"""A torch `Work` for a call that rankgroup carries."""
 
 from __future__ import annotations
 
-import contextlib
+import math
+import os
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,105 +14,81 @@ import torch
 import torch.distributed as dist
 
 from ... import _thread_pool
-from ..._call_site import caller_of, site_of
+from ..._call_site import TORCH_WRAPPERS, caller_of
+from ..._communicator import work as core
 from ..._errors import DistTimeoutError, PeerTimeoutError
-from ..._future import Future, completed, drop_tracebacks
 from ..._signals import reraise_if_from_handler
-from ..._transport.devices import running_module
+from ...torch import private
+from .callbacks import CallbackQueue, is_in_a_callback
+from .request import Request, Tensors
 
-# Comparing versions is slow, so it is done once.
-_CPP_DROPS_WORKS = torch.__version__ < "2.7"
+_FINISHED = core.finished(None)
 
-_DONE = completed(())
-_in_use_by_cpp: set[Work] = set()
+# torch's C++ does not keep the Python object of a Work, and without that it would wait for ever. So one that C++ has
+# asked for is kept until its first use, and without its tensors for a while longer, since that may not be the last.
+_unused_by_cpp: set[Work] = set()
+_used_by_cpp: deque[Work] = deque(maxlen=1024)
+# DDP's `join` hands the Work of an all_reduce to C++, and drops its own reference.
+_kept_for_join: deque[Work] = deque(maxlen=64)
 
 
 class Work(dist.Work):
-    """`stored` is done once the call has ended and its result is in `outputs`. It holds the copy's CUDA events."""
+    """The call's timeout counts from when the program first waits for it."""
 
-    def __init__(self, outputs: Sequence[torch.Tensor], stored: Future[Any] | None = None) -> None:
+    source = -1  # of a recv, as a rank in the group
+    _is_for_cpp = False
+
+    def __init__(
+        self, outputs: Tensors, ours: core.Work[Any] = _FINISHED, callbacks: CallbackQueue | None = None
+    ) -> None:
+        """A collective has its group's `callbacks`. A message has no place in their order."""
         super().__init__()
-        self._outputs = list(outputs)
-        self.source = -1  # of a recv, as a rank in the group
-        self._pending: Any = None  # our own call, until it ends
-        self._stored = stored or _DONE
-        self._on_own_streams: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        self._outputs, self._ours, self._callbacks = list(outputs), ours, callbacks
+        self.start_clock: Callable[[], None] = _nothing
+        if pending := ours._pending:
+            pending.call.delay, self.start_clock = math.inf, pending.call.start_clock
 
     @classmethod
-    def of(cls, ours: Any, outputs: Sequence[torch.Tensor], store: Callable[[Any], object]) -> Work:
-        """For one of our `Work`s. As that ends, `store` gets its result: a sparse sum still has to be copied out."""
-        stored: Future[Any] = Future(ours._pending.call.site)
-        work = cls(outputs, stored)
-        work._pending, streams = ours._pending, ours._pending.streams
-        if streams:
-            work._on_own_streams = streams.selected
-            streams.protect(each for each in outputs if not each.is_cpu)
+    def joining(cls, works: Sequence[Work]) -> Work:
+        """One for several calls, which have been started one by one."""
+        ended = _thread_pool.submit(lambda: [work.wait() for work in works])
+        return cls([output for work in works for output in work.result()], core.Work(ended))
 
-        def finish() -> None:
-            work._pending = None
-            try:
-                with work._on_own_streams():
-                    store(ours.wait())
-                    events = [(gpu, _current_stream(gpu).record_event()) for gpu in _gpus(outputs)]
-            except Exception as error:
-                reraise_if_from_handler(error)
-                drop_tracebacks(error)
-                stored.set_error(error)
-            else:
-                stored.set_result(events)
-
-        ours._future.add_done_callback(finish)
-        return work
-
-    @classmethod
-    def on_a_thread(cls, outputs: Sequence[torch.Tensor], task: Callable[[Work], object]) -> Work:
-        """For a call that is made of several. `task` gets the new `Work`, and waits for them."""
-        stored: Future[Any] = Future(site_of(sys._getframe()))
-        work = cls(outputs, stored)
-
-        def run() -> None:
-            try:
-                task(work)
-            except Exception as error:
-                drop_tracebacks(error)
-                stored.set_error(error)
-            else:
-                stored.set_result([(gpu, _current_stream(gpu).record_event()) for gpu in _gpus(outputs)])
-
-        _thread_pool.submit(run)
-        return work
-
-    def keep_if_for_cpp(self) -> Work:
-        """torch 2.6's C++ does not keep the Python object of a Work, and without that it waits for ever.
-
-        So keep it until its first use, unless it goes to one of torch.distributed's Python functions.
-        """
-        if _CPP_DROPS_WORKS and caller_of(sys._getframe()).file != dist.distributed_c10d.__file__:
-            _in_use_by_cpp.add(self)
-        return self
+    def for_dispatcher(self, request: Request) -> Any:
+        if request.is_from_python:
+            private.caller.returned = self
+            if self._callbacks and request.is_async and _is_called_by_join():
+                _kept_for_join.append(self)
+        if not request.is_from_python or private.is_kept_by_cpp():
+            self._is_for_cpp = not request.is_from_python
+            _unused_by_cpp.add(self)
+        return self.boxed()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        _in_use_by_cpp.discard(self)
-        if pending := self._pending:
-            pending.note_waiter()
-        if timeout and not self._stored.wait(timeout.total_seconds()):
+        self.start_clock()
+        if timeout and not self._ours._wait_at_most(timeout.total_seconds()):
             raise RuntimeError(f"Work.wait timed out after {timeout.total_seconds():g} s; the call goes on")
+        if self in _unused_by_cpp:
+            _unused_by_cpp.discard(self)
+            _used_by_cpp.append(self)
+            self._outputs = []
         try:
-            events = self._stored.result()
+            self._ours.wait()
         except PeerTimeoutError as error:
             raise as_runtime_error(error) from error.__cause__
-        for gpu, event in events:
-            _current_stream(gpu).wait_event(event)
+        self._ours = _FINISHED
         return True
 
     def is_completed(self) -> bool:
-        return self._stored.is_done and (self._stored.error is not None or self.wait())
+        if self._callbacks:  # a program may poll a recv for as long as it likes
+            self.start_clock()
+        return self._ours.done() and (self.exception() is not None or self.wait())
 
     def is_success(self) -> bool:
-        return self._stored.is_done and self._stored.error is None
+        return self._ours.done() and self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return self._stored.error
+        return self._ours._future.error
 
     def source_rank(self) -> int:
         return self.source
@@ -121,25 +99,37 @@ class Work(dist.Work):
         return self._outputs
 
     def get_future(self) -> torch.futures.Future[Any]:
-        _in_use_by_cpp.discard(self)
-        ended: torch.futures.Future[Any] = torch.futures.Future(devices=_gpus(self._outputs))
+        outputs, devices = self._outputs, {each.device for each in self._outputs if each.is_cuda}
+        if self._is_for_cpp and outputs and outputs[0].dtype is torch.float16:  # DDP's built-in hook takes no other
+            self.wait()
+            return private.tensor_list_future(outputs)
+        ended: torch.futures.Future[Any] = torch.futures.Future(devices=[*devices])
         # DistributedDataParallel's C++ recognises an error only if a callback raised it.
         future: torch.futures.Future[Any] = ended.then(lambda done: done.value())
 
         def complete() -> None:
-            with self._on_own_streams():  # or the program's stream would wait, and DDP would lose its overlap
-                try:
-                    self.wait()
-                except Exception as error:
-                    reraise_if_from_handler(error)
-                    ended.set_exception(error)
-                else:
-                    ended.set_result(self._outputs)
+            try:
+                self.wait()
+            except Exception as error:
+                reraise_if_from_handler(error)
+                ended.set_exception(error)
+            else:
+                ended.set_result(outputs)
 
-        if self._stored.is_done:
+        self.start_clock()
+        if not all(each.is_cpu for each in outputs):
+            complete()  # on the caller's stream. This waits for the peers, but not for the device
+        elif self._callbacks and not self._is_for_cpp:
+            # Within a callback it completes now, as on NCCL. Another group's thread might wait for this one's.
+            if (self._ours.done() or is_in_a_callback()) and not self._callbacks.holds_calls_back:
+                complete()
+            else:
+                self._callbacks.submit(complete)
+            self._callbacks.keep_order_of(future)
+        elif self._ours.done():
             complete()
-        else:  # not on the queue's thread, since the program's callback may make a call on this group and wait for it
-            self._stored.add_done_callback(lambda: _thread_pool.submit(complete))
+        else:  # not on the queue's thread, since a callback may make a call on this group and wait for it
+            self._ours._future.add_done_callback(lambda: _thread_pool.submit(complete))
         return future
 
 
@@ -147,9 +137,9 @@ def as_runtime_error(error: PeerTimeoutError) -> DistTimeoutError:
     return DistTimeoutError(str(error), missing=error.missing)
 
 
-def _gpus(tensors: Sequence[torch.Tensor]) -> Any:
-    return list({each.device for each in tensors if not each.is_cpu}) if running_module() else []
+def _is_called_by_join() -> bool:
+    return caller_of(sys._getframe(), TORCH_WRAPPERS).file.endswith(os.path.join("algorithms", "join.py"))
 
 
-def _current_stream(gpu: torch.device) -> Any:
-    return torch.get_device_module(gpu).current_stream(gpu)
+def _nothing() -> None:
+    pass

@@ -13,8 +13,8 @@ import torch
 from ..._call_site import Site
 from ..._collectives.channel import Channel
 from ..._collectives.handshake import Handshake
-from ..._collectives.mismatch import shorten
 from ..._collectives.tensors import DTYPE_NAMES
+from ..._communicator.mismatch import shorten
 from ..._communicator.operation import CallContext, Operation
 from ..._communicator.streams import CallStreams
 from ..._communicator.watchdog import InspectWait

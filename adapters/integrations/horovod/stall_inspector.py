@@ -74,7 +74,7 @@ class StallInspector:
         if not (is_overdue or needs_warning or now >= max(since + self._delay, self._looked + pause)):
             return
 
-        reports = self._control.agent.collect_reports(self._ranks, wait_graph.awaited_in)
+        reports = wait_graph.collect(self._control.agent, self._ranks)
         self._looked = time.monotonic()
         own = activity_of(stalled, call.sequence, self._ranks, 0.0)
         missing = wait_graph.missing_from(own, reports)

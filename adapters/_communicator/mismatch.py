@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import Any
 
-from .._communicator.call import REFUSED, Call
 from .._errors import MismatchError, name_ranks, show_group
+from .call import REFUSED, Call
 
 CallDescription = tuple[str, list[int], dict[str, str], str, dict[str, str]]
 """A member's collective, ranks, fields, call site, and leaves by their places."""
@@ -14,11 +14,12 @@ _WIDTH = 200
 _PLACES_SHOWN = 3
 
 
-def disagreement(call: Call, descriptions: Sequence[Sequence[Any]]) -> MismatchError:
+def disagreement(ranks: Sequence[int], descriptions: Sequence[Sequence[Any]]) -> tuple[str, list[str], list[str]]:
+    """The problem, what each member has passed, and further sentences."""
     names, orders, fields, sites, leaves = zip(*descriptions, strict=True)
     differing = [key for key in dict.fromkeys(key for each in fields for key in each) if _differ(fields, key)]
     if any(REFUSED in each for each in fields):
-        refused = sorted(rank for rank, each in zip(call.group.ranks, fields, strict=True) if REFUSED in each)
+        refused = sorted(rank for rank, each in zip(ranks, fields, strict=True) if REFUSED in each)
         problem = f"what {name_ranks(refused)} passed was refused"
     elif len(set(names)) > 1:
         problem = "the members disagree on the collective"
@@ -27,7 +28,7 @@ def disagreement(call: Call, descriptions: Sequence[Sequence[Any]]) -> MismatchE
         problem = f"the members disagree on {' and '.join(order + differing)}"
 
     columns = {key: shorten([each.get(key, "") for each in fields]) for key in differing if key != REFUSED}
-    details = _differing_leaves(call.group.ranks, leaves) if len(set(names)) == 1 and "value" in differing else []
+    details = _differing_leaves(ranks, leaves) if len(set(names)) == 1 and "value" in differing else []
     if details and any(len(each["value"]) > _WIDTH for each in fields):
         columns["value"] = [f"<{len(each)} leaves>" for each in leaves]
     if differing == ["line"] and len(set(names)) == 1 and all(each == orders[0] for each in orders):
@@ -43,14 +44,18 @@ def disagreement(call: Call, descriptions: Sequence[Sequence[Any]]) -> MismatchE
             ]
             inner = f" ({passed['line']})" if "line" in differing and passed.get("line", site) != site else ""
             lines.append(f"{name}({', '.join(arguments)}), at {site}{inner}")
-    return mismatch(call, problem, lines, details)
+    return problem, lines, details
 
 
 def mismatch(call: Call, problem: str, passed: Sequence[str], details: Sequence[str] = ()) -> MismatchError:
     """`passed` says what each member did, in group order. A member whose entry is empty is not listed."""
-    listing = "".join(f"\n  {name_ranks(ranks)}: {line}" for line, ranks in _alike(call.group.ranks, passed) if line)
-    listing += "".join(f"\n{detail}" for detail in details)
-    return MismatchError(f"{call.title}: {problem}.{listing}\nMake the calls agree. The group is still usable.")
+    explained = explain(call.group.ranks, problem, passed, details)
+    return MismatchError(f"{call.title}: {explained}\nMake the calls agree. The group is still usable.")
+
+
+def explain(ranks: Sequence[int], problem: str, passed: Sequence[str], details: Sequence[str]) -> str:
+    listing = [f"  {name_ranks(who)}: {line}" for line, who in _alike(ranks, passed) if line]
+    return "\n".join([f"{problem}.", *listing, *details])
 
 
 def shorten(texts: Sequence[str]) -> list[str]:
