@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH := torch==2.13.0
 OLDEST := $(abspath $(VENV))-oldest
+NATIVE := $(wildcard adapters/_transport/native/*.[ch])
 NO_SHARING := RANKGROUP_SHARED_MEMORY=0
 ON_OLDEST := tests/unit/test_store.py tests/backends/test_torch.py \
 	$(patsubst %,tests/torch_backend/test_%.py,backend carried) \
@@ -23,7 +24,8 @@ test: lint horovod
 else
 # Work that needs one core runs two at a time. The checks that start no ranks use the time in which ranks wait.
 test:
-	$(MAKE) --jobs 2 --output-sync open-mpi $(VENV)/.test $(OLDEST)/.torch
+	$(MAKE) open-mpi
+	$(MAKE) --jobs 2 --output-sync $(VENV)/.test $(OLDEST)/.torch
 	$(MAKE) horovod $(OLDEST)/.test
 	$(MAKE) --jobs 2 test-on-ranks test-without-ranks
 endif
@@ -59,20 +61,22 @@ lint: $(VENV)/.test
 	ruff check .
 	ruff format --check .
 	mypy --strict adapters pytest_rankgroup.py rankgroup_command.py
+	sh scripts/lint-c.sh
 
 horovod: open-mpi $(VENV)/.test
 	rankgroup install-horovod
 
 open-mpi:
-	sh scripts/install-open-mpi.sh
+	sh scripts/install-packages.sh
 
-$(VENV)/.demo: pyproject.toml Makefile
+$(VENV)/.demo: pyproject.toml Makefile $(NATIVE)
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet $(TORCH) --editable .
 	touch $@
 
 $(VENV)/.test: $(VENV)/.demo
 	$(VENV)/bin/python -m pip install --quiet --no-compile $(TORCH) --editable '.[test]'
+	$(VENV)/bin/python -c 'import rankgroup._transport._native' # pip goes on if it cannot be compiled
 	touch $@
 
 $(VENV)/.soak: $(VENV)/.test
@@ -93,4 +97,4 @@ $(OLDEST)/.test: $(OLDEST)/.torch pyproject.toml
 	touch $@
 
 clean:
-	rm -rf $(VENV) $(OLDEST) .tox build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(OLDEST) .tox build dist *.egg-info adapters/_transport/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -26,8 +26,9 @@ ALONE = {
 }
 AS_ROOT = {"hosts": hosts.report}  # only if named
 # On 2 ranks, in several jobs.
-REPEATED = ["all_reduce", "workloads", "redistribution", "training", "observed_training", "horovod_api"]
-SHARED_ONLY = ["limits", "sweeps", "half_precision"]
+REPEATED = ["all_reduce", "fastest_rivals", "sweeps", "workloads", "redistribution", "horovod_api"]
+REPEATED += ["training", "language_models", "observed_training"]
+SHARED_ONLY = ["fastest_rivals", "limits", "sweeps", "half_precision"]
 ROUTES = {"on": "through shared memory", "off": "on the backend"}
 
 Results = dict[str, list[Row]]
@@ -54,7 +55,7 @@ def cell(rows: list[Row]) -> str:
     if rows[0].work.startswith(("memory", "an idle")):
         return f"{ratio:.0%}"
     spread = f" [{show_ratio(ratios[0])} to {show_ratio(ratios[-1])}]" if len(rows) > 1 else ""
-    return f"{show_ratio(ratio)}{spread} ({f'{ours * 1e3:.1f} ms' if ours >= 1e-3 else f'{ours * 1e6:.0f} µs'})"
+    return f"{show_ratio(ratio)}{spread} ({f'{ours * 1e3:.1f} ms' if ours >= 1e-3 else f'{ours * 1e6:.3g} µs'})"
 
 
 def show_ratio(ratio: float) -> str:

@@ -12,6 +12,7 @@ from . import (
     growth,
     hand_over,
     horovod_api,
+    language_models,
     messages,
     observing,
     redistribution,
@@ -21,6 +22,7 @@ from . import (
 
 SUITES = {
     "all_reduce": collectives.all_reduce,
+    "fastest_rivals": collectives.fastest_rivals,
     "limits": collectives.limits,
     "sweeps": collectives.sweeps,
     "half_precision": collectives.half_precision,
@@ -36,6 +38,7 @@ SUITES = {
     "idle": costs.idle,
     "redistribution": redistribution.rows,
     "training": training.rows,
+    "language_models": language_models.rows,
     "observed_training": observing.rows,
     "horovod_api": horovod_api.rows,
     "hand_over": hand_over.rows,  # after "training", which starts torch.distributed itself

@@ -26,7 +26,7 @@ def report() -> str:
     for size in _SIZES:
         runs = [_launch(size) for _ in range(_RUNS)]
         init, call, ratio, first, others = map(statistics.median, zip(*runs, strict=True))
-        lines.append([str(size), f"{init:.2f} s", f"{call * 1e3:.1f} ms", f"{ratio:.2f}", str(first), str(others)])
+        lines.append([str(size), f"{init:.2f} s", f"{call * 1e3:.2f} ms", f"{ratio:.2f}", str(first), str(others)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -22,20 +22,25 @@ from . import autograd_rules, current
 from .job import Job
 
 
-def run(job: Job, call: Call, operation: Operation, async_op: bool) -> Any:
-    """Run a differentiable collective on its communicator. Returns its result, or with `async_op` its `Work`."""
+def run(job: Job, call: Call, operation: Operation, queued: Operation, async_op: bool) -> Any:
+    """Run a differentiable collective, as `queued`. Returns its result, or with `async_op` its `Work`."""
     queue = job.communicators.queue_for(call)
     if async_op:
         node = _Node(job, call, operation)  # even if no input here requires grad, since a peer's may
         with transforms.suspended():
-            return queue.start(call, operation, partial(node.attach, operation))
+            return queue.start(call, queued, partial(node.attach, operation))
     if transforms.are_active():
         with transforms.suspended():
-            result = queue.run(call, operation)
+            result = queue.run(call, queued)
     else:
-        result = queue.run(call, operation)
+        result = queue.run(call, queued)
         if not operation.grad_outputs:
             return result
+    return attach(job, call, operation, result)
+
+
+def attach(job: Job, call: Call, operation: Operation, result: Any) -> Any:
+    """Make the result of a synchronous call part of the graph."""
     return _Node(job, call, operation).attach(operation, result)
 
 
@@ -110,7 +115,7 @@ class _BackwardCalls:
         name, fields = f"{forward.name} backward", (("forward", f"#{forward.number}"), *operation.fields)
         call = self._job.new_call(name, forward.group, forward.timeout, fields, operation.leaves, operation.leaf_count)
         call.site = forward.site
-        result = run(self._job, call, operation, async_op=False)
+        result = run(self._job, call, operation, operation, async_op=False)
         self._outputs += operation.grad_outputs[:1]
         return result
 

@@ -8,13 +8,8 @@ All take `group` (the world by default), `timeout`, and `async_op`, which return
 from collections.abc import Iterable
 from typing import Any
 
-from .._arguments import read_flag
-from .._collectives.barrier import Barrier
-from .._values.in_place import all_reduce_in_place, broadcast_in_place
-from .._values.move import AllToAllValues, BroadcastValue, GatherValues, ScatterValues
-from .._values.reduce import ReduceScatterValue, ReduceValue
 from .._waiting import Timeout
-from .dispatch import CallBuilder
+from . import kinds
 from .group import GroupLike
 
 
@@ -35,10 +30,7 @@ def all_reduce(
 
         all_reduce({"n": rank() + 1}, group=[0, 2])    # {"n": 4} on ranks 0 and 2
     """
-    with CallBuilder("all_reduce", group, timeout, async_op, op=op) as call:
-        if not call.is_member:
-            return call.skip(value)
-        return call.run(ReduceValue(value, call.op, None, deterministic=read_flag(deterministic, "deterministic")))
+    return kinds.ALL_REDUCE.call(value, group, timeout, async_op, op, None, deterministic)
 
 
 def reduce(
@@ -55,10 +47,7 @@ def reduce(
 
     reduce(rank() + 1, dst=2, group=[0, 2])    # None on rank 0, 4 on rank 2
     """
-    with CallBuilder("reduce", group, timeout, async_op, op=op, root=("dst", dst)) as call:
-        if not call.is_member:
-            return call.skip()
-        return call.run(ReduceValue(value, call.op, call.root, deterministic=read_flag(deterministic, "deterministic")))
+    return kinds.REDUCE.call(value, group, timeout, async_op, op, dst, deterministic)
 
 
 def reduce_scatter(
@@ -79,11 +68,7 @@ def reduce_scatter(
 
         reduce_scatter(torch.arange(3), group=[0, 2])    # [0, 2] on rank 0, [4] on rank 2
     """
-    with CallBuilder("reduce_scatter", group, timeout, async_op, op=op) as call:
-        if not call.is_member:
-            return call.skip()
-        deterministic = read_flag(deterministic, "deterministic")
-        return call.run(ReduceScatterValue(value, call.op, dim, sizes, call.group, deterministic=deterministic))
+    return kinds.REDUCE_SCATTER.call(value, group, timeout, async_op, op, None, deterministic, dim, sizes)
 
 
 def broadcast(
@@ -98,10 +83,7 @@ def broadcast(
 
     broadcast(f"from {rank()}", src=2, group=[0, 2])    # "from 2" on ranks 0 and 2
     """
-    with CallBuilder("broadcast", group, timeout, async_op, root=("src", src)) as call:
-        if not call.is_member:
-            return call.skip(value)
-        return call.run(BroadcastValue(value, call.root, call.group, allow_pickle=call.allow_pickle))
+    return kinds.BROADCAST.call(value, group, timeout, async_op, root=src)
 
 
 def all_gather(
@@ -120,10 +102,7 @@ def all_gather(
         all_gather(rank(), group=[2, 0])                           # [2, 0] on ranks 0 and 2
         all_gather(torch.ones(rank() + 1), dim=0, group=[2, 0])    # four ones
     """
-    with CallBuilder("all_gather", group, timeout, async_op) as call:
-        if not call.is_member:
-            return call.skip()
-        return call.run(GatherValues(value, None, dim, allow_pickle=call.allow_pickle))
+    return kinds.ALL_GATHER.call(value, group, timeout, async_op, "sum", None, dim)
 
 
 def gather(
@@ -139,10 +118,7 @@ def gather(
 
     gather(rank(), group=[2, 0])    # [2, 0] on rank 2, None on rank 0
     """
-    with CallBuilder("gather", group, timeout, async_op, root=("dst", dst)) as call:
-        if not call.is_member:
-            return call.skip()
-        return call.run(GatherValues(value, call.root, dim, allow_pickle=call.allow_pickle))
+    return kinds.GATHER.call(value, group, timeout, async_op, "sum", dst, dim)
 
 
 def scatter(
@@ -157,10 +133,7 @@ def scatter(
 
     scatter(["a", "b"], src=0, group=[2, 0])    # "a" on rank 2, "b" on rank 0
     """
-    with CallBuilder("scatter", group, timeout, async_op, root=("src", src)) as call:
-        if not call.is_member:
-            return call.skip()
-        return call.run(ScatterValues(values, call.root, call.group, allow_pickle=call.allow_pickle))
+    return kinds.SCATTER.call(values, group, timeout, async_op, root=src)
 
 
 def all_to_all(
@@ -174,16 +147,12 @@ def all_to_all(
 
     all_to_all([(rank(), 0), (rank(), 2)], group=[0, 2])    # [(0, 2), (2, 2)] on rank 2
     """
-    with CallBuilder("all_to_all", group, timeout, async_op) as call:
-        if not call.is_member:
-            return call.skip()
-        return call.run(AllToAllValues(values, len(call.group.ranks), allow_pickle=call.allow_pickle))
+    return kinds.ALL_TO_ALL.call(values, group, timeout, async_op)
 
 
 def barrier(*, group: GroupLike = None, timeout: Timeout | None = None, async_op: bool = False) -> Any:
     """Return once every member has called it."""
-    call = CallBuilder("barrier", group, timeout, async_op)
-    return call.run(Barrier()) if call.is_member else call.skip()
+    return kinds.BARRIER.call(None, group, timeout, async_op)
 
 
 def all_reduce_(
@@ -202,11 +171,7 @@ def all_reduce_(
 
         all_reduce_((p.grad for p in model.parameters()), "mean")
     """
-    with CallBuilder("all_reduce_", group, timeout, async_op, op=op, is_in_place=True) as call:
-        if not call.is_member:
-            return call.skip(tensors)
-        deterministic = deterministic is not False and read_flag(deterministic, "deterministic")
-        return call.run(all_reduce_in_place(tensors, call.op, deterministic=deterministic, checks=call.checks))
+    return kinds.ALL_REDUCE_IN_PLACE.call(tensors, group, timeout, async_op, op, None, deterministic)
 
 
 def broadcast_(
@@ -221,7 +186,4 @@ def broadcast_(
 
     broadcast_(model.state_dict(), src=0)
     """
-    with CallBuilder("broadcast_", group, timeout, async_op, root=("src", src), is_in_place=True) as call:
-        if not call.is_member:
-            return call.skip(tensors)
-        return call.run(broadcast_in_place(tensors, call.root, checks=call.checks))
+    return kinds.BROADCAST_IN_PLACE.call(tensors, group, timeout, async_op, root=src)

@@ -3,7 +3,10 @@
 import contextlib
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
+
+import msgspec
 
 from .._arguments import read_flag
 from .._call_site import Site, calling_line
@@ -20,9 +23,11 @@ from .._communicator.work import finished, ignore_error
 from .._errors import NotInitializedError, name_the_call, show_group
 from .._signals import reraise_if_from_handler
 from .._waiting import Timeout, to_seconds
-from . import autograd, current
-from .group import GroupLike, ranks_of
+from . import autograd, current, repeated_collectives
+from .collective_plans import Unplanned
+from .group import Group, GroupLike, ranks_of
 from .job import Job
+from .repeated_collectives import Planned
 
 _SUM = "sum"
 
@@ -95,7 +100,7 @@ class CallBuilder:
     def allow_pickle(self) -> bool:
         return self.job.settings.allow_pickle
 
-    def run(self, operation: Operation, site: Site | None = None) -> Any:
+    def run(self, operation: Operation, site: Site | None = None, repeat: Planned | Unplanned | None = None) -> Any:
         """The operation's result, or its `Work`. `site` is the program's line, for a call made on its behalf."""
         self._is_running = True
         job, name = self.job, self._name
@@ -104,13 +109,14 @@ class CallBuilder:
         fields = operation.fields + self._fields
         call = job.new_call(name, self.group, self._seconds, fields, operation.leaves, operation.leaf_count, site)
         call.describe_leaves = operation.describe_leaves
+        queued = repeat.around(operation) if repeat else operation
         if operation.is_differentiable:
-            return autograd.run(job, call, operation, self.is_async)
+            return autograd.run(job, call, operation, queued, self.is_async)
         queue = job.communicators.queue_for(call)
         if transforms.are_active():
             with transforms.suspended():
-                return queue.start(call, operation) if self.is_async else queue.run(call, operation)
-        return queue.start(call, operation) if self.is_async else queue.run(call, operation)
+                return queue.start(call, queued) if self.is_async else queue.run(call, queued)
+        return queue.start(call, queued) if self.is_async else queue.run(call, queued)
 
     def skip(self, result: Any = None) -> Any:
         """What a rank outside the group returns."""
@@ -124,6 +130,44 @@ class CallBuilder:
             call = self.job.new_call(self._name, self.group, self._seconds, refusal.fields)
             ignore_error(self.job.communicators.queue_for(call).start(call, refusal))
         name_the_call(error, f"{self._name} on {show_group(self._ranks)}" if self._ranks else self._name)
+
+
+class Collective(msgspec.Struct):
+    """One of the public collectives. `build(call, value, *options)` gives its operation, on a member."""
+
+    name: str
+    build: Callable[..., Operation]
+    root: str = ""  # the name of that argument
+    is_in_place: bool = False
+    returns_input: bool = False  # to a rank outside the group
+
+    def call(
+        self,
+        value: Any,
+        group: GroupLike,
+        timeout: Timeout | None,
+        async_op: bool,
+        op: object = _SUM,
+        root: int | None = None,
+        *options: Any,
+    ) -> Any:
+        ranks = group.ranks if type(group) is Group else group
+        arguments = (value, self.name, ranks, timeout, op, root, options)
+        repeat = repeated_collectives.find(current.job(), arguments)
+        if type(repeat) is Planned and async_op is False and repeat.run(self._operation):
+            return repeat.result
+        with self._begin(group, timeout, async_op, op, root) as call:
+            if not call.is_member:
+                return call.skip(value if self.returns_input else None)
+            return call.run(self.build(call, value, *options), repeat=repeat)
+
+    def _begin(self, group: GroupLike, timeout: Timeout | None, async_op: bool, op: object, root: Any) -> CallBuilder:
+        named = (self.root, root) if self.root else None
+        return CallBuilder(self.name, group, timeout, async_op, op=op, root=named, is_in_place=self.is_in_place)
+
+    def _operation(self, arguments: tuple[Any, ...]) -> Operation:
+        value, _, ranks, timeout, op, root, options = arguments
+        return self.build(self._begin(ranks, timeout, False, op, root), value, *options)
 
 
 def free_later(job: Job, ranks: tuple[int, ...], context: str) -> None:

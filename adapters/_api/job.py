@@ -66,7 +66,7 @@ class Job:
         self.await_turn: dict[CommunicatorId, Callable[[], None]] = {}
         self.is_on_one_host = False  # as far as it is known
         self.hosted_store: object = None  # on rank 0, keeps the store's server alive
-        self._pid = _process.pid
+        self.pid = _process.pid
 
     @cached_property
     def device(self) -> torch.device:
@@ -74,13 +74,13 @@ class Job:
 
     @property
     def is_forked(self) -> bool:
-        return _process.pid != self._pid
+        return _process.pid != self.pid
 
     def resolve(
         self, ranks: tuple[int, ...] | None, context: str = "", *, needs_declaration: bool = True
     ) -> ResolvedGroup:
         """Check that this process may use these ranks as a group. None means the world."""
-        if _process.pid != self._pid:
+        if _process.pid != self.pid:
             self.require_own_process()
         if ranks is None:
             return self._world_group

@@ -3,8 +3,10 @@
 `src` and `dst` are world ranks. Messages with the same sender, receiver and `tag` (0 to 32767) arrive in order.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
 
 from .._arguments import read_flag
 from .._collectives import transforms
@@ -16,7 +18,7 @@ from .._communicator.creation import discard_later
 from .._communicator.message_queue import MessageQueue
 from .._communicator.operation import Operation
 from .._communicator.ranks import ResolvedGroup, resolve
-from .._communicator.work import JointWork, Work, failed, finished, ignore_error
+from .._communicator.work import JointWork, Work, failed, ignore_error
 from .._errors import Error, name_the_call
 from .._signals import reraise_if_from_handler
 from .._transport.buffers import Parts
@@ -25,6 +27,9 @@ from .._values.move import ReceiveValue, SendValue
 from .._waiting import Timeout, to_seconds
 from . import current
 from .job import Job
+from .repeated_messages import RepeatedReceive, RepeatedSend
+
+T = TypeVar("T")
 
 
 def send(value: Any, dst: int, *, tag: int = 0, timeout: Timeout | None = None, async_op: bool = False) -> Any:
@@ -35,8 +40,16 @@ def send(value: Any, dst: int, *, tag: int = 0, timeout: Timeout | None = None, 
 
         send({"x": torch.ones(3), "step": 7}, dst=1)
     """
-    outgoing = _prepare(current.job(), "send", "send", dst, tag, timeout, value)
-    return outgoing.start() if read_flag(async_op, "async_op") else outgoing.run()
+    job = current.job()
+    repeat = RepeatedSend.find(job, value, "send", dst, tag, timeout)
+    if async_op is False and repeat.run():
+        return None
+    outgoing = _prepare(job, "send", "send", dst, tag, timeout, value)
+    if read_flag(async_op, "async_op"):
+        return outgoing.start()
+    outgoing.run()
+    repeat.learn(outgoing.queue, outgoing.call, value)
+    return None
 
 
 def recv(src: int, *, tag: int = 0, timeout: Timeout | None = None, async_op: bool = False) -> Any:
@@ -44,8 +57,16 @@ def recv(src: int, *, tag: int = 0, timeout: Timeout | None = None, async_op: bo
 
     recv(src=0)    # {"x": tensor([1., 1., 1.]), "step": 7} on rank 1
     """
-    incoming = _prepare(current.job(), "recv", "recv", src, tag, timeout)
-    return incoming.start() if read_flag(async_op, "async_op") else incoming.run()
+    job = current.job()
+    repeat = RepeatedReceive.find(job, None, "recv", src, tag, timeout)
+    if async_op is False and repeat.run():
+        return repeat.result
+    incoming = _prepare(job, "recv", "recv", src, tag, timeout)
+    if read_flag(async_op, "async_op"):
+        return incoming.start()
+    result = incoming.run()
+    repeat.learn(incoming.queue, incoming.call, result)
+    return result
 
 
 def send_recv(
@@ -63,18 +84,28 @@ def send_recv(
 
         send_recv(rank(), dst=(rank() + 1) % 3, src=(rank() - 1) % 3)    # 2, 0 and 1 on ranks 0, 1 and 2
     """
-    job, is_async = current.job(), read_flag(async_op, "async_op")
-    halves = [] if dst is None else [_prepare(job, "send_recv", "send", dst, tag, timeout, value)]
+    job, is_async = current.job(), async_op is not False and read_flag(async_op, "async_op")
+    sending = RepeatedSend.find(job, value, "send", dst, tag, timeout)
+    receiving = RepeatedReceive.find(job, None, "recv", src, tag, timeout)
+
+    def prepare_send() -> _Prepared:
+        return _prepare(job, "send_recv", "send", dst, tag, timeout, value)
+
+    if sending.plan and receiving.plan and not is_async:
+        receiving.meanwhile = half = _SendDuringRecv(lambda: None if sending.run() else prepare_send().begin())
+        if half.around(receiving.run):
+            return receiving.result
+
+    halves = [] if dst is None else [prepare_send()]
     halves += [] if src is None else [_prepare(job, "send_recv", "recv", src, tag, timeout)]
     if is_async or not halves:
         work = JointWork([half.start() for half in halves])
         return work if is_async else None
-    if len(halves) == 2 and _can_take_turns(*halves):
-        return _send_during_recv(*halves)
-    sending = halves[0].start() if len(halves) == 2 else finished(None)
-    ignore_error(sending)  # it is waited for below, unless the recv raises first
-    result = halves[-1].run()
-    sending.wait()
+    result = halves[0].run() if len(halves) == 1 else _send_and_receive(*halves)
+    if dst is not None:
+        sending.learn(halves[0].queue, halves[0].call, value)
+    if src is not None:
+        receiving.learn(halves[-1].queue, halves[-1].call, result)
     return result
 
 
@@ -122,6 +153,11 @@ class _Prepared(NamedTuple):
         with transforms.suspended():
             return self.queue.run(self.call, self.operation)
 
+    def begin(self) -> Work[Any] | None:
+        """Run it if its peer is there, and else leave it to a worker."""
+        work: Work[Any] | None = self.queue.run(self.call, self.operation, waits=False)
+        return work
+
     def start(self) -> Work[Any]:
         with transforms.suspended():
             return self.queue.start(self.call, self.operation)
@@ -136,28 +172,42 @@ def _can_take_turns(outgoing: _Prepared, incoming: _Prepared) -> bool:
     )
 
 
-def _send_during_recv(outgoing: _Prepared, incoming: _Prepared) -> Any:
-    """Handing the send to another thread would take several times as long as the transfer."""
-    sending: list[Work[Any]] = []
-
-    def send_once() -> None:
-        if not sending:
-            sending.append(finished(None))
-            try:
-                sending[0] = outgoing.queue.run(outgoing.call, outgoing.operation, waits=False) or sending[0]
-            except Exception as error:  # it must not stop the recv, as it would not from another thread
-                reraise_if_from_handler(error)
-                sending[0] = failed(error)
-            ignore_error(sending[0])
-
-    incoming.operation.meanwhile = send_once
-    try:
-        result = incoming.run()
-    except Error:
-        send_once()
-        raise
-    sending[0].wait()
+def _send_and_receive(outgoing: _Prepared, incoming: _Prepared) -> Any:
+    if _can_take_turns(outgoing, incoming):
+        incoming.operation.meanwhile = half = _SendDuringRecv(outgoing.begin)
+        return half.around(incoming.run)
+    sending = outgoing.start()
+    ignore_error(sending)  # it is waited for below, unless the recv raises first
+    result = incoming.run()
+    sending.wait()
     return result
+
+
+class _SendDuringRecv(msgspec.Struct):
+    """The `meanwhile` of a recv. Handing the send to another thread would take longer than the transfer."""
+
+    _begin: Callable[[], Work[Any] | None] | None
+    _work: Work[Any] | None = None
+
+    def __call__(self) -> None:
+        begin, self._begin = self._begin, None
+        try:
+            self._work = begin() if begin else self._work
+        except Exception as error:  # it must not stop the recv, as it would not from another thread
+            reraise_if_from_handler(error)
+            self._work = failed(error)
+        if self._work:
+            ignore_error(self._work)
+
+    def around(self, receive: Callable[[], T]) -> T:
+        try:
+            result = receive()
+        except Error:
+            self()
+            raise
+        if self._work:
+            self._work.wait()
+        return result
 
 
 def _prepare(

@@ -1,6 +1,8 @@
 """A call's view of its transport: ranks in the caller's order, data of any length, and a watchdog on every wait."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TypeVar
 
 import torch
@@ -11,6 +13,8 @@ from .._transport import buffers
 from .._transport.backend import SingleTransport
 from .._transport.buffers import ALIGNMENT, Parts, Scratch
 from .._transport.interface import CPU, Collectives, DeviceTransport, Reducer, Slicing, Transport
+from .._transport.shm_steps import NO_KERNEL, Kernel, Kind, Route, Step
+from .._transport.shm_transport import SharedMemoryTransport
 from .._waiting import Wait
 
 T = TypeVar("T")
@@ -37,7 +41,8 @@ class Channel:
         connection = communicator.connection if size > 1 else None
         self.backend: Transport = connection.transport if connection else _NO_PEERS
         self.transport: Transport = (connection and connection.shared_memory) or self.backend  # for CPU data
-        self.is_large = size > limits.max_small_group and self.transport.traits.shared_memory != "all"
+        self.shared = self.transport if isinstance(self.transport, SharedMemoryTransport) else None  # on one host
+        self.is_large = size > limits.max_small_group and self.shared is None
         self.eager_bytes = limits.eager_bytes(size)
         # A call with at most this many bytes is one exchange between all members. A large group avoids those.
         self.max_eager_call = -1 if self.is_large else self.eager_bytes
@@ -50,6 +55,8 @@ class Channel:
         """Where that many bytes must be in order to be sent. For accelerator data this is a collective."""
         if not on_device:
             return CPU
+        if self.shared:
+            self.shared.recording = None  # its steps are not all that the call does
         if self.size == 1:
             return self._context.own_accelerator()
         reason = self._communicator.shared.control.backend.staging_reason
@@ -72,6 +79,20 @@ class Channel:
             self._watchdog.translate(error)
             raise
         return self.in_group_order(received)
+
+    def step(self, kind: Kind, routes: Sequence[Route], *, is_shared: bool = False, kernel: Kernel = NO_KERNEL) -> Step:
+        """For `run`, from routes in the caller's order."""
+        for position, route in enumerate(routes):
+            route.position = position
+        return Step(kind, self._sorted(routes), is_shared, kernel)
+
+    def run(self, steps: Sequence[Step]) -> bool:
+        """Through `shared`. Returns False, with nothing received, if a member's header is not the expected one."""
+        assert self.shared is not None
+        with self._watchdog.translating_errors():
+            task = self.shared.run(steps, self._watchdog.wait)
+        self.call.met = self.call.met or task.met
+        return not task.has_deviated
 
     def all_reduce(self, buffer: torch.Tensor, op: str) -> None:
         """One chunk, on the staging device."""
@@ -133,6 +154,12 @@ class Channel:
         # The same list often goes to every peer, and is then packed only once.
         outgoing = {id(sends[peer]): buffers.chunks(sends[peer], step) for peer in peers}
         incoming = [buffers.chunks(() if peer == me else receives[peer], step) for peer in range(self.size)]
+        if self.shared and not on_device:
+            for _ in range(0, longest, step):
+                chunk_of = {key: next(chunks, []) for key, chunks in outgoing.items()}
+                sent = [chunk_of.get(id(parts), []) for parts in sends]
+                self._move_on_host(sent, [next(chunks, []) for chunks in incoming], is_shared=is_gather)
+            return
         nothing = buffers.buffer_for((), staging)
         for_sending = {key: Scratch(staging) for key in outgoing}
         for_receiving = [Scratch(staging) for _ in incoming]
@@ -158,10 +185,36 @@ class Channel:
             return
         staging = self.staging_device(on_device=on_device, nbytes=nbytes)
         for chunk in buffers.chunks(parts, self.limits.chunk_on(staging)):
+            if self.shared and not on_device:
+                receives = [chunk if member == root != self.position else [] for member in range(self.size)]
+                self._move_on_host([chunk if self.position == root else []] * self.size, receives, is_shared=True)
+                continue
             buffer = (buffers.packed if self.position == root else buffers.buffer_for)(chunk, staging)
             self._broadcast_chunk(buffer, root)
             if self.position != root:
                 buffers.unpack(buffer, chunk)
+
+    def _move_on_host(self, sends: Sequence[Parts], receives: Sequence[Parts], *, is_shared: bool) -> None:
+        """One chunk, through `shared`. Only strided tensors need scratch memory."""
+        me, scratch = self.position, self._scratch
+        distinct = {id(parts): parts for member, parts in enumerate(sends) if member != me}
+        outboxes = {
+            key: parts if _are_contiguous(parts) else [buffers.packed(parts, CPU, scratch[-1 - index])]
+            for index, (key, parts) in enumerate(distinct.items())
+        }
+        routes = [
+            Route(() if member == me else outboxes[id(sends[member])], parts) for member, parts in enumerate(receives)
+        ]
+        strided = [member for member, parts in enumerate(receives) if not _are_contiguous(parts)]
+        for member in strided:
+            routes[member].receive = [buffers.buffer_for(receives[member], CPU, scratch[member])]
+        self.run([self.step(Kind.MOVE, routes, is_shared=is_shared)])
+        for member in strided:
+            buffers.unpack(routes[member].receive[0], receives[member])
+
+    @cached_property
+    def _scratch(self) -> dict[int, Scratch]:
+        return defaultdict(lambda: Scratch(CPU))
 
     def _broadcast_chunk(self, buffer: torch.Tensor, root: int) -> None:
         self._run(buffer, lambda transport, wait: transport.broadcast(buffer, self._index(root), wait))
@@ -192,3 +245,7 @@ class Channel:
 
     def _sorted(self, items: Sequence[T]) -> Sequence[T]:
         return items if self._order is None else [items[position] for position in self._order]
+
+
+def _are_contiguous(parts: Parts) -> bool:
+    return all(map(torch.Tensor.is_contiguous, parts))

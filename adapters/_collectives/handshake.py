@@ -5,7 +5,8 @@ collective, so members that disagree still complete the exchange, and all of the
 member's metadata (the same for all peers), and the header and payload of its message for that peer. They are sent
 eagerly if they fit, so that a small call takes one round. What does not fit follows in further rounds.
 
-`Handshake` is the general form. `exchange_payloads` is a short cut for calls whose sizes all members know.
+`Handshake` is the general form. `exchange_payloads` is a short cut for calls whose sizes all members know, and
+`try_steps` is its counterpart on one host.
 
 The exchange costs a message for each member. So a large group first all-reduces the fingerprint, and goes on to
 the exchange only in calls that need to hear from every member.
@@ -26,6 +27,7 @@ from .._errors import MalformedError, read_json
 from .._transport import buffers
 from .._transport.buffers import ALIGNMENT, Parts
 from .._transport.interface import CPU
+from .._transport.shm_steps import Kind, Route, Step
 from .channel import Channel
 from .message import NO_MESSAGE, Message, Payload
 
@@ -52,7 +54,26 @@ _OVERHEAD = _START + 3 * ALIGNMENT
 
 def empty_handshake(channel: Channel) -> None:
     """The handshake of a call that has nothing to send with it."""
-    all_reduce_fingerprints(channel) if channel.is_large else exchange_payloads(channel, (), 0)
+    if channel.is_large:
+        all_reduce_fingerprints(channel)
+    elif not (channel.shared and try_steps(channel, ())):
+        exchange_payloads(channel, (), 0)
+
+
+def try_steps(channel: Channel, steps: Sequence[Step]) -> bool:
+    """Run steps through shared memory, with an empty handshake in their first round.
+
+    Returns False if a member has sent another prefix. The handshake then has to be made in the usual way.
+    """
+    steps = steps or [channel.step(Kind.MOVE, [Route() for _ in range(channel.size)], is_shared=True)]
+    prefix = _PREFIX.pack(channel.call.signature.fingerprint, 0, 0, 0, 0, 0, False)
+    for route in steps[0].routes:
+        route.header = route.expected = prefix
+    if channel.run(steps):
+        return True
+    for route in steps[0].routes:
+        route.header = route.expected = b""
+    return False
 
 
 def exchange_payloads(channel: Channel, parts: Parts, size: int) -> Sequence[memoryview]:
@@ -88,6 +109,12 @@ def all_reduce_fingerprints(channel: Channel, *lengths: int) -> Sequence[int]:
     return found[4:]
 
 
+def _before_payload(message: bytearray | memoryview, limit: int) -> bytes:
+    prefix = _Prefix(*_PREFIX.unpack_from(message))
+    text = prefix.metadata + prefix.header if prefix.most_text <= limit else 0
+    return bytes(message[: _START + text + -text % ALIGNMENT])
+
+
 def _raise_mismatch(channel: Channel) -> NoReturn:
     """All members know by now that they disagree, so they take one more round to tell each other what they called."""
     call = channel.call
@@ -109,6 +136,8 @@ class Handshake:
     # Whether some member's sinks on the GPU may be strided, or may lie differently from the others'. That decides which
     # collective is launched, so all members must set it alike, before `receive_payloads`.
     has_irregular_sinks = False
+
+    _routes: Sequence[Route] = ()  # the exchange as a step, if the call's steps are being recorded
 
     # Deferred data did not fit in the exchange. These are the most such bytes that any member has for one peer.
     _deferred_text = _deferred_host = _deferred_device = 0
@@ -155,6 +184,13 @@ class Handshake:
         for peer, payload in enumerate(eager):
             if payload is not None and peer != me and sinks[peer].host:
                 buffers.fill(sinks[peer].host, payload)
+        for member, route in enumerate(self._routes):
+            sent, sink = self._messages[member].payload, sinks[member]
+            if member == me:  # the caller has copied it
+                route.send, route.receive = sent.host + sent.device, sink.host + sink.device
+            else:
+                route.send = sent.host if eager[me] is not None else ()
+                route.receive = sink.host if eager[member] is not None else ()
         if not (self._deferred_host or self._deferred_device):
             return
         sources = [message.payload for message in self._messages]
@@ -236,6 +272,13 @@ class Handshake:
             outgoing.append(data)
 
         received = channel.exchange(outgoing, _OVERHEAD + limit)
+        if channel.shared and channel.shared.recording is not None:
+            self._routes = [
+                Route() if member == me else Route((), (), _before_payload(sent, limit), _before_payload(got, limit))
+                for member, (sent, got) in enumerate(zip(outgoing, received, strict=True))
+            ]
+            is_shared = len({id(sent) for member, sent in enumerate(outgoing) if member != me}) == 1
+            channel.shared.recording.append(channel.step(Kind.EXCHANGE, self._routes, is_shared=is_shared))
         is_reusable = messages[me] is serialised
         received[me] = memoryview(
             data if is_reusable else _PREFIX.pack(fingerprint, 0, 0, text, host, device, needs_packing)

@@ -9,11 +9,13 @@ import torch
 
 from .._communicator.call import LEAVES_RECORDED
 from .._communicator.operation import CallContext, Operation
+from .._errors import MalformedError
 from .._transport import buffers
 from .._transport.buffers import Parts
+from .._transport.shm_steps import Kind, Route
 from . import tensors
 from .channel import Channel
-from .handshake import Handshake, empty_handshake, exchange_payloads
+from .handshake import Handshake, empty_handshake, exchange_payloads, try_steps
 from .message import NO_MESSAGE, NO_PAYLOAD, Inbox, Message, Payload, message_of
 from .outputs import Outputs
 from .plan import Plan, plan_for
@@ -37,6 +39,13 @@ class Broadcast(Operation):
         channel = Channel(context)
         parts, root = self._outputs.load(), self._root
         self._is_root = channel.position == root
+        if channel.shared and not self._plan.has_device_tensors:
+            routes = [Route(parts if self._is_root else ()) for _ in range(channel.size)]
+            routes[root] = Route((), () if self._is_root else parts)
+            if not try_steps(channel, [channel.step(Kind.MOVE, routes, is_shared=True)]):
+                empty_handshake(channel)
+                raise MalformedError("a member's handshake is malformed")
+            return
         if self._plan.host_bytes <= channel.max_eager_call:
             payloads = exchange_payloads(channel, parts if self._is_root else (), int(self._plan.host_bytes))
             if not self._is_root:

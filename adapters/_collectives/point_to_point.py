@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .._communicator.call import LEAVES_RECORDED, LeafSpec
+from .._communicator.communicator import Communicator
 from .._communicator.matching import Matcher, PeerMatcher
 from .._communicator.operation import CallContext, Operation
 from .._errors import MalformedError
@@ -116,6 +117,12 @@ class Receive(Operation):
     def _sink(self, header: bytes, nbytes: int, accelerator: Callable[[], torch.device]) -> Payload:
         self._inbox = Inbox(self._outputs.load(), header, nbytes, accelerator)
         return self._inbox.payload
+
+
+def start_of_message(tag: int, header: bytes, nbytes: int, communicator: Communicator) -> tuple[bytes, int]:
+    """For a lone CPU tensor: what `Send` puts before its bytes, and the length of the first message."""
+    start = _PREFIX.pack(tag, len(header), nbytes, 0) + header
+    return start, len(start) + (nbytes if len(header) + nbytes <= communicator.limits.eager_bytes(2) else 0)
 
 
 def _start(context: CallContext) -> tuple[Matcher, float]:

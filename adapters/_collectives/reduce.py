@@ -9,10 +9,11 @@ import torch
 from .._communicator.operation import CallContext, Operation
 from .._communicator.ranks import ResolvedGroup
 from .._transport.buffers import Parts, allocate, length
+from .._transport.shm_steps import Kind, Route, kernel_for
 from . import tensors
 from .arithmetic import result_dtype
 from .channel import Channel
-from .handshake import Handshake, empty_handshake, exchange_payloads
+from .handshake import Handshake, empty_handshake, exchange_payloads, try_steps
 from .message import Message, Payload
 from .outputs import Outputs, misfit
 from .plan import Plan, plan_for
@@ -78,6 +79,10 @@ class Reduce(Operation):
                 pairs = zip(self._sources, results, strict=True)
                 sources = [tensors.dense(outputs.unaliased(source, own)) for source, own in pairs]
 
+        if channel.shared and not plan.has_device_tensors:
+            shares = [sources if member == channel.position else () for member in range(channel.size)]
+            self._run_on_host(channel, Kind.ALL_REDUCE, shares, results if self._receives else ())
+            return
         if plan.host_bytes <= channel.max_eager_call:
             # Every member receives every input with the handshake, and reduces them itself.
             in_order = sources if len(plan.buckets) == 1 else [sources[index] for index in plan.order]
@@ -111,6 +116,19 @@ class Reduce(Operation):
 
     def _allocate(self, like: Parts) -> Parts:
         return [allocate(each.shape, result_dtype(each.dtype, self.op), each.device) for each in like]
+
+    def _run_on_host(self, channel: Channel, kind: Kind, shares: Sequence[Parts], results: Parts) -> None:
+        """Through shared memory, with a step for each bucket. All tensors are dense."""
+        steps = []
+        for dtype, _, _, indices, _ in self._plan.buckets:
+            routes = [Route(share and [share[index] for index in indices]) for share in shares]
+            routes[channel.position].receive = results and [results[index] for index in indices]
+            steps.append(channel.step(kind, routes, kernel=kernel_for(dtype, self.op)))
+        if self.metadata or not try_steps(channel, steps):
+            self.is_repeatable = False  # the peers could take a plan's first round for one that has the data
+            self._handshake(channel)
+            if steps:
+                channel.run(steps)
 
     def _handshake(self, channel: Channel) -> None:
         """For a call whose tensors follow in further rounds."""
@@ -158,7 +176,11 @@ class ReduceScatter(Reduce):
                 for member, share in enumerate(shares)
             ]
 
-        if not self.may_launch and max(map(length, shares)) <= channel.eager_bytes:
+        # The limit bounds the copies of strided shares.
+        if channel.shared and self._plan.host_bytes <= channel.limits.chunk:
+            self._run_on_host(channel, Kind.REDUCE_SCATTER, [[*map(tensors.dense, share)] for share in shares], results)
+            return
+        if not (self.may_launch or channel.shared) and max(map(length, shares)) <= channel.eager_bytes:
             in_order = ([tensors.resolved(share[index]) for index in self._plan.order] for share in shares)
             payloads = self._exchange(channel, [Message(b"", Payload(parts, [])) for parts in in_order])
             own = [

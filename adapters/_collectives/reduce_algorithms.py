@@ -91,7 +91,7 @@ class _SliceReducer:
     def __init__(
         self, channel: Channel, bucket: Bucket, op: str, staging: torch.device, *, deterministic: bool
     ) -> None:
-        self._channel, self.op = channel, op
+        self._channel, self.op, self.positions = channel, op, channel.call.group.order or ()
         self._for_rows, self._for_own_row = Scratch(staging), Scratch(staging)
         # A mean of integers, or a count of bools, would cross between hosts in a much wider dtype.
         may_regroup = not deterministic and bucket.dtype is bucket.result_dtype
@@ -126,9 +126,8 @@ def _choose_algorithm(
     size = channel.limits.chunk_on(staging)
     backend = channel.backend.traits
     needs_no_packing = len(bucket.indices) == 1 and not bucket.on_device
-    if staging == CPU and channel.transport.traits.shared_memory == "all":
-        size = size * channel.transport.traits.chunks_per_reduce if needs_no_packing else size // 2
-        return _reduce_by_slices, size
+    if staging == CPU and channel.shared:
+        return _reduce_by_slices, size // 2
     if not deterministic and (reducer.partial_dtype is None or backend.slow == "all_to_all"):
         is_right = bucket.dtype is bucket.result_dtype and _for_backend(bucket.dtype, reducer.op) in backend.reducible
         if is_right and (channel.is_large or backend.slow != "all_reduce"):

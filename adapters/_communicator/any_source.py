@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._errors import PeerFailedError, PeerTimeoutError
+from .._transport.link import Link
 from .._waiting import polled
 from .communicator import Communicator, SharedState
 from .matching import PeerMatcher
@@ -79,8 +80,8 @@ class Senders:
                 # A recv that begins meanwhile counts twice, which only makes the caller look again.
                 pending = [call for call in communicator.calls() if call.sequence == sequence]
                 receives = sum(not call.number for call in pending) + communicator.begun.get(sequence, 0)
-                marks = None if pending else _marks(communicator)  # read last: an answered send has removed its mark
-                is_marked = bool(marks and marks[self._tag])
+                link = None if pending else _link_with_marks(communicator)
+                is_marked = bool(link and link.is_marked(self._tag))  # last: an answered send has removed its mark
             if is_marked or self._sends[sequence] > receives:
                 waiting.append((receives, rank))
         return min(waiting)[1] if waiting else None
@@ -89,7 +90,7 @@ class Senders:
         """Read the answers to the previous questions, and ask again. Returns whether all senders have left the job."""
         control = self._shared.control
         gone = control.status.departures(source.rank for source in self._sources)
-        unseen = [rank for rank, pair, _ in self._sources if rank not in gone and not _marks(self._lookup(pair))]
+        unseen = [r for r, pair, _ in self._sources if r not in gone and not _link_with_marks(self._lookup(pair))]
         reports = control.agent.read_and_ask(self._asked, unseen)
         self._asked, self._asked_at = unseen, time.monotonic()
         for counts in [*(each["finished"] for each in gone.values()), *(each["begun"] for each in reports)]:
@@ -98,6 +99,6 @@ class Senders:
         return len(gone) == len(self._sources)
 
 
-def _marks(communicator: Communicator | None) -> memoryview | None:
+def _link_with_marks(communicator: Communicator | None) -> Link | None:
     matcher = communicator.matcher if communicator else None
-    return matcher.link.sending_there if isinstance(matcher, PeerMatcher) else None
+    return matcher.link if isinstance(matcher, PeerMatcher) and matcher.link.has_marks else None

@@ -1,7 +1,8 @@
 """Running a communicator's calls in the order in which they were made.
 
 A synchronous call on an idle queue runs inline, on the caller's thread. Any other call is queued, and a worker from
-the thread pool runs the queued calls until none is left.
+the thread pool runs the queued calls until none is left. Repeated calls through shared memory do not wait for that
+worker, or for the GIL: they are launched on the compiled code's own thread, and the worker only watches over them.
 
 A signal handler can raise between any two steps of the main thread. So the code that callers run changes shared state
 only by single assignments, and holds locks only through `with`. No interrupt can then leave the queue stuck.
@@ -21,6 +22,7 @@ from . import creation
 from .call import Call
 from .communicator import Communicator
 from .operation import CallContext, Operation
+from .repeats import Repeat
 from .streams import CallStreams, QueueStreams, current_device, on_accelerator
 from .watchdog import Watchdog
 from .work import PendingCall, Work
@@ -34,6 +36,7 @@ class CallQueue:
         self._inline: Call | None = None  # the latest call that ran inline
         self._inline_running = Lock()  # held by that call's thread for as long as it runs
         self._inline_thread: int | None = None  # that thread. The lock cannot tell, since the worker takes it too
+        self._attempted: Repeat | None = None  # one that runs inline, and has no `Call` yet
         self._pending: OrderedDict[Call, PendingCall] = OrderedDict()  # queued, or running on the worker
         self._working = Lock()  # held by the worker
         self._first_pending: Call | None = None  # the call that last found the queue empty
@@ -46,9 +49,7 @@ class CallQueue:
         with running:
             try:
                 with self._shared.lock:
-                    previous = self._inline
-                    is_busy = self._pending or self._inline_running.locked() or (previous and not previous.ended)
-                    if operation.may_run_inline and not is_busy:
+                    if not self._is_busy():
                         self._inline, self._inline_running, self._inline_thread = call, running, call.waiter
                         self._accept(call, operation)
                 if self._inline is call:
@@ -63,6 +64,59 @@ class CallQueue:
             finally:
                 if self._inline is call:
                     self._inline_thread = None
+        return self._wait_in_queue(call, operation, work, waits=waits)
+
+    def repeat(self, repeat: Repeat, attempt: Callable[..., bool], *arguments: Any) -> bool:
+        """Make a synchronous call inline. Returns False if it is left for `run` to make.
+
+        `attempt(*arguments)` runs the whole call, if that needs nothing but the compiled code.
+        """
+        running, communicator, shared = Lock(), self.communicator, self._shared
+        with running:
+            try:
+                with shared.lock:
+                    if communicator.failure or communicator.closed_sequences or shared.is_closed or self._is_busy():
+                        return False
+                    self._inline, self._inline_running, self._inline_thread = None, running, get_ident()
+                    self._attempted = repeat
+                if (is_done := attempt(*arguments)) or not repeat.is_unfinished:
+                    self._attempted = None
+                    return is_done
+                call, operation = self._begin_late(repeat), repeat.rest()
+                with shared.lock:
+                    self._record(call, operation)
+                if (work := self._run_inline(call, operation)) is None:
+                    repeat.result = operation.result()
+                    return True
+            except BaseException as error:
+                if self._inline_running is running and (failed := self._last_inline()):
+                    self._fail(failed, error)
+                raise
+            finally:
+                if self._inline_running is running:
+                    self._inline_thread = None
+        repeat.result = self._wait_in_queue(call, operation, work, waits=True)
+        return True
+
+    def _is_busy(self) -> bool:
+        is_unfinished = self._attempted or (self._inline and not self._inline.ended)
+        return bool(self._pending or self._inline_running.locked() or is_unfinished)
+
+    def _begin_late(self, repeat: Repeat) -> Call:
+        """For an attempt that has not ended the call, which from now on is an ordinary one."""
+        call = repeat.new_call()
+        self.communicator.begin(call)
+        call.began, call.waiter, self._inline, self._attempted = call.called, get_ident(), call, None
+        return call
+
+    def _last_inline(self) -> Call | None:
+        """Once its thread has stopped running it. An attempt counts only if the peers may have seen it."""
+        if (repeat := self._attempted) and repeat.is_unfinished:
+            self._begin_late(repeat)
+        self._attempted = None
+        return self._inline
+
+    def _wait_in_queue(self, call: Call, operation: Operation, work: Work[Any] | None, *, waits: bool) -> Any:
         try:
             work = work or self.start(call, operation)
             self.ensure_worker()
@@ -74,15 +128,19 @@ class CallQueue:
 
     def start(self, call: Call, operation: Operation, finish: Callable[[Any], Any] | None = None) -> Work[Any]:
         """Make an async call. `finish` turns the operation's result into the call's, on the thread that waits."""
-        if self._inline_thread == get_ident() and (inline := self._inline):
-            raise RuntimeError(f"{call.name} was called in the middle of {inline.title}, as by a signal handler")
+        if self._inline_thread == get_ident():
+            other = self._inline.title if self._inline else "another call"
+            raise RuntimeError(f"{call.name} was called in the middle of {other}, as by a signal handler")
         pending = self._new_pending(call, operation, finish)
         try:
             with self._shared.lock:
                 self._accept(call, operation)
-                if not self._pending:
+                previous, is_busy = next(reversed(self._pending.values()), None), self._is_busy()
+                if previous is None:
                     self._first_pending = call
                 self._pending[call] = pending
+                if pending.task and (previous.task if previous else not is_busy):
+                    pending.task.launch(previous.task if previous else None)
             self.ensure_worker()
         except BaseException:
             if call not in self._pending:
@@ -98,7 +156,9 @@ class CallQueue:
     def calls(self) -> list[Call]:
         """The calls that are running or queued."""
         with self._shared.lock:
-            calls = dict.fromkeys([self._inline if self._inline_running.locked() else None, *self._pending])
+            repeat = self._attempted
+            inline = repeat.new_call() if repeat and repeat.is_unfinished else self._inline
+            calls = dict.fromkeys([inline if self._inline_running.locked() else None, *self._pending])
         return [call for call in calls if call and not call.ended]
 
     def _new_pending(self, call: Call, operation: Operation, finish: Callable[[Any], Any] | None = None) -> PendingCall:
@@ -113,6 +173,9 @@ class CallQueue:
     def _accept(self, call: Call, operation: Operation) -> None:
         if self._shared.is_closed:
             raise NotInitializedError("rankgroup is shutting down.")
+        self._record(call, operation)
+
+    def _record(self, call: Call, operation: Operation) -> None:
         if call.is_numbered or self.communicator.connection is None:  # or `native` in a loop would flood the recorder
             self._shared.recorder.add(call)
         if operation.may_launch and len(self.communicator.members) > 1:
@@ -168,7 +231,7 @@ class CallQueue:
             if not self._pending:
                 return
             with self._inline_running:  # no other call starts inline while any is pending
-                last = self._inline
+                last = self._last_inline()
             if last and not last.ended and last not in self._pending:
                 self._fail(last, RuntimeError("the call was interrupted while it was handling an error"))
             while self._run_next():

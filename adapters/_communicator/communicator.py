@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from .._errors import GroupBrokenError, MismatchError, PeerTimeoutError
 from .._locks import Lock, RLock
@@ -18,7 +18,11 @@ from .launch_monitor import LaunchMonitor
 from .matching import Matcher
 from .ranks import CommunicatorId
 from .recorder import Recorder
+from .repeats import plans
 from .trace_files import State
+
+if TYPE_CHECKING:
+    from .._transport._native import Ledger
 
 _STATES: dict[type, State] = {
     MismatchError: "mismatched",
@@ -131,6 +135,10 @@ class Communicator:
             call.describe_leaves = None
             call.state, call.fields, call.ended = state, (), time.monotonic()
 
+    def ledger_for(self, template: Call) -> Ledger:
+        """Where the compiled code does what `begin` and `end` do, for calls like that one."""
+        return self.begun, self.finished, template.sequence, self.shared.recorder, template
+
     def retain(self) -> None:
         """Keep it alive between calls."""
         with self.shared.lock:
@@ -138,6 +146,7 @@ class Communicator:
                 self.shared.retained[self.id] = self
 
     def stop_retaining(self) -> None:
+        plans.clear()  # some refer to it
         with self.shared.lock:
             if not self._is_replaced:
                 self.shared.retained.pop(self.id, None)
@@ -152,6 +161,8 @@ class Communicator:
         self.retain()
         self.broken_at = self.broken_at or time.monotonic()
         self.failure = failure
+        if (connection := self.connection) and (shared_memory := connection.shared_memory):
+            shared_memory.stop()
 
     def calls(self) -> list[Call]:
         """The calls that are running or queued."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import secrets
 from contextlib import closing
 from typing import Any, ClassVar, NamedTuple
 
 from .. import _process, _thread_pool
 from .._errors import NotInitializedError, log, show_group
 from .._membership.agreement import Rendezvous
+from .._membership.control_plane import ControlPlane
 from .._membership.store import Store
 from .._transport import shm_negotiation
 from .._transport.backend import Connection, GroupSpec
@@ -57,12 +59,20 @@ def connect(context: CallContext) -> Connection:
         sharing.conclude(connection, offers, context.watchdog.wait, is_pair=communicator.is_pair)
     communicator.retain()
     communicator.connection = connection
+    if connection.obstacle_to_sharing == shm_negotiation.NOT_COMPILED:
+        _warn_once_in_the_job(shared.control, connection.obstacle_to_sharing)
     route = "shared memory" if connection.shared_memory or connection.link else communicator.creator.backend.name
     reason = f" (no shared memory, since {connection.obstacle_to_sharing})" if connection.obstacle_to_sharing else ""
     log.debug(
         "rank %d has connected to %s by %s%s", shared.control.rank, show_group(communicator.members), route, reason
     )
     return connection
+
+
+def _warn_once_in_the_job(control: ControlPlane, obstacle: str) -> None:
+    own = secrets.token_hex(8)
+    if control.client.attempt(lambda store: store.compare_set("has-warned", "", own)) == own.encode():
+        log.warning("rankgroup: ranks on one host talk through the backend, which is slower, because %s.", obstacle)
 
 
 def connect_pair(context: CallContext) -> Matcher:

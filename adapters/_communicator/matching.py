@@ -44,23 +44,21 @@ class Matcher(ABC):
 class PeerMatcher(Matcher):
     def __init__(self, link: Link) -> None:
         self.link = link
-        self._requested: set[int] = set()
+        self.requested: set[int] = set()  # the tags that the peer has asked for, and has not got
         self._first: memoryview | None = None
 
     def post_send(self, tag: int) -> None:
-        if sending := self.link.sending_here:
-            sending[tag] = 1
+        self.link.mark(tag, is_sending=True)
 
     def poll_sends(self, tags: Set[int], seconds: float) -> int | None:
-        while not (matched := tags & self._requested):
+        while not (matched := tags & self.requested):
             if (requested := self.link.poll_request(seconds)) is None:
                 return None
-            self._requested.add(requested)
+            self.requested.add(requested)
             seconds = 0
         tag = min(matched)
-        self._requested.remove(tag)
-        if sending := self.link.sending_here:
-            sending[tag] = 0
+        self.requested.remove(tag)
+        self.link.mark(tag, is_sending=False)
         return tag
 
     def send_first(self, message: bytearray, wait: Wait) -> None:

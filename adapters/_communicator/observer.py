@@ -183,7 +183,10 @@ class Observer:
             advice = FOR_PAIRS if call.envelope else FOR_GROUPS
             reason = wait_graph.explain_absence(missing, reports, control.status.silence_message)
             if gone:
-                self._warn(call, f"{explain_departures(gone)}.")
+                # A rank that was killed may have made more calls than it has posted, but not this rank's latest.
+                history = self._histories.get(call.sequence)
+                is_stale = history and any(history.posts[rank].status == "open" for rank in history.posts.keys() & gone)
+                self._warn((history and is_stale and history.latest) or call, f"{explain_departures(gone)}.")
             elif cycle := wait_graph.find_deadlock(control.rank, reports):
                 remedy = "Reorder these calls, or use batch_isend_irecv." if call.envelope else advice.deadlock
                 self._warn(call, f"{reason}. {wait_graph.explain_deadlock(cycle)}\n{remedy}")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 import torch
@@ -11,6 +11,9 @@ from .call import Call, Fields, LeafSpec
 from .communicator import Communicator
 from .streams import current_device, on_accelerator
 from .watchdog import InspectWait, Watchdog
+
+if TYPE_CHECKING:
+    from .._transport._native import Task
 
 STAGING_WARNING = "rankgroup is copying GPU tensors through host memory"
 
@@ -54,10 +57,12 @@ class Operation(ABC):
 
     # For the queue.
     connects: ClassVar[bool] = True  # whether the communicator has to be connected first, if this is its first call
-    may_run_inline = True  # on the caller's thread
     may_launch = False  # on the GPU. A rank that only receives cannot know before the handshake
     inspect_wait: InspectWait | None = None
     meanwhile: Callable[[], None] | None = None  # for a recv: run on the caller's thread, before it waits for the peer
+    task: "Task | None" = None  # it may be launched on the transport's own thread before its turn
+
+    is_repeatable = True  # whether the steps that it runs through shared memory are all that it does to tensors
 
     # For autograd.
     is_differentiable: ClassVar[bool] = False

@@ -10,12 +10,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from .._call_site import main_thread_site
+import msgspec
+
+from .._call_site import Site, main_thread_site
 from .._signals import reraise_if_from_handler
 from . import trace_files
 from .call import Call
 
 RING = 2000
+
+Entry = Call | tuple[Call, Site, int, float, float, float]
+"""The compiled code adds a template, and what the call has of its own: site, number, `began`, `met` and `ended`."""
 
 
 class Recorder:
@@ -24,20 +29,23 @@ class Recorder:
         self._backend = backend
         self._rank = rank
         self._job_ranks = job_ranks
-        self._ring: deque[Call] = deque(maxlen=RING)
-        self.add: Callable[[Call], None] = self._ring.append
+        self._ring: deque[Entry] = deque(maxlen=RING)
+        self.add: Callable[[Entry], None] = self._ring.append
         self.unfinished_calls: Callable[[], Sequence[Call]] = list
-        self._kept: list[Call] = []
+        self._kept: list[Entry] = []
+
+    def recent(self) -> list[Call]:
+        return [*map(_as_call, self._ring.copy())]
 
     def dump(self, folder: Path) -> Path:
         """Unfinished calls are written even if the ring has moved past them."""
-        unfinished, recent = self.unfinished_calls(), dict.fromkeys(self._ring.copy())
+        unfinished, recent = self.unfinished_calls(), dict.fromkeys(self.recent())
         return trace_files.write(self._trace([*(call for call in unfinished if call not in recent), *recent]), folder)
 
     def start_keeping_all(self) -> None:
         """Also keep the calls that the ring has no room for, until `stop_keeping_all` returns them."""
 
-        def add(call: Call) -> None:
+        def add(call: Entry) -> None:
             self._ring.append(call)
             self._kept.append(call)
 
@@ -45,7 +53,7 @@ class Recorder:
 
     def stop_keeping_all(self) -> trace_files.Trace:
         self.add, kept, self._kept = self._ring.append, self._kept, []
-        return self._trace(kept)
+        return self._trace([*map(_as_call, kept)])
 
     def _trace(self, calls: Sequence[Call]) -> trace_files.Trace:
         to_epoch = time.time() - time.monotonic()
@@ -74,6 +82,14 @@ class Recorder:
 def failure_folder() -> Path | None:
     folder = os.environ.get("RANKGROUP_TRACE_DIR", "").strip()
     return Path(folder).expanduser() if folder else None
+
+
+def _as_call(entry: Entry) -> Call:
+    if isinstance(entry, Call):
+        return entry
+    template, site, number, began, met, ended = entry
+    times = {"called": began, "began": began, "met": met, "ended": ended}
+    return msgspec.structs.replace(template, site=site, number=number, state="completed", **times)
 
 
 def _record(call: Call, to_epoch: float) -> trace_files.Record:

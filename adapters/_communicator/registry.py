@@ -139,7 +139,7 @@ class Communicators:
 
     def is_in_a_call(self) -> bool:
         """Whether this thread is in the middle of a call, as it can be in a signal handler."""
-        entries = (CallQueue.run.__code__, CallQueue.start.__code__, Communicators.open.__code__)
+        entries = [each.__code__ for each in (CallQueue.run, CallQueue.repeat, CallQueue.start, Communicators.open)]
         return any(frame.f_code in entries for frame, _ in traceback.walk_stack(sys._getframe()))
 
     def depart(self, handling: BaseException | None = None) -> None:

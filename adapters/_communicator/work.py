@@ -28,6 +28,7 @@ class PendingCall:
         """`streams` is None if the program has not started an accelerator."""
         self.call = call
         self.streams = streams
+        self.task = operation.task
         self.future: Future[Any] = Future(call.site if call.waiter is None else None)
         self._operation: Operation | None = operation
         self._finish = finish
@@ -49,7 +50,7 @@ class PendingCall:
         return result
 
     def resolve(self, result: Any, error: BaseException | None) -> None:
-        self._operation = None
+        self._operation = self.task = None
         if error is None:
             self.future.set_result(result)
         else:

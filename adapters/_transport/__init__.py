@@ -1,1 +1,1 @@
-"""Moving bytes: the interfaces that a backend implements, and shared memory (`shm_*`) within a host."""
+"""Moving bytes: the interfaces that a backend implements, and shared memory (`shm_*`, `native/`) within a host."""

@@ -35,15 +35,17 @@ class Slicing(NamedTuple):
 
 
 class Reducer(Protocol):
-    """The arithmetic of a reduction. A transport may apply it to a slice piece by piece."""
+    """The arithmetic of a reduction. Shared memory has compiled code with the same results."""
+
+    op: str
+    positions: Sequence[int]
+    """Where each member's row comes in the reduction. Empty if they come in the members' order."""
 
     partial_dtype: torch.dtype | None
     """The dtype of partial results, or None if the members' rows must be reduced all at once."""
 
     def reduce(self, rows: Sequence[torch.Tensor], out: torch.Tensor) -> None:
         """With a row from each member."""
-
-    def reduce_some(self, rows: Sequence[torch.Tensor], partial: torch.Tensor) -> None: ...
 
     def reduce_partials(self, partials: Sequence[torch.Tensor], out: torch.Tensor) -> None: ...
 
@@ -148,6 +150,9 @@ class Transport(Collectives):
         A message has at most `capacity` bytes. A received one may have garbage after its end, and is valid until the
         next exchange.
         """
+
+    def stop(self) -> None:
+        """The communicator is broken. End the collectives that run on a thread of the transport's own."""
 
     def await_abandoned(self, seconds: float) -> None:
         """Give a collective that cannot be cancelled, and may still write to its buffers, that long to end."""

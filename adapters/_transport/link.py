@@ -30,15 +30,21 @@ class Link(ABC):
     A poll blocks for that many seconds at most.
     """
 
-    buffered_bytes: ClassVar[int] = -1
+    buffered_bytes = -1
     """The longest first message, or single message of data after one, that can be sent before the peer polls."""
 
     longest_poll: ClassVar[float] = 0.002
     """How long a poll may last, so that a newly queued call begins promptly. A link that can be woken has no limit."""
 
-    sending_here: memoryview | None = None
-    sending_there: memoryview | None = None
-    """If the link has memory that both ranks see: a byte for each tag, which is set while a send waits for its recv."""
+    has_marks: ClassVar[bool] = False
+    """Whether the peer sees what `mark` has set."""
+
+    def mark(self, tag: int, *, is_sending: bool) -> None:  # noqa: B027
+        """While a send waits for its recv."""
+
+    def is_marked(self, tag: int) -> bool:
+        """By the peer."""
+        return False
 
     def wake(self, *, sender: bool) -> None:  # noqa: B027
         """End the sending or the receiving thread's poll, or else its next one."""

@@ -13,6 +13,7 @@ import torch
 from .._waiting import Wait
 from .buffers import as_bytes
 from .interface import EMPTY, Reducer, Slicing, Traits, Transport
+from .shm_steps import kernel_for
 from .shm_transport import SharedMemoryTransport
 
 
@@ -78,10 +79,10 @@ class HierarchicalTransport(Transport):
         scratch = reducer.scratch(sum(lengths) * reducer.partial_dtype.itemsize).view(reducer.partial_dtype)
         from_here, *rest = scratch.split_with_sizes(lengths)
         to_relay, from_relays = rest[: len(self._relayed)], rest[len(self._relayed) :]
-        # This member may have nothing to relay in the last batch. The dtype still decides how the pieces are cut.
+        kernel = kernel_for(slices[own].dtype, reducer.op.replace("mean", "sum"), is_partial=True)
+        # This member may have nothing to relay in the last batch.
         for batch, partial in zip(self._batches, [from_here, *to_relay, from_here[:0]], strict=False):
-            local = Slicing(self._select(slices, batch), self._local_index, partial, ())
-            self._local.reduce_in_pieces(local, reducer.reduce_some, wait)
+            self._local.reduce_scatter(self._select(slices, batch), partial, kernel, wait)
         self._between_hosts(
             dict(zip(self._relayed, map(as_bytes, to_relay), strict=True)),
             dict(zip(self._own_relays, map(as_bytes, from_relays), strict=True)),

@@ -16,6 +16,7 @@ from .. import _network
 from .._errors import summarize
 from .._signals import reraise_if_from_handler
 from .._waiting import Wait
+from . import shm_segment
 from .backend import Connection, Members
 from .interface import CPU
 from .shm_hierarchy import HierarchicalTransport
@@ -28,6 +29,9 @@ DESCRIPTORS = 3
 """The most that a negotiation has open at once. One stays open."""
 
 _TURNED_OFF = "it is turned off, by init(shared_memory=False) or RANKGROUP_SHARED_MEMORY"
+NOT_COMPILED = (
+    "rankgroup was installed without its C extension; install a C compiler and Python's headers, and reinstall"
+)
 
 
 class Negotiation:
@@ -46,7 +50,7 @@ class Negotiation:
         if 0 < len(hosts) < len(members):
             here = next([members[member] for member in host] for host in hosts if members.index(self._rank) in host)
             steps: list[Callable[[], None]] = [
-                lambda: self._create(here, offers),
+                lambda: self._create(here, offers, is_pair=is_pair),
                 lambda: self._attach(here, connection, hosts, is_pair=is_pair),
             ]
             if all(self._all_succeed(step, connection, wait) for step in steps):
@@ -66,9 +70,13 @@ class Negotiation:
         host = hashlib.blake2b(_network.host_identity().encode(), digest_size=8).hexdigest()
         self.offer = f"{host} {self._mailbox.address}"
 
-    def _create(self, here: Sequence[int], offers: Mapping[int, str]) -> None:
-        if self._rank == here[0]:
-            self._segment = Segment.create(here, self._rank)
+    def _create(self, here: Sequence[int], offers: Mapping[int, str], *, is_pair: bool) -> None:
+        if not shm_segment.IS_COMPILED:
+            self._obstacle = NOT_COMPILED
+        elif self._rank == here[0]:
+            native = shm_segment.native
+            memory = native.create_memory(native.LINK_BYTES if is_pair else len(here) * native.MEMBER_BYTES)
+            self._segment = Segment(memory, here, self._rank)
             for rank in here[1:]:
                 deliver(self._segment.descriptor, offers[rank].split()[1])
 
@@ -77,10 +85,10 @@ class Negotiation:
     ) -> None:
         assert self._mailbox is not None
         segment = self._segment = self._segment or Segment(self._mailbox.take(), here, self._rank)
-        segment.map()
         backend, own = connection.transport, connection.spec.members.index(self._rank)
+        segment.join(backend.make_progress)
         if is_pair:
-            connection.link = SharedMemoryLink(segment, backend.make_progress)
+            connection.link = SharedMemoryLink(segment)
         else:
             local = SharedMemoryTransport(segment, backend)
             connection.shared_memory = local if len(hosts) == 1 else HierarchicalTransport(backend, local, hosts, own)

@@ -9,7 +9,7 @@ import torch
 import rankgroup as rg
 from rankgroup._values.encoding import encode
 
-from ..internals import LIMITS, communicator_of, current_limits
+from ..internals import LIMITS, USES_SHARED_MEMORY, communicator_of, current_limits, plans
 from ..matrix import NATURAL
 from ..oracle import assert_same, my_groups, noise, reduced, sample, tiny_limits
 
@@ -144,10 +144,14 @@ def test_parts_that_are_reduced_in_blocks(dim):
 def count_rounds(call):
     """How many times a call on the world uses its transport."""
     connection = communicator_of(range(rg.world_size())).connection
-    attribute = "shared_memory" if connection.shared_memory else "transport"
-    transport = getattr(connection, attribute)
+    plans.clear()
+    transport = connection.shared_memory or connection.transport
+    if connection.shared_memory:
+        with mock.patch.object(transport, "finish", wraps=transport.finish) as finish:
+            call()
+        return finish.call_count
     spy = mock.Mock(wraps=transport, traits=transport.traits._replace(slow=None))
-    with mock.patch.object(connection, attribute, spy):
+    with mock.patch.object(connection, "transport", spy):
         call()
     return len(spy.method_calls)
 
@@ -158,7 +162,8 @@ def count_rounds(call):
 def test_rounds_do_not_grow_with_the_number_of_leaves(name):
     function = getattr(rg, name)
     assert count_rounds(lambda: function([torch.ones(4) for _ in range(500)])) == 1
-    assert count_rounds(lambda: function([torch.ones(1000) for _ in range(500)])) == 2
+    rounds = 1 if USES_SHARED_MEMORY and name not in ("broadcast", "all_gather") else 2  # as sizes are known or not
+    assert count_rounds(lambda: function([torch.ones(1000) for _ in range(500)])) == rounds
 
 
 @pytest.mark.ranks(4, init={"checks": False})
@@ -170,4 +175,5 @@ def test_without_checks_a_large_call_saves_its_handshake():
             check_moves(ranks, lambda rank, count=count: sample(rank, (count,)))
             assert rg.all_reduce([torch.ones(count), 1], group=ranks)[1] == len(ranks)
     large = torch.ones(LIMITS.eager)
-    assert [count_rounds(lambda f=f: f(large)) for f in (rg.all_reduce, rg.all_reduce_, rg.broadcast_)] == [2, 1, 1]
+    rounds = [count_rounds(lambda f=f: f(large)) for f in (rg.all_reduce, rg.all_reduce_, rg.broadcast_)]
+    assert rounds == ([1, 1, 1] if USES_SHARED_MEMORY else [2, 1, 1])  # there it goes with the first data anyway

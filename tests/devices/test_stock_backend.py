@@ -43,7 +43,7 @@ def test_a_call_is_recorded_and_passed_on_without_waiting_for_a_peer():
                 all_gather_single(whole, x, group=group, async_op=True).wait()
                 group.send([x], (turn + 1) % 4, 0)
             sync()
-    names = [call.name for call in current.job().communicators.recorder._ring][-3:]
+    names = [call.name for call in current.job().communicators.recorder.recent()][-3:]
     assert (names, launches, x.tolist()) == (["all_reduce_", "all_gather", "send"], [], [1, 1])
     assert polled(lambda: set(history()._confirmed.values()) == {2})(30)
     assert [each.id.context for each in current.job().communicators.current()] == [""]  # no Gloo but that of `init`

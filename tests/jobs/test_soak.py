@@ -1,5 +1,6 @@
 """Seeded random traffic on 4 to 6 ranks, with every result checked and resources counted."""
 
+import itertools
 import os
 import random
 import time
@@ -20,22 +21,25 @@ STEPS_A_ROUND = 50
 def random_steps(seed, size):
     rng = random.Random(seed)
     groups = [rng.sample(range(size), rng.randint(2, size)) for _ in range(4)]
-    for _ in range(STEPS_A_ROUND):
+    while True:
         name, members = rng.choice(NAMES[:-1] * 3 + ["free"]), rng.choice(groups)
         ranks = rng.sample(members, len(members))
         op = rng.choice(ops_for(name, len(ranks)))
         leaves = [(rng.choice([0, 1, 9, 40, 400]), rng.choice(reducible(op))) for _ in range(rng.randint(1, 2))]
-        async_on = {rank for rank in ranks if rng.random() < 0.5}
-        slow = rng.choice(ranks) if rng.random() < 0.01 else None
-        wrong = rng.choice(ranks) if rng.random() < 0.04 else None
-        yield Step(name, ranks, rng.choice(ranks), op, leaves, rng.randrange(1000), async_on, slow, wrong)
+        root, salt = rng.choice(ranks), rng.randrange(1000)
+        for _ in range(rng.choice([1, 1, 1, 5])):  # from its third time, a call takes the compiled path
+            async_on = {rank for rank in ranks if rng.random() < 0.5}
+            slow = rng.choice(ranks) if rng.random() < 0.01 else None
+            wrong = rng.choice(ranks) if rng.random() < 0.04 else None
+            salt += rng.choice([3, 3, 3, 1])  # 3 keeps the ragged lengths
+            yield Step(name, ranks, root, op, leaves, salt, async_on, slow, wrong)
 
 
 def rounds(seeds, **options):
     """Returns how many operations, mismatches and frees there were, each counted once and not once a member."""
     steps = []
     for seed in seeds:
-        steps += (latest := list(random_steps(seed, rg.world_size())))
+        steps += (latest := [*itertools.islice(random_steps(seed, rg.world_size()), STEPS_A_ROUND)])
         run_steps(latest, **options)
     calls = [step for step in steps if step.name != "free"]
     return len(calls), sum(step.wrong is not None for step in calls), len(steps) - len(calls)

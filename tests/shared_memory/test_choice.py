@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._transport import shm_mailbox, shm_segment
+from rankgroup._transport import _native, shm_mailbox, shm_segment
 
 from ..internals import communicator_of, harness, sync
 from ..matrix import NATURAL
@@ -94,15 +94,21 @@ def small_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+def no_address_space():
+    refusal = OSError(errno.ENOMEM, "Cannot allocate memory")
+    return mock.patch.multiple(_native, Group=mock.Mock(side_effect=refusal), Link=mock.Mock(side_effect=refusal))
+
+
 # The rank that meets the obstacle, and words from its reason. Rank 1 is the one that creates the memory.
 OBSTACLES = {
     "no sockets": (2, "forbidden here", lambda: refusing(shm_mailbox, "_new_socket")),
-    "no memfd": (1, "forbidden here", lambda: refusing(shm_segment._libc, "memfd_create")),
+    "no memfd": (1, "forbidden here", lambda: refusing(_native, "create_memory")),
     "ulimit -f": (1, "File too large", small_files),
     "no passing of descriptors": (1, "forbidden here", lambda: refusing(socket, "send_fds")),
     "the creator is another user": (1, "another user", lambda: mock.patch("os.geteuid", return_value=12345)),
     "a peer is another user": (2, "has not arrived", lambda: mock.patch("os.geteuid", return_value=12345)),
-    "no address space": (2, "cannot be set up", lambda: mock.patch.object(shm_segment._libc, "mmap", return_value=-1)),
+    "no address space": (2, "Cannot allocate memory", no_address_space),
+    "no extension": (2, "without its C extension", lambda: mock.patch.object(shm_segment, "IS_COMPILED", False)),
     "no locks": (2, "forbidden here", lambda: refusing(shm_segment.fcntl, "lockf")),
 }
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import stat
 import time
 from unittest import mock
@@ -13,7 +14,7 @@ import rankgroup as rg
 
 from ..internals import communicator_of, sync
 from ..oracle import assert_usable
-from ..resources import python_calls, segment_files, segments
+from ..resources import segment_files, segments
 
 pytestmark = [pytest.mark.ranks(4, launchers=["torchrun"], restart=True), pytest.mark.shared_memory]
 
@@ -61,8 +62,10 @@ def test_a_long_wait_sleeps():
     sync()
     if rg.rank() == 0:
         time.sleep(1)
-    calls = python_calls(rg.barrier)
-    assert calls.count("sleep") + calls.count("spin") < 50
+    before = resource.getrusage(resource.RUSAGE_THREAD)
+    rg.barrier()
+    after = resource.getrusage(resource.RUSAGE_THREAD)
+    assert after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime < 0.1
 
 
 def test_a_waiting_recv_sleeps_until_a_new_call_wakes_it():

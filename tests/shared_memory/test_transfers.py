@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rankgroup as rg
-from rankgroup._transport import shm_link, shm_transport
+from rankgroup._transport import _native, shm_transport
 from rankgroup._transport.link import TAGS
 
 from ..internals import sync
@@ -60,10 +60,10 @@ def test_a_large_deterministic_sum_keeps_the_group_order():
 
 
 @pytest.mark.parametrize("beyond", [-1, 0, 1])
-def test_messages_around_whole_slots_and_the_whole_ring(beyond):
+def test_messages_around_the_whole_pipe(beyond):
     after, before = (rg.rank() + 1) % 4, (rg.rank() - 1) % 4
-    for slots, count in itertools.product([1, shm_link._DATA_SLOTS, 2 * shm_link._DATA_SLOTS + 1], [1, 5]):
-        size = slots * shm_link._DATA_SLOT // count + beyond
+    for quarters, count in itertools.product([1, 4, 9], [1, 5]):
+        size = quarters * _native.DATA_BYTES // 4 // count + beyond
         sent, expected = ([noise(r + n, (size,), torch.uint8) for n in range(count)] for r in (rg.rank(), before))
         assert_same(rg.send_recv(sent, after, before), expected)
 

@@ -151,7 +151,7 @@ def assert_as_on_gloo(program, tmp_path):
         (folder := tmp_path / backend).mkdir(exist_ok=True)
         with default_group(folder, backend, seconds=120):
             results[backend] = program(folder)
-            assert backend == "gloo" or current.job().communicators.recorder._ring
+            assert backend == "gloo" or current.job().communicators.recorder.recent()
     torch.testing.assert_close(results["rankgroup"], results["gloo"])
     torch.testing.assert_close(results["observed"], results["gloo"], rtol=0, atol=0)
 

@@ -1,5 +1,6 @@
 """What a program may rely on with Gloo or NCCL, beyond the values of plain calls."""
 
+import contextlib
 import gc
 import operator
 import signal
@@ -27,7 +28,7 @@ pytestmark = without_a_world
 
 
 def recorded():
-    return [call.name for call in current.job().communicators.recorder._ring]
+    return [call.name for call in current.job().communicators.recorder.recent()]
 
 
 @in_default_group
@@ -219,6 +220,41 @@ def test_a_signal_handlers_call_runs_after_the_pending_one(me):
     assert polled(lambda: in_handler == 52)(30)
     signal.signal(signal.SIGUSR1, previous)
     assert total == 4
+
+
+@pytest.mark.parametrize("handler", ["Python's", "the program's"])
+@pytest.mark.parametrize("earlier_calls", [0, 3])
+@in_default_group
+def test_an_interrupted_call_is_finished_first_unless_it_is_stuck(me, handler, earlier_calls):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def interrupt_rank_0():
+        assert polled(lambda: current.job().communicators.control.agent.collect_reports([0])[0]["calls"])(30)
+        psutil.Process(pid).send_signal(signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler if handler == "Python's" else interrupt)
+    pid, x = sync(psutil.Process().pid)[0], torch.ones(1)
+    for _ in range(earlier_calls):
+        dist.all_reduce(torch.ones(1))
+    sync()
+    if me == 1:
+        interrupt_rank_0()
+    with pytest.raises(KeyboardInterrupt) if me == 0 else contextlib.nullcontext():
+        dist.all_reduce(x)
+    assert x == 4
+    dist.barrier()
+    sync()
+    if me == 0 and earlier_calls:
+        with pytest.raises(KeyboardInterrupt):
+            dist.all_reduce(x)
+    elif me == 1 and earlier_calls:
+        interrupt_rank_0()
+    sync()
+    if me and earlier_calls:
+        with contextlib.suppress(rg.Error):  # the group is broken, or the call is still pending
+            dist.all_reduce(x)
+    signal.signal(signal.SIGINT, previous)
 
 
 @in_default_group

@@ -124,3 +124,11 @@ def test_a_skipped_call_is_named():
         r"after call #50, all_reduce_, at mistakes.py:\d+",
         output,
     ), output
+
+
+@pytest.mark.soak
+def test_a_killed_rank_is_named_at_the_call_that_waits_for_it():
+    output, lines = mistake("kill")
+    assert re.search(
+        rf"all_reduce_ #51 on .*, at mistakes.py:{lines['usual']}, .*: rank 2 was ended by signal 9", output
+    ), output

@@ -1,24 +1,22 @@
 """The route on which rankgroup checks a call and moves its data: that of CPU tensors."""
 
-import _signal  # type: ignore[import-not-found]  # `signal.getsignal` takes ten times as long
-import signal
 import sys
-import threading
+from typing import Any
 
+from ..._api.collective_plans import Unplanned
 from ..._api.dispatch import CallBuilder
 from ..._api.point_to_point import start_message
+from ..._api.repeated_collectives import Planned, find
 from ..._call_site import site_of
 from ..._communicator import work as core
+from ..._communicator.operation import Operation
 from ..._errors import PeerTimeoutError
 from .any_source import AnySource
+from .interrupts import SECONDS_TO_FINISH, DeferredInterrupt, may_run_a_handler
 from .operations import data_of, op_of, operation_for
 from .request import KINDS, Request
 from .served_group import ServedGroup
 from .work import Work, as_runtime_error
-
-# Those that a scheduler, a user or a timer sends to have a program save its state.
-_SIGNALS = [getattr(signal, f"SIG{name}") for name in ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "XCPU")]
-_NOT_THE_PROGRAMS = (int(signal.SIG_DFL), int(signal.SIG_IGN), None, signal.default_int_handler)
 
 _NAMES = frozenset(kind.name for kind in KINDS.values())
 
@@ -59,33 +57,54 @@ def _message(group: ServedGroup, request: Request, timeout: float) -> Work:
 
 def _collective(group: ServedGroup, request: Request, device: str, timeout: float) -> Work:
     name, callbacks = request.kind.name, group.callbacks
+    results = () if name == "barrier" else request.outputs  # its tensor only names the device
     if device != "cpu":  # it has to be made on this thread's stream
         callbacks.await_turn()
     is_held_back = callbacks.holds_calls_back
+    is_foreign = callbacks.is_in_another_groups_callback
     is_async = request.is_async and "wait_all_ranks" not in request.arguments
-    is_queued = is_async and not (is_held_back or callbacks.is_running_here)
-    op, root = op_of(request), request.root(group.ranks)
-    resolved = group.job.resolve(group.ranks, group.context)
-    with CallBuilder(name, resolved, timeout, is_queued, op=op, root=root, is_in_place=name[-1] == "_") as call:
-        operation = operation_for(request, call)
-    if callbacks.is_in_another_groups_callback:
-        operation.fields += (("made from", "a callback of another group's future"),)
+    # A signal handler's call cannot run until the call that it has interrupted ends, which needs another thread.
+    is_queued = (is_async or may_run_a_handler()) and not (is_held_back or callbacks.is_running_here)
 
-    if is_held_back:
+    def build() -> tuple[CallBuilder, Operation]:
+        op, root = op_of(request), request.root(group.ranks)
+        resolved = group.job.resolve(group.ranks, group.context)
+        with CallBuilder(name, resolved, timeout, is_queued, op=op, root=root, is_in_place=name[-1] == "_") as call:
+            operation = operation_for(request, call)
+        if is_foreign:
+            operation.fields += (("made from", "a callback of another group's future"),)
+        return call, operation
+
+    repeat = None if is_held_back or is_foreign else _find_repeat(group, request, timeout)
+    if is_held_back or is_queued:
+        call, operation = build()
         site = site_of(sys._getframe(), or_main_thread=True)
-        ours = core.Work(callbacks.submit(lambda: call.run(operation, site), site))
+        ours = (
+            core.Work(callbacks.submit(lambda: call.run(operation, site), site))
+            if is_held_back
+            else call.run(operation, site, repeat)
+        )
         if is_async:
-            return Work(request.outputs, ours, callbacks)
-        ours.wait()
-    elif is_queued:
-        return Work(request.outputs, call.run(operation), callbacks)
+            return Work(results, ours, callbacks)
+        _finish(ours)
     else:
-        # A signal handler's call cannot run until the call that it has interrupted ends, which needs another thread.
-        operation.may_run_inline = not _may_run_a_handler()
-        call.run(operation)
-    return Work(request.outputs, callbacks=callbacks)
+        with DeferredInterrupt():
+            if not (type(repeat) is Planned and repeat.run(lambda _: build()[1])):
+                call, operation = build()
+                call.run(operation, repeat=repeat)
+    return Work(results, callbacks=callbacks)
 
 
-def _may_run_a_handler() -> bool:
-    has_handler = not all(map(_NOT_THE_PROGRAMS.__contains__, map(_signal.getsignal, _SIGNALS)))
-    return has_handler and threading.current_thread() is threading.main_thread()
+def _finish(ours: core.Work[Any]) -> None:
+    try:
+        ours.wait()
+    except BaseException:
+        core.ignore_error(ours)
+        ours._wait_at_most(SECONDS_TO_FINISH)  # if a signal handler has raised, the call is still going on
+        raise
+
+
+def _find_repeat(group: ServedGroup, request: Request, timeout: float) -> Planned | Unplanned | None:
+    given, inputs = request.arguments.get, None if request.inputs is request.outputs else request.inputs
+    others = (request.op, request.factor, given("root_rank"), given("input_split_sizes"), given("output_split_sizes"))
+    return find(group.job, ((request.outputs, inputs), group.name, *request.kind, timeout, others))

@@ -56,10 +56,11 @@ def operation_for(request: Request, call: CallBuilder) -> Operation:
     if _is_integer_mean(request):  # NCCL's, which truncates
         size = len(call.group.ranks)
         return _WithSteps(operation, after=lambda results: [each.div_(size, rounding_mode="trunc") for each in results])
+    operation.returned = None
     return operation
 
 
-def _reduction(request: Request, call: CallBuilder, outputs: Tensors, inputs: Tensors) -> Operation:
+def _reduction(request: Request, call: CallBuilder, outputs: Tensors, inputs: Tensors) -> Reduce:
     if request.kind.name != "reduce_scatter":
         root = call.root if request.kind.name == "reduce" else None
         return Reduce(inputs, outputs, call.op, root, checks=call.checks)
@@ -121,6 +122,8 @@ def _split(tensor: torch.Tensor, sizes: list[int], members: int) -> Sequence[Ten
 
 class _WithSteps(Operation):
     """Another operation, with local steps that run in its turn. `after` gets its result, unless that is None."""
+
+    is_repeatable = False
 
     def __init__(
         self,
