@@ -48,6 +48,7 @@ from ._errors import (
     PeerTimeoutError,
     UndeclaredGroupError,
 )
+from ._tools.spawn import spawn
 from ._values.placements import Partial, Replicate, Shard
 from .integrations._torch_backend.groups import as_process_group
 
@@ -95,6 +96,7 @@ __all__ = [
     "send",
     "send_recv",
     "shutdown",
+    "spawn",
     "world_size",
 ]
 

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs Open MPI and the tools that build Horovod and our extension, where they are missing and we may.
-# With the argument aarch64, also what builds and runs programs for that CPU.
+# With the argument aarch64, also what builds and runs programs for that CPU; with slurm, also Slurm.
 set -eu
 
 missing=""
@@ -8,10 +8,12 @@ has() { command -v "$1" >/dev/null; }
 has mpirun || missing="$missing openmpi-bin"
 echo '#include <mpi.h>' | mpicxx -E -x c++ - >/dev/null 2>&1 || missing="$missing libopenmpi-dev"
 has g++ || missing="$missing g++"
-has cmake || missing="$missing cmake"
 if [ "${1:-}" = aarch64 ]; then
     has aarch64-linux-gnu-gcc || missing="$missing gcc-aarch64-linux-gnu libc6-dev-arm64-cross"
     has qemu-aarch64 || missing="$missing qemu-user"
+fi
+if [ "${1:-}" = slurm ]; then
+    has slurmd || missing="$missing slurmctld slurmd slurm-client munge"
 fi
 [ -n "$missing" ] || exit 0
 

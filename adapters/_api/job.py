@@ -23,6 +23,9 @@ from .._transport import devices
 from .._transport.backend import Backend, Members
 from .settings import Settings
 
+on_start: list[Callable[[int, int], None]] = []
+"""For `rankgroup run`. Each gets a new job's rank and size."""
+
 
 class ProcessGroups:
     """The torch groups that run on a job. There are none until the torch backend puts a subclass in its place."""
@@ -67,6 +70,8 @@ class Job:
         self.is_on_one_host = False  # as far as it is known
         self.hosted_store: object = None  # on rank 0, keeps the store's server alive
         self.pid = _process.pid
+        for callback in on_start:
+            callback(self.rank, self.size)
 
     @cached_property
     def device(self) -> torch.device:

@@ -7,7 +7,7 @@ import json
 import secrets
 import socket
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from .._errors import BackendUnavailableError, NotInitializedError, PeerFailedEr
 from .._transport.backend import Bootstrap
 from .._waiting import Deadline, Ready
 from .launcher import Launch
+
+_SECONDS_UNTIL_LATE = 4.0
 
 
 @dataclass(frozen=True)
@@ -81,12 +83,20 @@ def _require(ranks: tuple[int, ...] | None, what: str) -> tuple[int, ...]:
 class TimedBootstrap:
     """Exchanges JSON between the ranks while the job starts. One deadline covers all waits, also to open `rounds`."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, on_late: Callable[[Sequence[int]], None] | None = None) -> None:
+        """`on_late` gets the ranks that have not come after a few seconds, and later whenever those change."""
         self._deadline = Deadline(seconds)
+        self._on_late, self._patience = on_late, Deadline(_SECONDS_UNTIL_LATE)
+        self._late: Sequence[int] | None = None
         self.rounds: Bootstrap | None = None
 
     def wait(self, ready: Ready) -> None:
         while not ready(min(self._deadline.remaining, 0.5)):
+            if self._on_late and self._patience.expired:
+                self._patience = Deadline(_SECONDS_UNTIL_LATE)
+                if (late := self.rounds.absent() if self.rounds else [0]) != self._late:
+                    self._late = late
+                    self._on_late(late)
             if self._deadline.expired:
                 missing = self.rounds.absent() if self.rounds else ()
                 raise PeerTimeoutError(

@@ -168,16 +168,11 @@ def _mpi_version() -> str | None:
 
 def _check_prerequisites() -> None:
     missing = []
-    cmake_program = _users_variables().get("HOROVOD_CMAKE", "cmake")
     compiler = os.environ.get("CXX", "g++").split()[0]
     if not shutil.which(compiler):
         missing.append(f"{compiler}, a C++20 compiler: apt-get install g++")
     if not shutil.which("make"):
         missing.append("make: apt-get install make")
-    cmake = re.search(r"(\d+)\.(\d+)", _output_of(cmake_program, "--version")) if shutil.which(cmake_program) else None
-    if cmake is None or not (3, 13) <= (int(cmake[1]), int(cmake[2])) < (4, 0):
-        found = f" (found {cmake.group()})" if cmake else ""
-        missing.append(f"cmake 3, from 3.13 on{found}: pip install 'cmake<4'")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         missing.append("Python's headers: apt-get install python3-dev")
     if _is_for_gpu() and not _torch_has_gpu_support():
@@ -194,12 +189,15 @@ def _build(folder: Path, *, with_mpi: bool, jobs: int) -> Path:
     log.pip("install", *_BUILD_PACKAGES, *_RUN_PACKAGES)
     with tempfile.TemporaryDirectory(prefix="rankgroup-horovod-") as scratch:
         source = _download(Path(scratch), log)
+        # Horovod's build fails with cmake 4. This one stays out of the environment.
+        log.pip("install", "--target", f"{scratch}/cmake", "cmake>=3.13,<4")
         for name, old, new in _patches():
             file = source / name
             file.write_text(file.read_text().replace(old, new))
         # conda's torch keeps pybind11's headers in the environment's folder, which is searched after all others.
         flags = f"{os.environ.get('CXXFLAGS', '')} -idirafter {shlex.quote(str(Path(sys.prefix, 'include')))}"
-        environment = {**variables(has_mpi=with_mpi), "CXXFLAGS": flags, "MAKEFLAGS": f"-j{jobs}"}
+        cmake = {"HOROVOD_CMAKE": f"{scratch}/cmake/cmake/data/bin/cmake"}
+        environment = {**cmake, **variables(has_mpi=with_mpi), "CXXFLAGS": flags, "MAKEFLAGS": f"-j{jobs}"}
         arguments = ("--verbose", "--no-deps", "--no-build-isolation", "--wheel-dir", scratch, str(source))
         log.pip("wheel", *arguments, environment=environment)
         built = next(Path(scratch).glob("horovod-*.whl"))

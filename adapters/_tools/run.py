@@ -7,91 +7,88 @@ import math
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
 
-from .._errors import BackendUnavailableError
+from .._errors import Error
 from .._membership.launcher import detect
 from .._waiting import DEFAULT_TIMEOUT
-from . import run_supervised
+from . import run_size, run_supervised
+from .run_notes import say
+from .run_size import Setting, UsageError
 from .supervisor import GRACE
+
+_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch", "deepspeed.launcher.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "rankgroup run [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
-    parser.add_argument("-n", metavar="N", help="start N ranks on this host; leave it out inside another launcher")
+    parser.epilog = "With another of torchrun's options, such as --rdzv-endpoint, torchrun starts the ranks."
+    run_size.add_arguments(parser)
     parser.add_argument("--min-ranks", metavar="K", help="let the job go on, by Group.recover, while K ranks live")
     parser.add_argument("--grace", metavar="SECONDS", help=f"for the ranks to end, before they are killed ({GRACE:g})")
     parser.add_argument("--strict", action="store_true", help="require a reduction's members to call it from one line")
     parser.add_argument("--observe", action="store_true", help="leave dist.* calls to Gloo, and only diagnose them")
     parser.add_argument("--timeout", metavar="SECONDS", help="for every call, in place of the script's own timeouts")
     parser.add_argument("--trace-dir", metavar="FOLDER", help="where every rank writes its trace after a failure")
-    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
+    parser.add_argument(
+        "-u", action="store_true", help=argparse.SUPPRESS
+    )  # for tools that take this command for Python
+    parser.add_argument("-m", "--module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    size, min_ranks = _read_count(arguments.n, "-n"), _read_count(arguments.min_ranks, "--min-ranks")
-    timeout, grace = _read_seconds(arguments.timeout, "--timeout"), _read_seconds(arguments.grace, "--grace")
     is_module = arguments.module is not None
     words = [*(arguments.module or ()), *arguments.script]
     words = words[1:] if words[:1] == ["--"] else words
-    if not words:
-        _refuse("name a script, or a module with -m")
-    words[0] = words[0] if is_module else os.path.expanduser(words[0])
-    _check_program(words[0], is_module=is_module)
-    if arguments.trace_dir:
-        os.environ["RANKGROUP_TRACE_DIR"] = str(Path(arguments.trace_dir).expanduser().absolute())
     try:
-        launch = detect()
-    except BackendUnavailableError as error:
-        _refuse(str(error))
-
-    if size and launch.size not in (1, size):
-        _refuse(f"-n is {size}, but {launch.launcher} has already started {launch.size} ranks; leave -n out")
-    size = size if launch.size == 1 else None  # now, the number that this command starts
-    if size and size > 1:
-        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does, but without its notice
-    passed_on = {
-        "--strict": arguments.strict,
-        "--observe": arguments.observe,
-        f"--timeout={timeout}": timeout,
-        "-m": is_module,
-    }
-    options = [option for option, is_given in passed_on.items() if is_given]
-    one_rank = [sys.executable, "-u", "-m", "rankgroup", "run", *options, *words]
-
-    supervision = run_supervised.Options(
-        one_rank, min_ranks, GRACE if grace is None else grace, timeout or DEFAULT_TIMEOUT
-    )
-    if min_ranks:
-        _check_supervision(min_ranks, size or (launch.size if launch.tells_size else min_ranks))
-    if size:
-        return run_supervised.run_on_this_host(size, supervision)
-    if min_ranks:
-        return run_supervised.run_inside(launch, supervision)
+        timeout = _read_seconds(arguments.timeout, "--timeout")
+        if not words:
+            raise UsageError("name a script, or a module with -m")
+        words[0] = words[0] if is_module else os.path.expanduser(words[0])
+        _check_program(words[0], is_module=is_module)
+        if arguments.trace_dir:
+            os.environ["RANKGROUP_TRACE_DIR"] = str(Path(arguments.trace_dir).expanduser().absolute())
+        if (status := _start_ranks(arguments, timeout, ["-m"] * is_module + words)) is not None:
+            return status
+    except (UsageError, Error) as error:
+        say(str(error).removeprefix("init: ").removeprefix("init "))
+        return 2
 
     package = sys.modules[__name__.partition(".")[0]]
     if not hasattr(package, "init"):  # the command's entry point has skipped the package's own code
         importlib.reload(package)
     from . import run_rank
 
-    run_rank.prepare(launch, strict=arguments.strict, observe=arguments.observe, timeout=timeout)
+    run_rank.prepare(detect(), strict=arguments.strict, observe=arguments.observe, timeout=timeout)
     run_rank.run_program(words, is_module=is_module)
     return 0
 
 
-def _read_count(text: str | None, option: str) -> int | None:
-    if text is not None and not (text.strip().isdecimal() and int(text) > 0):
-        _refuse(f"{option} must be a number of ranks from 1 up, got {text!r}")
-    return None if text is None else int(text)
+def _start_ranks(arguments: argparse.Namespace, timeout: float | None, program: list[str]) -> int | None:
+    """Returns their exit status, or None if this process is a rank itself."""
+    least = None if arguments.min_ranks is None else Setting(arguments.min_ranks.strip(), "--min-ranks")
+    min_ranks = least.number(1, "a number of ranks from 1 up") if least else None
+    grace = _read_seconds(arguments.grace, "--grace")
+    passed_on = {"--strict": arguments.strict, "--observe": arguments.observe, f"--timeout={timeout}": timeout}
+    as_rank = ["-m", "rankgroup", "run", *(option for option, is_given in passed_on.items() if is_given)]
+    if for_torchrun := run_size.for_torchrun(arguments):
+        if grace is not None and not min_ranks:
+            raise UsageError("--grace is not for torchrun, which starts the ranks when its own options are given")
+        as_rank += [f"--min-ranks={min_ranks}", f"--grace={GRACE if grace is None else grace}"] if min_ranks else []
+        os.execv(sys.executable, [sys.executable, *for_torchrun, *as_rank, *program])
 
-
-def _check_supervision(min_ranks: int, size: int) -> None:
-    if min_ranks > size:
-        hint = "; pass -n" if size == 1 else ""
-        _refuse(f"--min-ranks is {min_ranks}, but the job has only {size}{hint}")
-    if (backend := os.environ.get("RANKGROUP_BACKEND", "").strip()).lower() not in ("", "torch"):
-        _refuse(f"--min-ranks needs the torch backend, but RANKGROUP_BACKEND is {backend!r}; unset it")
+    size = run_size.read(arguments)
+    if not (size.ranks or min_ranks):
+        return None
+    if size.source and program[0] == "-m" and program[1].startswith(_LAUNCHERS):
+        raise UsageError(f"{program[1]} starts ranks itself; drop {size.source}")
+    if min_ranks and (backend := os.environ.get("RANKGROUP_BACKEND", "").strip()).lower() not in ("", "torch"):
+        raise UsageError(f"--min-ranks needs the torch backend, but RANKGROUP_BACKEND is {backend!r}; unset it")
+    if size.ranks and size.ranks > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does, but without its notice
+    command = [sys.executable, "-u", *as_rank, *program]
+    options = run_supervised.Options(command, min_ranks, GRACE if grace is None else grace, timeout or DEFAULT_TIMEOUT)
+    return run_supervised.run(size, options)
 
 
 def _read_seconds(text: str | None, option: str) -> float | None:
@@ -100,21 +97,18 @@ def _read_seconds(text: str | None, option: str) -> float | None:
     except ValueError:
         seconds = math.nan
     if seconds is not None and not (seconds > 0 or (seconds == 0 and option == "--grace")):
-        _refuse(f"{option} must be a positive number of seconds, or inf, got {text!r}")
+        raise UsageError(f"{option} must be a positive number of seconds, or inf, got {text!r}")
     return seconds
 
 
 def _check_program(name: str, *, is_module: bool) -> None:
     if is_module:
+        if name.startswith("-"):
+            raise UsageError(f"-m must be followed by the module, got {name}; put -m after the other options")
         sys.path[0] = os.getcwd()
         # Only its top package, since finding a submodule would run the packages above it.
         if not name.partition(".")[0] or importlib.util.find_spec(name.partition(".")[0]) is None:
-            _refuse(f"there is no module named {name!r}")
+            raise UsageError(f"there is no module named {name!r}")
     elif not os.path.isfile(name):
         hint = "; leave out the word python" if Path(name).name.startswith("python") else ""
-        _refuse(f"there is no script {name!r}{hint}")
-
-
-def _refuse(problem: str) -> NoReturn:
-    print(f"rankgroup run: {problem}", file=sys.stderr)
-    raise SystemExit(2)
+        raise UsageError(f"there is no script {name!r}{hint}")

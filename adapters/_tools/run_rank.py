@@ -1,44 +1,37 @@
 """Running the script in this process, as one rank."""
 
+import atexit
 import builtins
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .. import _exit_status, _process
-from .._api import current, settings
-from .._call_site import PACKAGE
+from .. import _exit_status
+from .._api import current
 from .._membership.launcher import Launch, is_supervised, is_torchrun_worker
 from .._waiting import DEFAULT_TIMEOUT
-from ..torch import bootstrap, private
-from . import run_variables
+from . import run_coverage, run_notes, run_variables
+
+_OF_TORCHRUN = run_variables.for_one_host(1, 0)[0].keys()
 
 
 def prepare(launch: Launch, *, strict: bool, observe: bool, timeout: float | None) -> None:
-    if strict:
-        settings.overrides["checks"] = "strict"
-    if observe:
-        settings.overrides["observes"] = True
-        _process.delay_aborts()  # Gloo aborts the process if a peer's tensor is larger, and that has to be explained
-    if timeout:
-        settings.overrides.update(timeout=timeout, is_timeout_given=True)
-    if not is_torchrun_worker():
+    if is_torchrun_worker():
+        os.environ.update({} if is_supervised(launch) else run_variables.of_horovodrun_under_torchrun())
+    elif launch.size > 1 or launch.launcher not in ("python", "srun"):  # or it may start its own, as in `srun --pty`
         own, listener = run_variables.agree(launch, timeout or DEFAULT_TIMEOUT)
         os.environ.update(own)
         if listener:
             listener.close()  # `init_process_group` takes over the port
-    elif not is_supervised(launch):
-        os.environ.update(run_variables.of_horovodrun_under_torchrun())
     os.environ.pop("RANKGROUP_BACKEND", None)  # the job now looks like torchrun's, where only torch can work
-    private.redirect_backends(current.may_serve_torch)
-    if os.environ.get("GROUP_WORLD_SIZE") == "1":
-        private.redirect_stores(partial(bootstrap.open_on_loopback, dict(os.environ)))
-    sys.path.insert(1, os.path.join(PACKAGE, "integrations", "stand_in"))  # `import horovod.torch` now finds ours
+    overrides: dict[str, Any] = {"checks": "strict"} if strict else {}
+    overrides |= {"observes": True} if observe else {}
+    overrides |= {"timeout": timeout, "is_timeout_given": True} if timeout else {}
+    run_coverage.cover_rank(overrides)
 
 
 def run_program(words: Sequence[str], *, is_module: bool) -> None:
@@ -47,11 +40,25 @@ def run_program(words: Sequence[str], *, is_module: bool) -> None:
     vars(main).update(__name__="__main__", __builtins__=builtins)
     sys.argv[:] = [str(main.__file__) if is_module else words[0], *words[1:]]
     sys.modules["__main__"] = main
+    at_exit = _watch_for_use()
     try:
         exec(code, vars(main))
     except BaseException as error:
+        if not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            atexit.unregister(at_exit)
+        if isinstance(error, KeyError) and not is_torchrun_worker() and str(error).strip("'") in _OF_TORCHRUN:
+            atexit.register(run_notes.say, f"without a launcher, {error} is not set. To run as a job of one, pass -n 1")
         current.abort_mpi_after(_exit_status.record_uncaught(error) if isinstance(error, SystemExit) else error)
         raise
+
+
+def _watch_for_use() -> Callable[[], None]:
+    """Unless a supervisor does. Returns the exit handler, which runs after the script's own."""
+    pid, notes = os.getpid(), None
+    if run_notes.VARIABLE not in os.environ and os.environ.get("RANK", "0") == "0":
+        notes = run_notes.Notes()
+        os.environ[run_notes.VARIABLE] = notes.address
+    return atexit.register(lambda: notes.say_if_unused() if notes and os.getpid() == pid else None)
 
 
 def _load_script(path: str) -> tuple[ModuleType, Any]:

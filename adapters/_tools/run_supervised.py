@@ -1,36 +1,36 @@
 """`rankgroup run -n` and `--min-ranks`: running the ranks as children of this process, which holds the job's store.
 
-With `-n`, one supervisor has all ranks. Another launcher ends the whole job when one of its processes fails, so there
-`--min-ranks` makes each of those a supervisor with one rank. Rank 0's then holds the store, and decides the outcome.
+With `-n`, each host has a supervisor. Another launcher ends the whole job when one of its processes fails, so there
+`--min-ranks` makes each of those a supervisor with one rank. Rank 0's holds the store, and decides the outcome.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import signal
-import socket
-import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from .. import _exit_status, _network, _process, _thread_pool
-from .._membership import records
-from .._membership.launcher import SUPERVISOR, Launch, is_torchrun_worker
+from .._errors import Error
+from .._membership.launcher import SUPERVISOR, is_torchrun_worker
 from .._membership.store import Store, StoreClient, peek
 from .._waiting import Deadline
 from . import run_variables
+from .run_notes import VARIABLE, Notes, say
+from .run_outcome import EXITS, POLLS, SECONDS_OF_ABSENCE, Judge
+from .run_size import Size, UsageError
+from .run_variables import Share
 from .supervisor import Supervisor
 
-_EXITS, _OUTCOME, _FINISHED = "supervisor/exits", "supervisor/outcome", "supervisor/finished"
+_OUTCOME, _FINISHED = "supervisor/outcome", "supervisor/finished"
 
 _SECONDS_BETWEEN_POLLS = 0.05
 _SECONDS_TO_READ_OUTCOME = 2.0
 _SECONDS_FOR_A_SLOW_STORE = 10.0
-_SECONDS_OF_SILENCE = 2.0  # a rank that was only busy when it was left out answers within this time
-_SECONDS_OF_ABSENCE = 30.0  # after which another supervisor counts as cut off
-_SECONDS_FOR_THE_CAUSE = 3.0  # for the rank that failed first to exit by itself
 
 
 class Options(NamedTuple):
@@ -40,32 +40,59 @@ class Options(NamedTuple):
     timeout: float
 
 
-def run_on_this_host(size: int, options: Options) -> int:
+def run(size: Size, options: Options) -> int:
     """Returns the exit status."""
-    listener = _network.listen(_network.LOOPBACK)
-    return _run(run_variables.for_one_host(size, listener.getsockname()[1]), size, listener, options)
+    count, launch = size.ranks, size.launch
+    if count is None:  # supervise the one rank that the launcher meant this process to be
+        if launch.tells_size:
+            _check_min_ranks(options, launch.size)
+        own, listener = run_variables.agree(launch, options.timeout)
+        rank, total = int(own["RANK"]), int(own["WORLD_SIZE"])
+        if is_torchrun_worker():  # its own variables stay, except for the store's address
+            own = {name: value for name, value in own.items() if name.startswith(("MASTER_", "HOROVOD_"))}
+        share = Share({rank: own}, range(total), listener)
+    elif launch.size == 1 and launch.tells_size:
+        try:
+            listener = _network.listen(_network.LOOPBACK, size.port)
+        except OSError as error:
+            raise UsageError(
+                f"cannot listen on port {size.port} ({error.strerror}); pass another --master-port"
+            ) from None
+        share = Share(run_variables.for_one_host(count, listener.getsockname()[1]), [0] * count, listener)
+    else:
+        try:
+            share = run_variables.agree_on_ranks(launch, count, options.timeout, is_by_host=size.is_by_host)
+        except Error as error:  # the nodes meet as ranks do, and the message speaks of those
+            words = {"world_size": "--nnodes", "every rank call init": "every node run this command", "rank": "node"}
+            raise UsageError(
+                re.sub(r"world_size|every rank call init|\brank(?=s?\b)", lambda found: words[found[0]], str(error))
+            ) from None
+    _check_min_ranks(options, len(share.first_ranks))
+    return _run(share, options, source=size.source)
 
 
-def run_inside(launch: Launch, options: Options) -> int:
-    """Supervise the one rank that the launcher meant this process to be. Returns the exit status."""
-    own, listener = run_variables.agree(launch, options.timeout)
-    rank, size = int(own["RANK"]), int(own["WORLD_SIZE"])
-    if options.min_ranks and options.min_ranks > size:  # only now known, if the launcher hides the size
-        _say(f"--min-ranks is {options.min_ranks}, but the job has only {size} ranks")
-        return 2
-    if is_torchrun_worker():  # its own variables stay, except for the store's address
-        own = {name: value for name, value in own.items() if name.startswith(("MASTER_", "HOROVOD_"))}
-    return _run({rank: own}, size, listener, options)
+def _check_min_ranks(options: Options, size: int) -> None:
+    if options.min_ranks and options.min_ranks > size:
+        raise UsageError(f"--min-ranks is {options.min_ranks}, but the job has only {size}{'; pass -n' * (size == 1)}")
 
 
-def _run(by_rank: Mapping[int, Mapping[str, str]], size: int, listener: socket.socket | None, options: Options) -> int:
+def _run(share: Share, options: Options, *, source: str) -> int:
+    """`source` is the setting that has asked for the ranks, if one has."""
+    by_rank, first_ranks, listener = share
+    size, supervisors = len(first_ranks), len(set(first_ranks))
     if listener and (shortage := _process.reserve_descriptors(32 + 8 * size, f"a job of {size} ranks")):
-        _say(f"the supervisor {shortage}")
-        return 2
+        raise UsageError(f"the supervisor {shortage}")
     first = by_rank[min(by_rank)]
     host, port = first["MASTER_ADDR"], int(first["MASTER_PORT"])
     run_id = {**os.environ, **first}["TORCHELASTIC_RUN_ID"]
-    shared = {"TORCHELASTIC_USE_AGENT_STORE": "True", SUPERVISOR: f"{host} {port} {run_id}"}
+    notes = Notes()
+    shared = {"TORCHELASTIC_USE_AGENT_STORE": "True", SUPERVISOR: f"{host} {port} {run_id}", VARIABLE: notes.address}
+
+    def is_misused() -> bool:
+        """One of several ranks may well start a server of its own."""
+        notes.read()
+        return bool(source) and len(notes.launchers) >= min(len(by_rank), 2)
+
     supervisor = Supervisor(options.grace)
     supervisor.forward_signals()
     try:
@@ -75,13 +102,19 @@ def _run(by_rank: Mapping[int, Mapping[str, str]], size: int, listener: socket.s
 
         connection: store.Client = store.serve(listener) if listener else store.connect(host, port, options.timeout)
         client = StoreClient(lambda: connection, "outside")
-        judge = _Judge(size, options.min_ranks, store.under) if listener else None
-        status = _watch(supervisor, client, judge, min(by_rank))
-        if len(by_rank) < size:
+        judge = Judge(first_ranks, options.min_ranks, store.under) if listener else None
+        status = _watch(supervisor, client, judge, min(by_rank), is_misused, may_leave=options.min_ranks is not None)
+        if is_misused():
+            say(f"the script starts its own ranks, so each copy of it would be a job. Drop {source}")
+            status = 2
+        elif judge and status == 0:
+            notes.say_if_unused()
+        if supervisors > 1:
             # The other supervisors need the store to read the outcome. And after a failing exit, the launcher would cut
             # their grace short.
             seconds = supervisor.grace_period.remaining if status and supervisor.grace_period else 0.0
-            client.barrier(_FINISHED, size, seconds + _SECONDS_TO_READ_OUTCOME)
+            seconds = 0.0 if judge and judge.has_lost_a_supervisor else seconds
+            client.barrier(_FINISHED, supervisors, seconds + _SECONDS_TO_READ_OUTCOME)
         client.stop()
         _thread_pool.stop()
         return status
@@ -89,30 +122,44 @@ def _run(by_rank: Mapping[int, Mapping[str, str]], size: int, listener: socket.s
         supervisor.kill()
 
 
-def _watch(supervisor: Supervisor, client: StoreClient, judge: _Judge | None, first_rank: int) -> int:
-    """Report this supervisor's ranks to the store, until they have ended and the job's outcome is there."""
+def _watch(
+    supervisor: Supervisor,
+    client: StoreClient,
+    judge: Judge | None,
+    first_rank: int,
+    is_misused: Callable[[], bool],
+    *,
+    may_leave: bool,
+) -> int:
+    """Report this supervisor's ranks to the store, until they have ended and the job's outcome is there.
+
+    `may_leave` says that the job can go on without them.
+    """
 
     def report_exit(rank: int, status: int, store: Store) -> None:
-        store.append(_EXITS, f" {rank}:{status}")
+        store.append(EXITS, f" {rank}:{status}")
 
     def read_outcome(store: Store) -> str | None:
         if judge is None:
-            store.add(f"supervisor/polls/{first_rank}", 1)
-        elif (status := judge.judge(store, is_signalled=bool(supervisor.ending_signal))) is not None:
+            store.add(f"{POLLS}/{first_rank}", 1)
+        elif (status := judge.judge(store, is_signalled=bool(supervisor.ending_signal) or is_ending)) is not None:
             store.compare_set(_OUTCOME, "", str(status))
         return peek(store, _OUTCOME)
 
-    outcome = None
-    patience = Deadline()
+    outcome, is_ending = None, False
+    patience, contact = Deadline(), Deadline()
     while True:
+        is_ending = is_misused()
         for rank, status in supervisor.poll().items():
             if status == -signal.SIGKILL and supervisor.is_overdue:
-                _say(f"rank {rank} has been killed, since it did not end within the time of --grace")
+                say(f"rank {rank} has been killed, since it did not end within the time of --grace")
                 status = -(supervisor.ending_signal or signal.SIGKILL)
             client.attempt(partial(report_exit, rank, status))
         if not client.is_stalled:
             outcome = client.attempt(read_outcome) or outcome
-        if outcome:
+        if not client.is_stalled:
+            contact = Deadline(SECONDS_OF_ABSENCE)
+        if outcome or is_ending or ((client.lost or contact.expired) and not may_leave):
             supervisor.terminate()
         if supervisor.running or not (client.is_stalled or client.lost):
             patience = Deadline(_SECONDS_FOR_A_SLOW_STORE)
@@ -124,114 +171,6 @@ def _watch(supervisor: Supervisor, client: StoreClient, judge: _Judge | None, fi
                 return _exit_status.as_in_a_shell(-supervisor.ending_signal)
             if patience.expired or client.lost:
                 # Any other status would make the launcher end the ranks that still have the store.
-                _say(f"the store on rank 0's host cannot be reached, so rank {first_rank} has left the job")
-                return 1 if judge else 0
+                say(f"the store on rank 0's host cannot be reached, so rank {first_rank} has left the job")
+                return 0 if may_leave and not judge else 1
         time.sleep(_SECONDS_BETWEEN_POLLS)
-
-
-def _say(message: str) -> None:
-    sys.stderr.write(f"rankgroup run: {message}\n")
-
-
-class _Judge:
-    """Decides whether the job has finished, has failed, or goes on. Only the supervisor that holds the store has one.
-
-    The status is 0 only if each rank has exited with 0, or was lost and a `recover` has then left it out.
-    """
-
-    def __init__(self, size: int, min_ranks: int | None, under: Callable[[str, Store], Store]) -> None:
-        """Without `min_ranks`, the first failure ends the job. `under` gives the part of a store that has a prefix."""
-        self._size = size
-        self._min_ranks = min_ranks
-        self._under = under
-        self._statuses: dict[int, int] = {}  # by rank, in the order in which they ended
-        self._lost: dict[int, str] = {}  # by rank, why
-        self._silent_since: dict[int, float] = {}
-        self._polls: dict[int, tuple[str, float]] = {}  # each other supervisor's count, and when it last changed
-        self._patience: Deadline | None = None
-        self._outcome: int | None = None
-
-    def judge(self, store: Store, *, is_signalled: bool) -> int | None:
-        """Tell the ranks of those that have ended. Returns the job's exit status, once that is known."""
-        # A program may call `init` several times, and its ranks need not all be in the latest of those jobs.
-        jobs = [self._under(prefix, store) for prefix in (peek(store, records.JOBS) or "").split()]
-        for entry in (peek(store, _EXITS) or "").split()[len(self._statuses) :]:
-            rank, status = map(int, entry.split(":"))
-            self._statuses[rank] = status
-            for job in jobs:
-                records.post_exit(job, rank, _explain(status) if status else None)
-        if self._outcome is None:
-            if self._min_ranks is None:
-                self._outcome = self._judge_all(jobs, is_signalled)
-            else:
-                self._outcome = self._judge_survivors(store, jobs, self._min_ranks)
-        return self._outcome
-
-    def _failed(self) -> dict[int, int]:
-        return {rank: status for rank, status in self._statuses.items() if status}
-
-    def _judge_all(self, jobs: list[Store], is_signalled: bool) -> int | None:
-        if not (failed := self._failed()):
-            return 0 if len(self._statuses) == self._size else None
-        # The ranks that a failure makes raise may exit sooner than the one that has caused it.
-        cause = records.first_to_fail(jobs[-1]) if jobs else None
-        self._patience = self._patience or Deadline(_SECONDS_FOR_THE_CAUSE)
-        first = next(iter(failed))
-        if failed[first] > 0 and cause is not None and cause < self._size:
-            if cause not in self._statuses and not self._patience.expired:
-                return None
-            first = cause if cause in failed else first
-        if not is_signalled:
-            _say(f"the job has failed, since rank {first} {_explain(failed[first])}")
-        return _exit_status.as_in_a_shell(failed[first])
-
-    def _judge_survivors(self, store: Store, jobs: list[Store], min_ranks: int) -> int | None:
-        failed = self._failed()
-        lost = self._left_behind(store, jobs[-1]) if jobs else {}
-        lost |= {rank: _explain(status) for rank, status in failed.items()}
-        for rank in sorted(lost.keys() - self._lost.keys()):
-            _say(f"rank {rank} is lost: it {lost[rank]}")
-        self._lost |= lost
-
-        left = self._size - len(lost)
-        if lost and not store.check([records.STARTED]):
-            _say("the job has failed, since that rank was lost before all had started")
-        elif left < min_ranks:
-            _say(f"the job has failed, with {left} of {self._size} ranks left and --min-ranks {min_ranks}")
-        elif len(self._statuses.keys() | lost) < self._size:
-            return None
-        elif unnoticed := [rank for rank in lost if not (jobs and records.is_dropped(jobs[-1], rank))]:
-            _say(f"the job has failed, since no rank called recover after rank {unnoticed[0]} was lost")
-            return _exit_status.as_in_a_shell(failed.get(unnoticed[0], 1))
-        else:
-            if lost:
-                _say(f"the job has finished on {left} of {self._size} ranks")
-            return 0
-        return _exit_status.as_in_a_shell(next(iter(failed.values()), 1))
-
-    def _left_behind(self, store: Store, job: Store) -> dict[int, str]:
-        """The ranks that are lost without being known to have ended, and why. One that is only silent may be saving."""
-        now = time.monotonic()
-        ranks = range(self._size if job.check([records.ANY_LOST]) else 0)
-        silent = [rank for rank in ranks if rank not in self._statuses and records.is_silent(job, rank)]
-        self._silent_since = {rank: self._silent_since.get(rank, now) for rank in silent}
-        lost = {}
-        for rank, since in self._silent_since.items():
-            if now - since > _SECONDS_OF_SILENCE and records.is_dropped(job, rank):
-                lost[rank] = "does not answer"
-            elif self._is_cut_off(store, rank):
-                lost[rank] = "is cut off, and so is its supervisor"
-        return lost | {rank: "did not call recover in time" for rank in ranks if records.is_excluded(job, rank)}
-
-    def _is_cut_off(self, store: Store, rank: int) -> bool:
-        if (count := peek(store, f"supervisor/polls/{rank}")) is None:  # it is this supervisor's own
-            return False
-        if rank not in self._polls or self._polls[rank][0] != count:
-            self._polls[rank] = (count, time.monotonic())
-        return time.monotonic() - self._polls[rank][1] > _SECONDS_OF_ABSENCE
-
-
-def _explain(status: int) -> str:
-    if status > 0:
-        return f"exited with status {status}"
-    return f"was ended by signal {-status} ({signal.strsignal(-status)})"

@@ -88,16 +88,20 @@ def from_address(address: Address | dist.Store, launch: Launch, seconds: float, 
 
 
 def open_on_loopback(
-    launched: Mapping[str, str], host: str, port: int, rank: int, size: int, timeout: timedelta
+    launched: Mapping[str, str] | None, host: str, port: int, rank: int, size: int, timeout: timedelta
 ) -> dist.Store | None:
     """The store for `init_process_group` in a job on one host. None leaves it to torch, which listens everywhere.
 
-    `launched` is the launcher's variables. The script may have chosen another name for this host, or a port of its own.
+    `launched` is the variables of a launcher that says that the job is on one host. The script may have chosen another
+    name for this host, or a port of its own. Without those, only a job whose address is loopback is known to be one.
     """
-    is_within_job = not dist.is_initialized() and size <= int(launched["WORLD_SIZE"])
-    if _has_launchers_store() and str(port) == launched["MASTER_PORT"]:
+    if launched and _has_launchers_store() and str(port) == launched["MASTER_PORT"]:
         return dist.TCPStore(launched["MASTER_ADDR"], port, size, False, timeout)
-    if not (is_within_job and _network.names_this_host(host)):
+    if launched:
+        is_on_this_host = size <= int(launched["WORLD_SIZE"]) and _network.names_this_host(host)
+    else:
+        is_on_this_host = _network.names_loopback(host) and port != 0 and not _has_launchers_store()
+    if dist.is_initialized() or not is_on_this_host:
         return None
     server = None
     if rank == 0:

@@ -8,6 +8,7 @@ A newer torch may lack any of it. Then only the feature that needs it fails, and
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -323,14 +324,32 @@ def _is_redirected(request: GroupRequest) -> bool:
 @_needed_for("rankgroup run")
 def redirect_stores(open_store: Callable[[str, int, int, int, timedelta], dist.Store | None]) -> None:
     """Let `open_store` make the stores for env:// and tcp://, from a host, port, rank, size and timeout, or decline."""
-    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]  # the attribute of that name is a function
-    create = rendezvous._create_c10d_store
+    rendezvous = _rendezvous_module()
+    create = inspect.unwrap(rendezvous._create_c10d_store)
 
+    @functools.wraps(create)
     def redirected(host: str, port: int, rank: int, size: int, timeout: timedelta, *others: Any, **options: Any) -> Any:
         opened = open_store(host, port, rank, size, timeout)
         return create(host, port, rank, size, timeout, *others, **options) if opened is None else opened
 
     rendezvous._create_c10d_store = redirected
+
+
+@_needed_for("rankgroup run")
+def before_env_rendezvous(prepare: Callable[[str], None]) -> None:
+    """It gets the URL before torch reads the variables for env://."""
+    handlers = _rendezvous_module()._rendezvous_handlers
+    handle = handlers["env"]
+
+    def prepared(url: str, **options: Any) -> Any:
+        prepare(url)
+        return handle(url, **options)
+
+    handlers["env"] = prepared
+
+
+def _rendezvous_module() -> Any:
+    return sys.modules["torch.distributed.rendezvous"]  # the attribute of that name is a function
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ pytestmark = [
 ]
 
 # These need one launcher or some preparation, and have tests of their own.
-SPECIAL = {"from-horovod.md", "from-torch-distributed.md", "recovery.md"}
+SPECIAL = {"from-horovod.md", "from-torch-distributed.md", "recipes.md", "recovery.md"}
 
 
 def run_page(name):

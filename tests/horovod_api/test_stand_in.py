@@ -53,14 +53,14 @@ def test_horovods_modules_are_ours_in_children_too_and_never_a_backend(tmp_path)
             child = multiprocessing.get_context("spawn").Process(target=check)
             child.start()
             pytest.raises(ImportError, importlib.import_module, "horovod.tensorflow")
-            pytest.raises(NotImplementedError, horovod.run, check)
+            pytest.raises(NotImplementedError, horovod.run, check, hosts="elsewhere:2")
             pytest.raises(rg.BackendUnavailableError, rg.init, "horovod")
             hvd.init()
             assert rg.backend() == "torch" and rg.Group(global_process_set).ranks == (0,)
             child.join()
             print("child", child.exitcode)
     """
-    assert run_script(tmp_path, script) == (0, "child 0\n")
+    assert run_script(tmp_path, script, "-n", "1") == (0, "child 0\n")
 
 
 def test_a_rank_that_ends_early_is_named(tmp_path):

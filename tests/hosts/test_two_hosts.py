@@ -19,15 +19,16 @@ from ..internals import current, harness
 from ..matrix import NATURAL, ROOT
 from ..natives import native_sum
 from ..oracle import BULK, assert_usable
-from .network import spread
+from ..starting.commands import STOCK, command, places, run_nodes
+from .network import ADDRESSES, spread
 
 pytestmark = pytest.mark.two_hosts
 
 
 @pytest.mark.ranks(4, restart=True)
 def test_each_rank_knows_its_place_and_the_backends_own_calls_cross_too():
-    places = rg.all_gather((socket.gethostname(), rg.local_rank()))
-    assert places == [("node-a", 0), ("node-a", 1), ("node-b", 0), ("node-b", 1)]
+    found = rg.all_gather((socket.gethostname(), rg.local_rank()))
+    assert found == [("node-a", 0), ("node-a", 1), ("node-b", 0), ("node-b", 1)]
     assert rg.Group.local() == rg.Group([0, 1] if rg.rank() < 2 else [2, 3])
     assert rg.Group.cross() == rg.Group([rg.rank() % 2, rg.rank() % 2 + 2])
     assert native_sum(rg.Group.world().native, 1.0) == 4
@@ -163,3 +164,9 @@ def test_the_launcher_is_detected_and_a_cut_link_is_an_error(launcher):
         job.call(place_of(lose_the_link), init={})
     finally:
         job.kill()
+
+
+def test_rankgroup_run_takes_torchruns_place():
+    options = ("-n", 2, "--nnodes", 2, "--master-addr", ADDRESSES["node-a"])
+    nodes = [(["on", host, *command(*options, "--node-rank", n, *STOCK)], {}) for n, host in enumerate(ADDRESSES)]
+    assert places(*run_nodes(*nodes)) == [[rank, 4, rank % 2, 2] for rank in range(4)]

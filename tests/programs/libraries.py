@@ -26,26 +26,21 @@ def with_accelerate():
     return model
 
 
-def with_lightning():
+def with_lightning(strategy="ddp"):
     import lightning
-
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.layer = nn.Linear(4, 1)
-
-        def training_step(self, batch):
-            loss = self.layer(batch).square().mean()
-            self.log("loss", loss, sync_dist=True)
-            return loss
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
+    from lightning_model import Model
 
     options = {"logger": False, "enable_progress_bar": False, "default_root_dir": FOLDER}
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **options)
-    trainer.fit(model := Model(), DataLoader(torch.randn(16, 4), batch_size=2))
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=2, **options)
+    trainer.fit(
+        model := Model(report if strategy == "ddp_spawn" else None), DataLoader(torch.randn(16, 4), batch_size=2)
+    )
     return model
+
+
+def with_spawning_lightning():
+    with_lightning("ddp_spawn")
+    sys.exit()  # this process was no rank
 
 
 def with_transformers(**others):
@@ -85,9 +80,14 @@ def has_started_rankgroup():
     return "rankgroup" in sys.modules and sys.modules["rankgroup"].is_initialized()
 
 
-torch.manual_seed(0)
-weights = [each.abs().sum().item() for each in globals()[f"with_{sys.argv[1]}"]().parameters()]
-facts = {"rank": dist.get_rank(), "has_rankgroup": has_started_rankgroup(), "weights": weights}
-os.write(1, f"report {json.dumps(facts)}\n".encode())
-dist.barrier()
-dist.destroy_process_group()
+def report(model):
+    weights = [each.abs().sum().item() for each in model.parameters()]
+    facts = {"rank": dist.get_rank(), "has_rankgroup": has_started_rankgroup(), "weights": weights}
+    os.write(1, f"report {json.dumps(facts)}\n".encode())
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    report(globals()[f"with_{sys.argv[1]}"]())
+    dist.barrier()
+    dist.destroy_process_group()

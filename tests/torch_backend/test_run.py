@@ -1,6 +1,5 @@
 """`rankgroup run`."""
 
-import json
 import re
 import socket
 import sys
@@ -9,18 +8,11 @@ from importlib.metadata import entry_points
 import pytest
 
 from ..matrix import LAUNCHERS, PYTHON
+from ..starting.commands import command as alone
+from ..starting.commands import reports
 from ..whole_jobs import run
 
 PROGRAM = "tests/programs/stock.py"
-
-
-def alone(*arguments):
-    return ["rankgroup", "run", *map(str, arguments)]
-
-
-def reports(outcome):
-    assert outcome.status == 0, outcome.output
-    return sorted(map(json.loads, re.findall(r"report (\{.*\})", outcome.output)), key=lambda each: each["rank"])
 
 
 def expected(size, backend, *arguments):
@@ -55,7 +47,7 @@ def test_it_starts_ranks_and_leaves_the_scripts_arguments_alone():
 @pytest.mark.soak
 @pytest.mark.parametrize("backend", ["nccl", "mpi", "cpu:gloo"])
 def test_a_module_runs_alone_whichever_backend_it_asks_for(backend):
-    outcome = run(alone("-m", "tests.programs.stock", backend, "-m"), PYTHON.environment())
+    outcome = run(alone("-n", 1, "-m", "tests.programs.stock", backend, "-m"), PYTHON.environment())
     assert reports(outcome) == expected(1, backend, "-m")
 
 
@@ -112,7 +104,6 @@ def test_a_failure_before_init_ends_the_job(name):
         (["-n", "two", PROGRAM], "-n must be a number of ranks from 1 up, got 'two'"),
         (["--timeout", "nan", PROGRAM], "--timeout must be a positive number of seconds, or inf, got 'nan'"),
         (["--grace", "-1", PROGRAM], "--grace must be a positive number of seconds, or inf, got '-1'"),
-        (["-n", "3", PROGRAM], "-n is 3, but torchrun has already started 2 ranks; leave -n out"),
         (["-n", "2"], "name a script, or a module with -m"),
     ],
 )

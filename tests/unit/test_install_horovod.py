@@ -12,14 +12,11 @@ from rankgroup._tools.cli import main
 
 
 def test_every_missing_prerequisite_is_named_before_anything_is_done(tmp_path, monkeypatch, capsys):
-    cmake = tmp_path / "cmake"
-    cmake.write_text("#!/bin/sh\necho cmake version 4.1.0\n")
-    cmake.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
     assert main(["install-horovod", "--cache-dir", str(tmp_path / "cache")]) == 1
     message = capsys.readouterr().err
-    for fix in ("apt-get install g++", "apt-get install make", "(found 4.1): pip install 'cmake<4'"):
+    for fix in ("apt-get install g++", "apt-get install make"):
         assert fix in message
     assert not (tmp_path / "cache").exists()
 

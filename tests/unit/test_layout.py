@@ -74,8 +74,8 @@ def test_every_folder_is_packaged():
 
 
 def test_every_public_name_is_documented():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    examples = "".join(re.findall(r"```python\n(.*?)```", reference, re.S))
+    reference, recipes = ((ROOT / "docs" / name).read_text() for name in ("api.md", "recipes.md"))
+    examples = "".join(re.findall(r"```python\n(.*?)```", reference + recipes, re.S))
     assert [name for name in rg.__all__ if f"`{name}" not in reference] == []
     assert [name for name in rg.__all__ if f"rg.{name}" not in examples and not name.endswith("Error")] == []
     assert all(getattr(rg, name).__doc__ for name in rg.__all__)

@@ -44,7 +44,7 @@ def check(command):
             assert all(is_script(each) for each in arguments if each.endswith(".py"))
         case ["torchrun", *arguments]:
             assert is_script(torch.distributed.run.parse_args(arguments).training_script)
-        case ["mpirun" | "horovodrun", "-np", size, *program]:
+        case ["mpirun" | "horovodrun" | "srun", "-np" | "--ntasks" | "--ntasks-per-node", size, *program]:
             assert size.isdecimal()
             check(program)
         case ["python", script, *_]:

@@ -1,11 +1,15 @@
 """The package `horovod` under `rankgroup run`. Its modules for PyTorch all hold rankgroup's implementation."""
 
 import importlib
+import socket
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 __version__ = "0.28.1"
 __path__: list[str] = []  # makes it a package
@@ -35,8 +39,26 @@ class _Importer(MetaPathFinder, Loader):
                 importlib.import_module(f"{__name__}.{name}")
 
 
-def run(*arguments: Any, **options: Any) -> NoReturn:
-    raise NotImplementedError("rankgroup does not implement horovod.run. Start the ranks with `rankgroup run -n N`.")
+def run(
+    func: Callable[..., T],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int = 1,
+    *,
+    np: int | None = None,
+    hosts: str | None = None,
+    hostfile: str | None = None,
+    **others: Any,
+) -> list[T]:
+    """On this host. Of the `others`, those that choose a controller or tune the launcher make no difference."""
+    names = {each.partition(":")[0].strip() for each in (hosts or "localhost").split(",")}
+    elastic = [name for name in others if others[name] and name.startswith(("min_n", "max_n", "host_discovery"))]
+    if hostfile or elastic or not names <= {"localhost", "127.0.0.1", socket.gethostname()}:
+        raise NotImplementedError(
+            "rankgroup's horovod.run starts a fixed number of ranks on this host. Use `rankgroup run`."
+        )
+    results: list[T] = importlib.import_module("rankgroup").spawn(func, np or num_proc, args or (), kwargs)
+    return results
 
 
 sys.meta_path.insert(0, _Importer())
