@@ -18,6 +18,7 @@ from .measuring import Row
 # These need no launcher.
 ALONE = {
     "import": start_up.report,
+    "launching": start_up.launching,
     "observed_call": observing.report,
     "counts": growth.counts,
     "groups": growth.groups,

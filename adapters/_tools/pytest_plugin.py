@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import os
-import pickle
 import signal
 import socket
 import sys
@@ -18,6 +17,7 @@ import pytest
 from . import launchers
 from .launchers import LaunchedProcess, Launcher
 from .pytest_rank import Place, Request, TestEnvironment
+from .spawn_pickling import dumps
 
 _PARAMETER = "_ranks"
 _OPTIONS = {"launchers", "groups", "init", "restart", "timeout"}
@@ -145,19 +145,19 @@ class WorkerJob:
 
 
 def _pickled(given: Mapping[str, Any]) -> bytes:
-    """Pickle a test's arguments. `monkeypatch` is replaced by a new one, so that ranks undo only their own patches."""
+    """As for `spawn`. `monkeypatch` is replaced by a new one, so that ranks undo only their own patches."""
     arguments = {
         name: pytest.MonkeyPatch() if isinstance(each, pytest.MonkeyPatch) else each for name, each in given.items()
     }
     for name, argument in arguments.items():
         try:
-            pickle.dumps(argument)
+            dumps(argument)
         except Exception as error:
             raise RankFailure(
                 f"the argument {name!r} cannot be pickled ({error}). Fixtures run in pytest's process, "
                 "and the ranks get copies; make this object inside the test."
             ) from None
-    return pickle.dumps(arguments)
+    return dumps(arguments)
 
 
 _JOB = pytest.StashKey[WorkerJob]()

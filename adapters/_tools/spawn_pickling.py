@@ -1,4 +1,4 @@
-"""cloudpickle for `spawn`. It keeps a function's file and lines, which errors and tracebacks show."""
+"""cloudpickle for `spawn` and the pytest plugin. It keeps a function's file and lines, for errors and tracebacks."""
 
 import io
 import linecache
