@@ -48,7 +48,7 @@ def rounds(seeds, **options):
 @pytest.mark.ranks(4, launchers=NATURAL)
 @pytest.mark.routine_under("torchrun", *(() if USES_SHARED_MEMORY else ("mpirun", "horovodrun-mpi")))
 def test_a_slice_of_the_soak():
-    assert min(rounds(range(2))) > 0
+    assert min(rounds([3, 7])) > 0
 
 
 @pytest.mark.soak

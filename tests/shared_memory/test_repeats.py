@@ -206,7 +206,7 @@ def test_a_group_that_is_freed_and_used_again():
     assert_usable()
 
 
-@pytest.mark.ranks(4, launchers=["mpirun"])
+@pytest.mark.ranks(4, launchers=["mpirun"], restart=True)
 def test_torchs_calls_with_an_input_inside_the_output():
     group, me = rg.as_process_group(), rg.rank()
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

@@ -137,7 +137,5 @@ def test_a_lack_of_memory_is_not_blamed_on_the_header(spec):
 
 def test_only_the_value_codec_can_unpickle():
     users = {file.name for file in (ROOT / "adapters").rglob("*.py") if "import pickle" in file.read_text()}
-    users -= {
-        file.name for file in (ROOT / "adapters" / "_tools").glob("pytest_*.py")
-    }  # between pytest and its own ranks
+    users -= {"pytest_plugin.py", "pytest_rank.py", "spawn.py", "spawned_rank.py"}  # a parent and its own ranks
     assert users == {"pickling.py"}
