@@ -34,6 +34,7 @@ from ._api.mesh import Mesh
 from ._api.point_to_point import recv, send, send_recv
 from ._api.publishing import publish
 from ._api.redistribute import redistribute
+from ._api.replicas import check_replicas
 from ._communicator.work import Work
 from ._errors import (
     AlreadyInitializedError,
@@ -80,6 +81,7 @@ __all__ = [
     "barrier",
     "broadcast",
     "broadcast_",
+    "check_replicas",
     "device",
     "dump_trace",
     "gather",

@@ -49,12 +49,12 @@ class Site(msgspec.Struct, frozen=True):
 
 def main_thread_frame() -> FrameType | None:
     main = threading.main_thread().ident
-    return sys._getframe(1) if main == threading.get_ident() else _current_frames().get(main)
+    return sys._getframe(1) if main == threading.get_ident() else current_frames().get(main)
 
 
 def has_other_threads() -> bool:
     """Whether the program has threads that may yet make a call: any but daemons that wait in the standard library."""
-    frames = _current_frames()
+    frames = current_frames()
     for thread in threading.enumerate():
         if thread is not threading.main_thread() and not thread.name.startswith("rankgroup"):
             frame = frames.get(thread.ident)
@@ -64,7 +64,7 @@ def has_other_threads() -> bool:
     return False
 
 
-def _current_frames() -> dict[int | None, FrameType]:
+def current_frames() -> dict[int | None, FrameType]:
     """The collector is off meanwhile: inside `_current_frames` it can deadlock the process (CPython's gh-106883)."""
     results: list[Any] = []
     try:
@@ -77,6 +77,10 @@ def _current_frames() -> dict[int | None, FrameType]:
     # This frame refers to the dict. In a cycle with it, every thread's tensors would live until the next collection.
     del frames[threading.get_ident()]
     return frames
+
+
+def is_ours(file: str) -> bool:
+    return _owners[file] == _OURS
 
 
 def main_thread_site() -> Site:

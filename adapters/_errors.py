@@ -114,6 +114,11 @@ def show_group(ranks: Iterable[int]) -> str:
     return f"[{', '.join(words)}]"
 
 
+def printable(text: str) -> str:
+    """For text from a job, such as a file's name, which must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def summarize(error: BaseException) -> str:
     """An exception in one bounded line, for telling other ranks."""
     try:

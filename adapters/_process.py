@@ -7,17 +7,21 @@ import importlib.util
 import os
 import resource
 import signal
+import socket
+import struct
 import sys
 import weakref
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ._call_site import PACKAGE
 from ._signals import reraise_if_from_handler
 
 pid = os.getpid()
 """For the path of every call. Where the kernel guards against Spectre, a system call slows the code after it."""
+
+_CREDENTIALS = struct.Struct("iII")  # the process, the user and the group
 
 
 class _Closable(Protocol):
@@ -49,6 +53,28 @@ def has_ended(other: int) -> bool:
         return False
     except ProcessLookupError:
         return True
+
+
+def is_stopped(other: int) -> bool:
+    """By a signal or by a debugger."""
+    import psutil
+
+    try:
+        return psutil.Process(other).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False
+
+
+class Peer(NamedTuple):
+    pid: int  # 0 if this process cannot see it
+    is_same_user: bool
+
+
+def peer_of(connection: socket.socket) -> Peer:
+    """Who is at the other end of a Unix socket, according to the kernel. Any user may use an abstract one."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    process, user, _ = _CREDENTIALS.unpack(credentials)
+    return Peer(process, user == os.geteuid())
 
 
 def _after_fork() -> None:

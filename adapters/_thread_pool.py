@@ -20,6 +20,9 @@ T = TypeVar("T")
 JOIN_SECONDS = 2.0
 """How long to wait for a task that has been told to end."""
 
+idents: set[int] = set()
+"""Of the pool's threads."""
+
 _MAX_IDLE = 16
 
 
@@ -31,8 +34,10 @@ class _Worker(threading.Thread):
         self.is_retiring = False
 
     def run(self) -> None:
+        idents.add(threading.get_ident())
         while self._run_next_task():
             pass
+        idents.discard(threading.get_ident())
 
     def _run_next_task(self) -> bool:
         item = self.inbox.get()
@@ -112,6 +117,7 @@ def _forget_parents_threads() -> None:
     _lock = RLock()
     _workers.clear()
     _idle.clear()
+    idents.clear()
 
 
 os.register_at_fork(after_in_child=_forget_parents_threads)

@@ -29,7 +29,7 @@ AS_ROOT = {"hosts": hosts.report}  # only if named
 # On 2 ranks, in several jobs.
 REPEATED = ["all_reduce", "fastest_rivals", "sweeps", "workloads", "redistribution", "horovod_api"]
 REPEATED += ["training", "language_models", "observed_training"]
-SHARED_ONLY = ["fastest_rivals", "limits", "sweeps", "half_precision"]
+SHARED_ONLY = ["fastest_rivals", "limits", "sweeps", "half_precision", "watching"]
 ROUTES = {"on": "through shared memory", "off": "on the backend"}
 
 Results = dict[str, list[Row]]

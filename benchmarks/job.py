@@ -17,6 +17,7 @@ from . import (
     observing,
     redistribution,
     training,
+    watching,
     workloads,
 )
 
@@ -40,6 +41,7 @@ SUITES = {
     "training": training.rows,
     "language_models": language_models.rows,
     "observed_training": observing.rows,
+    "watching": watching.rows,
     "horovod_api": horovod_api.rows,
     "hand_over": hand_over.rows,  # after "training", which starts torch.distributed itself
     "subgroup": workloads.subgroup,

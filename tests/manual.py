@@ -19,6 +19,7 @@ OUTPUTS = {
     "uneven_ddp": "MismatchError",
     "stuck_job": "rankgroup.PeerTimeoutError",
     "trace": "Job ",
+    "status": "Straggler",
 }
 
 _FENCED = re.compile(r"^( *)```(.*)\n((?s:.*?))^\1```", re.MULTILINE)

@@ -17,7 +17,7 @@ from rankgroup._communicator.recorder import RING
 
 from .internals import current, sync
 
-LONG_LIVED_WORKERS = 3  # they last as long as the job
+LONG_LIVED_WORKERS = 4  # they last as long as the job
 MAX_WORKERS = 8 + LONG_LIVED_WORKERS  # for calls on one group or pair, however many
 
 

@@ -113,7 +113,7 @@ class _BackwardCalls:
     def run(self, operation: Operation) -> Any:
         forward = self._forward
         name, fields = f"{forward.name} backward", (("forward", f"#{forward.number}"), *operation.fields)
-        call = self._job.new_call(name, forward.group, forward.timeout, fields, operation.leaves, operation.leaf_count)
+        call = self._job.new_call(name, forward.group, forward.timeout, fields, operation.leaves)
         call.site = forward.site
         result = run(self._job, call, operation, operation, async_op=False)
         self._outputs += operation.grad_outputs[:1]

@@ -63,6 +63,8 @@ def job() -> Job:
     if found := _process.joined or _job_on_torch_world():
         if _process.found_no_peers:
             _warn_if_world_has_started()
+        if found.status_server is None and not found.is_forked:  # not before a call, since a fork also sets this job up
+            found.allow_watching({})
         return found
     launch = detect()
     if launch.launcher != "python":

@@ -107,7 +107,7 @@ class CallBuilder:
         if job.await_turn and (await_turn := job.await_turn.get(self.group.id)):
             await_turn()
         fields = operation.fields + self._fields
-        call = job.new_call(name, self.group, self._seconds, fields, operation.leaves, operation.leaf_count, site)
+        call = job.new_call(name, self.group, self._seconds, fields, operation.leaves, site)
         call.describe_leaves = operation.describe_leaves
         queued = repeat.around(operation) if repeat else operation
         if operation.is_differentiable:

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from time import monotonic
 from typing import Any
@@ -11,11 +11,14 @@ import torch
 
 from .. import _cache, _process, _thread_pool
 from .._call_site import Site, site_of, warn_user
-from .._communicator.call import Call, Fields, LeafSpec, new_signature, signatures
+from .._communicator import sigterm
+from .._communicator.call import NO_LEAVES, Call, Fields, Leaves, new_signature, signatures
 from .._communicator.creation import ConnectOperation
 from .._communicator.ranks import CommunicatorId, ResolvedGroup, check_range, resolve
-from .._communicator.recorder import Recorder
+from .._communicator.recorder import Recorder, failure_folder
 from .._communicator.registry import Communicators
+from .._communicator.snapshot import Address
+from .._communicator.status_server import StatusServer
 from .._errors import InvalidGroupError, NotInitializedError, UndeclaredGroupError, show_group
 from .._membership.hosts import Topology
 from .._membership.store import StoreClient
@@ -25,6 +28,9 @@ from .settings import Settings
 
 on_start: list[Callable[[int, int], None]] = []
 """For `rankgroup run`. Each gets a new job's rank and size."""
+
+on_watched: list[Callable[["Job"], None]] = []
+"""For `rankgroup run --report`."""
 
 
 class ProcessGroups:
@@ -42,6 +48,7 @@ class Job:
         self, backend: Backend, store: StoreClient, settings: Settings, topology: Topology, identity: str
     ) -> None:
         """`identity` is the same on all ranks, and tells their traces from those of other jobs."""
+        self.identity = identity
         self.backend = backend
         self.settings = settings
         self.rank = backend.rank
@@ -60,6 +67,7 @@ class Job:
             recorder,
             topology.local_rank,
             shared_memory=settings.shared_memory,
+            warn_after=settings.warn_after,
             # MPI and Horovod cannot close a group without all of its members.
             leaves_together=settings.started_by == "rankgroup" or backend.name not in ("torch", "single"),
         )
@@ -70,8 +78,21 @@ class Job:
         self.is_on_one_host = False  # as far as it is known
         self.hosted_store: object = None  # on rank 0, keeps the store's server alive
         self.pid = _process.pid
+        self.status_server: StatusServer | None = None
         for callback in on_start:
             callback(self.rank, self.size)
+
+    def allow_watching(self, neighbours: Mapping[int, int]) -> None:
+        """Answer `rankgroup status`, and write a trace on SIGTERM. `neighbours` are the pids of this host's ranks."""
+        address = Address(self.identity, self.size, self.rank, self.pid)
+        self.status_server = StatusServer(self.communicators, address, neighbours)
+        self.status_server.start(
+            spans_hosts=self.size > 1 and not self.is_on_one_host and self.store.holder != "program"
+        )
+        if failure_folder():
+            sigterm.watch(self.communicators.recorder)
+        for callback in on_watched:
+            callback(self)
 
     @cached_property
     def device(self) -> torch.device:
@@ -135,14 +156,13 @@ class Job:
         group: ResolvedGroup,
         timeout: float | None = None,
         fields: Fields = (),
-        leaves: Sequence[LeafSpec] = (),
-        leaf_count: int = 0,
+        leaves: Leaves = NO_LEAVES,
         site: Site | None = None,
     ) -> Call:
         """Describe a call that the program is making. Its timeout counts from now."""
         signature = signatures.get((name, group, fields)) or new_signature(name, group, fields)
         site = site or site_of(sys._getframe(2), or_main_thread=True)
-        return Call(signature, fields, group, site, monotonic(), timeout or self.settings.timeout, leaves, leaf_count)
+        return Call(signature, fields, group, site, monotonic(), timeout or self.settings.timeout, leaves)
 
     def ensure_group(self, members: Members, name: str, *, for_native: bool = False) -> Any:
         """Create the group unless it exists. With `for_native`, return the backend's own object for it."""
@@ -155,6 +175,9 @@ class Job:
             try:
                 self.communicators.close(failure, self.settings.timeout)
             finally:
+                if self.status_server:
+                    self.status_server.stop()
+                sigterm.unwatch(self.communicators.recorder)
                 self.process_groups.clear()
                 self.hosted_store = None
                 _thread_pool.stop()

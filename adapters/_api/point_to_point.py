@@ -235,7 +235,7 @@ def _address(job: Job, envelope: Envelope, operation: Operation, seconds: float 
     direction, peer, _, context = envelope
     sender_first = (job.rank, peer) if direction == "send" else (peer, job.rank)
     pair = _pair((peer,) if peer == job.rank else sender_first, context, job)
-    call = job.new_call(direction, pair, seconds, operation.fields, operation.leaves, operation.leaf_count)
+    call = job.new_call(direction, pair, seconds, operation.fields, operation.leaves)
     call.envelope = envelope
     queue = job.communicators.queue_for(call)
     assert isinstance(queue, MessageQueue)

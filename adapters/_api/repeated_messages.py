@@ -13,7 +13,7 @@ import torch
 from .._call_site import Site, site_of
 from .._collectives.point_to_point import start_of_message
 from .._collectives.tensors import spec
-from .._communicator.call import Call
+from .._communicator.call import Call, Leaves
 from .._communicator.matching import PeerMatcher
 from .._communicator.message_queue import MessageQueue
 from .._communicator.operation import Operation
@@ -83,7 +83,7 @@ class _RepeatedMessage(msgspec.Struct):
         elif not (plan and plan.matcher is matcher and (plan.shape, plan.dtype) == (value.shape, value.dtype)):
             assert call.envelope is not None
             job, tag, template = self.job, call.envelope.tag, template_of(call, ())
-            template.leaves, template.leaf_count = [spec(value)], 1
+            template.leaves = Leaves.of([spec(value)])
             start, first = start_of_message(tag, encode(value, allow_pickle=False).header, value.nbytes, communicator)
             tensor = (LENGTH.pack(first) + start, value.shape, value.dtype, value.nbytes)
             ledger = communicator.ledger_for(template)

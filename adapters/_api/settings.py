@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 from urllib.parse import urlsplit
 
 from .._arguments import MAX_RANKS, as_integer, read_flag
+from .._communicator import stalls
 from .._communicator.ranks import check_range, read_group, read_ranks
 from .._errors import InvalidGroupError
 from .._transport.backend import Members
@@ -62,6 +63,7 @@ class Settings:
     manual: ManualLaunch | None = None
     shared_memory: bool = field(default_factory=_environment_allows_shared_memory)
     observes: bool = False  # whether `dist.*` calls on the CPU go to the stock backend too
+    warn_after: float = field(default_factory=stalls.read_patience, compare=False)
     started_by: Api = "rankgroup"
     is_timeout_given: bool = field(default=False, compare=False)  # Horovod's operations have no default deadline
 

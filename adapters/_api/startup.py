@@ -119,7 +119,9 @@ def _join(name: str, launch: Launch, settings: Settings, outside: Connect | None
     if name == "single":
         if sets_up_torch:
             _select_device(0)
-        return alone(settings)
+        job = alone(settings)
+        job.allow_watching({})
+        return job
     bootstrap.rounds = _open_bootstrap(name, launch, settings, bootstrap.wait)
     rank, size = bootstrap.rounds.rank, bootstrap.rounds.size
     try:
@@ -179,6 +181,7 @@ def _join(name: str, launch: Launch, settings: Settings, outside: Connect | None
     job.hosted_store, job.is_on_one_host = server, address.outward is None
     if not is_supervised(launch):  # a supervisor knows more, such as the signal
         job.communicators.status.visible_pids = hosts.visible_pids
+    job.allow_watching(hosts.visible_pids)
     return job
 
 

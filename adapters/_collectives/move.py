@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._communicator.call import LEAVES_RECORDED
+from .._communicator.call import Leaves
 from .._communicator.operation import CallContext, Operation
 from .._errors import MalformedError
 from .._transport import buffers
@@ -28,7 +28,7 @@ class Broadcast(Operation):
 
     def __init__(self, outputs: Parts, root: int, *, checks: bool = True, plan: Plan | None = None) -> None:
         plan = plan or plan_for(tuple(map(tensors.spec, outputs)), compares_shapes=False)
-        self.fields, self.leaves, self.leaf_count = plan.fields, plan.leaves, plan.leaf_count
+        self.fields, self.leaves = plan.fields, plan.leaves
         self.may_launch = plan.has_device_tensors
         self._outputs = Outputs(outputs)
         self._root = root
@@ -106,7 +106,7 @@ class AllToAll(Move):
         self._counts = [*map(len, outputs)]
         self._outputs = Outputs([*chain.from_iterable(outputs)])
         sent = inputs[0] if self._is_all_gather else [*chain.from_iterable(inputs)]
-        self.leaves, self.leaf_count = [*map(tensors.spec, sent[:LEAVES_RECORDED])], len(sent)
+        self.leaves = Leaves.of([*map(tensors.spec, sent)])
 
     def communicate(self, context: CallContext) -> None:
         self._call = context.call

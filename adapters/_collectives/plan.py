@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from .._cache import Cache
-from .._communicator.call import LEAVES_RECORDED, Fields, LeafSpec
+from .._communicator.call import Fields, LeafSpec, Leaves
 from .arithmetic import result_dtype
 from .tensors import DTYPES, Spec, describe_counts, describe_spec
 
@@ -31,8 +31,7 @@ class Bucket(NamedTuple):
 
 class Plan(msgspec.Struct):
     fields: Fields
-    leaves: Sequence[LeafSpec]
-    leaf_count: int
+    leaves: Leaves
     buckets: Sequence[Bucket]
     order: Sequence[int]  # the tensors' indices, bucket by bucket
     host_bytes: float  # infinite if any tensor is on the accelerator, since those are never sent eagerly
@@ -75,8 +74,7 @@ def plan_for(
     buckets = buckets_of(of_tensors, op)
     plan = Plan(
         tuple((field, text) for field, text in fields.items() if text),
-        leaves[:LEAVES_RECORDED],
-        len(leaves),
+        Leaves.of(leaves),
         buckets,
         [index for bucket in buckets for index in bucket.indices],
         sum(math.inf if bucket.on_device else bucket.nbytes for bucket in buckets),

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._communicator.call import LEAVES_RECORDED, LeafSpec
+from .._communicator.call import LeafSpec, Leaves
 from .._communicator.communicator import Communicator
 from .._communicator.matching import Matcher, PeerMatcher
 from .._communicator.operation import CallContext, Operation
@@ -39,7 +39,7 @@ class Send(Operation):
     def __init__(self, inputs: Parts, tag: int, specs: Sequence[LeafSpec] | None = None) -> None:
         specs = [*map(tensors.spec, inputs)] if specs is None else specs
         self.fields = (("tag", str(tag)),)
-        self.leaves, self.leaf_count = specs[:LEAVES_RECORDED], len(specs)
+        self.leaves = Leaves.of(specs)
         self._sources = inputs
         self._tag = tag
 
@@ -76,7 +76,7 @@ class Receive(Operation):
 
     def __init__(self, outputs: Parts, tag: int) -> None:
         self.fields = (("tag", str(tag)),)
-        self.leaves, self.leaf_count = [*map(tensors.spec, outputs[:LEAVES_RECORDED])], len(outputs)
+        self.leaves = Leaves.of([*map(tensors.spec, outputs)])
         self._outputs = Outputs(outputs)
         self._tag = tag
 
@@ -91,7 +91,7 @@ class Receive(Operation):
             _receive(context, matcher, [buffers.from_bytes(header)])
 
         payload = self._sink(header.tobytes(), host + device, context.current_accelerator)
-        context.call.leaves, context.call.leaf_count = self.leaves, self.leaf_count
+        context.call.leaves = self.leaves
         if (buffers.length(payload.host), buffers.length(payload.device)) != (host, device):
             raise MalformedError("a received header is malformed: it describes other bytes than its sender announced")
         with self._outputs.writable():

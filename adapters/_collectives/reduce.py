@@ -50,7 +50,6 @@ class Reduce(Operation):
         self.deterministic = deterministic
         self.fields = plan.fields
         self.leaves = plan.leaves
-        self.leaf_count = plan.leaf_count
         self.may_launch = plan.has_device_tensors
         self._sources = inputs
         self._plan = plan

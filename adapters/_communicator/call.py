@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 import time
@@ -10,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
+import torch
 
 from .._cache import Cache
 from .._call_site import Site
@@ -49,7 +51,31 @@ Direction: TypeAlias = Literal["send", "recv"]
 LeafSpec: TypeAlias = Sequence[Any]
 """A leaf's kind, dtype and shape."""
 
-LEAVES_RECORDED = 16
+_LEAVES_RECORDED = 16
+
+
+class Leaves(msgspec.Struct, frozen=True):
+    """What the flight recorder keeps of a call's value."""
+
+    first: Sequence[LeafSpec] = ()
+    count: int = 0
+    nbytes: int = 0
+
+    @staticmethod
+    def of(specs: Sequence[LeafSpec]) -> Leaves:
+        nbytes = sum([_item_bytes(dtype) * math.prod(shape) for _, dtype, shape in specs])
+        return Leaves(specs[:_LEAVES_RECORDED], len(specs), nbytes)
+
+
+NO_LEAVES = Leaves()
+
+
+@functools.lru_cache(256)
+def _item_bytes(dtype: str) -> int:
+    """For a name of torch's, or of NumPy's as in `<f4`. Anything else counts as one byte."""
+    if isinstance(torchs := vars(torch).get(dtype), torch.dtype):
+        return torchs.itemsize
+    return int(dtype[2:]) if dtype[2:].isdecimal() else 1
 
 
 class Envelope(NamedTuple):
@@ -77,8 +103,7 @@ class Call(msgspec.Struct, eq=False):
     site: Site
     called: float  # when the program made the call
     timeout: float
-    leaves: Sequence[LeafSpec]
-    leaf_count: int
+    leaves: Leaves
     envelope: Envelope | None = None
     is_numbered: bool = True  # whether it uses up a sequence number; False for a call that only connects
     delay: float = 0.0  # from `called` until its timeout starts to count; infinite until `start_clock`
@@ -87,6 +112,8 @@ class Call(msgspec.Struct, eq=False):
     generation: str | None = None  # see `GroupSpec.generation`
     state: State = "queued"
     waiter: int | None = None  # the thread that is blocked on it
+    awaited: float = 0.0  # when the program began to wait for it
+    has_stalled: bool = False  # whether it has waited long enough for the stall warning
     began: float = 0.0  # when it left the queue and began to run
     met: float = 0.0  # when all members were known to have arrived
     ended: float = 0.0
@@ -105,6 +132,9 @@ class Call(msgspec.Struct, eq=False):
         """For a call whose timeout counts from when the program first waits for it."""
         if self.delay == math.inf:
             self.delay = time.monotonic() - self.called
+
+    def note_wait(self) -> None:
+        self.awaited = self.awaited or time.monotonic()
 
     @property
     def title(self) -> str:

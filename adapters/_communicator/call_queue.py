@@ -45,6 +45,8 @@ class CallQueue:
     def run(self, call: Call, operation: Operation, *, waits: bool = True) -> Any:
         """Make a synchronous call, and return its result. Without `waits`, one that is queued returns its `Work`."""
         call.waiter = get_ident()
+        if call.waiter not in _thread_pool.idents:
+            call.awaited = call.called
         running, work = Lock(), None
         with running:
             try:
@@ -106,7 +108,8 @@ class CallQueue:
         """For an attempt that has not ended the call, which from now on is an ordinary one."""
         call = repeat.new_call()
         self.communicator.begin(call)
-        call.began, call.waiter, self._inline, self._attempted = call.called, get_ident(), call, None
+        call.began = call.awaited = call.called
+        call.waiter, self._inline, self._attempted = get_ident(), call, None
         return call
 
     def _last_inline(self) -> Call | None:

@@ -50,6 +50,7 @@ class SharedState:
     recorder: Recorder
     local_rank: int
     wants_shared_memory: bool
+    warn_after: float  # the seconds until a stall warning
     lock: RLock = field(default_factory=RLock)  # held briefly, never while waiting
     retained: dict[CommunicatorId, Communicator] = field(default_factory=dict)  # connected or broken ones, kept alive
     epochs: dict[CommunicatorId, str] = field(default_factory=dict)  # of those that `Group.recover` has replaced

@@ -9,6 +9,7 @@ from .._membership.records import Departure, Failure
 from .._membership.store import StoreLostError
 from .._transport.interface import PeerGoneError
 from . import wait_graph
+from .activities import activity
 from .call import Call
 from .communicator import Communicator
 
@@ -104,7 +105,7 @@ class Diagnosis:
         communicator.timed_out, awaited = call, [*self._members, *self._non_members]
         reports = wait_graph.collect(control.agent, awaited)
         overdue = time.monotonic() - expired.deadline
-        missing = wait_graph.missing_from(wait_graph.activity(communicator, call), reports, overdue)
+        missing = wait_graph.missing_from(activity(communicator, call), reports, overdue)
         missing = [rank for rank in missing if rank != control.rank] or [r for r in self._non_members if not reports[r]]
         waiting = [each["sequence"] for rank in missing if (report := reports[rank]) for each in report["calls"]]
         waiting = [sequence for sequence in waiting if sequence != call.sequence]

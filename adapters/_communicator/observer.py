@@ -25,7 +25,7 @@ from .._membership.control_plane import ControlPlane
 from .._membership.records import Activity, Report
 from .._membership.store import Store, StoreLostError, peek
 from .._waiting import polled
-from . import wait_graph
+from . import stalls, wait_graph
 from .call import Call
 from .diagnosis import FOR_GROUPS, FOR_PAIRS, explain_departures
 from .history import History
@@ -43,8 +43,9 @@ _DISPUTED, _EXPLAINED = "disputed", "explained"  # keys: the name of a history, 
 class Observer:
     control: ControlPlane
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, warn_after: float) -> None:
+        self._recorder, self._warn_after = recorder, warn_after
+        self._awaited: Call | None = None  # the async call that the program has last waited for
         self._histories: dict[str, History] = {}
         self.message_counts: Counter[str] = Counter()  # by sequence
         self._messages: dict[str, Call] = {}  # each sequence's latest, until the peer is known to have come as far
@@ -72,6 +73,12 @@ class Observer:
         self.message_counts[sequence] = call.number = self.message_counts[sequence] + 1
         self._messages[sequence] = call
         self._recorder.add(call)
+
+    def note_wait(self, call: Call) -> None:
+        """The program waits for an async call."""
+        call.note_wait()
+        call.waiter, self._awaited = threading.get_ident(), call
+        self._recorder.statistics.awaited_later.append(call)
 
     def accept_any_number(self, sequence: str) -> None:
         """A recv from any source may answer the sends of that sequence, so they can no longer be counted."""
@@ -112,14 +119,27 @@ class Observer:
         report["begun"] |= {each.name: each.count for each in histories} | self.message_counts.copy()
         # The neighbours may have answered a call that still waits for another member.
         calls = [*(each.unanswered() or each.latest for each in histories), *self._messages.copy().values()]
-        latest = sorted(filter(None, calls), key=attrgetter("called"))[-_CALLS_REPORTED:]
-        report["observed"] = [*map(_activity, latest)]
+        if (awaited := self._awaited) and awaited.sequence in report["begun"]:
+            calls.append(awaited)
+        latest = sorted({*filter(None, calls)}, key=attrgetter("called"))[-_CALLS_REPORTED:]
+        report["observed"] = [*map(self._activity, latest)]
 
     def _run(self) -> None:
         while not self._stopping.wait(_PAUSE):
             self._look([*self._histories.copy().values()])
             self._explain_waits([call for call in self._messages.copy().values() if _is_nearly_due(call)])
             self._look_at_launch_order()
+            self._warn_of_stalls()
+
+    def _warn_of_stalls(self) -> None:
+        calls = [*map(History.unanswered, self._histories.copy().values()), *self._messages.copy().values()]
+        for call in filter(None, [*calls, self._awaited]):
+            now = time.monotonic()
+            if not call.has_stalled and now - call.called >= self._warn_after:
+                described = self._activity(call)
+                if described["waited"] >= self._warn_after and now + 2 * _SECONDS_BEFORE_TIMEOUT < call.deadline:
+                    call.has_stalled = True
+                    stalls.warn(self.control, described, described["waited"], is_running=False)
 
     def _look(self, histories: Sequence[History]) -> None:
         def exchange(store: Store) -> str:
@@ -173,7 +193,7 @@ class Observer:
         control = self.control
         reports = wait_graph.collect(control.agent, {rank for call in calls for rank in call.group.ranks})
         for call in calls:
-            missing = [rank for rank in wait_graph.missing_from(_activity(call), reports) if rank != control.rank]
+            missing = [rank for rank in wait_graph.missing_from(self._activity(call), reports) if rank != control.rank]
             gone = control.status.departures(missing)
             if all(rank in gone and gone[rank]["finished"].get(call.sequence, 0) >= call.number for rank in missing):
                 if self._messages.get(call.sequence) is call:
@@ -192,6 +212,24 @@ class Observer:
                 self._warn(call, f"{reason}. {wait_graph.explain_deadlock(cycle)}\n{remedy}")
             else:
                 self._warn(call, f"{reason}. {advice.absence}")
+
+    def _activity(self, call: Call) -> Activity:
+        """A wait for a later collective of the same group is a wait for this one too."""
+        now, history = time.monotonic(), self._histories.get(call.sequence)
+        awaited = call if call.awaited or not history else history.latest or call
+        is_awaited = awaited.awaited and awaited.waiter not in self._recorder.statistics.background_threads()
+        return Activity(
+            title=call.title,
+            site=str(call.site),
+            communicator=call.sequence,
+            sequence=call.sequence,
+            members=list(call.group.id.members),
+            number=call.number,
+            age=now - call.called,
+            waited=now - awaited.awaited if is_awaited else 0.0,
+            blocks=call.waiter is not None,
+            has_met=False,
+        )
 
     def _warn(self, call: Call, reason: str) -> None:
         """Once for all members."""
@@ -226,17 +264,3 @@ class Observer:
 
 def _is_nearly_due(call: Call) -> bool:
     return time.monotonic() > call.deadline - min(_SECONDS_BEFORE_TIMEOUT, call.timeout / 2)
-
-
-def _activity(call: Call) -> Activity:
-    return Activity(
-        title=call.title,
-        site=str(call.site),
-        communicator=call.sequence,
-        sequence=call.sequence,
-        members=list(call.group.id.members),
-        number=call.number,
-        age=time.monotonic() - call.called,
-        blocks=call.waiter is not None,
-        has_met=False,
-    )

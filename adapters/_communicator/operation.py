@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import msgspec
 import torch
 
-from .call import Call, Fields, LeafSpec
+from .call import NO_LEAVES, Call, Fields, Leaves
 from .communicator import Communicator
 from .streams import current_device, on_accelerator
 from .watchdog import InspectWait, Watchdog
@@ -51,9 +51,7 @@ class Operation(ABC):
     fields: Fields = ()  # what the members must agree on, besides the collective, the root and the order of ranks
     describe_leaves: Callable[[], dict[str, str]] | None = None  # each leaf's dtype and shape, for a mismatch's message
 
-    # For the flight recorder: the first few leaves, and how many there are.
-    leaves: Sequence[LeafSpec] = ()
-    leaf_count = 0
+    leaves: Leaves = NO_LEAVES  # for the flight recorder
 
     # For the queue.
     connects: ClassVar[bool] = True  # whether the communicator has to be connected first, if this is its first call

@@ -12,15 +12,13 @@ from pathlib import Path
 
 import msgspec
 
-from .._call_site import Site, main_thread_site
+from .._call_site import main_thread_site
 from .._signals import reraise_if_from_handler
 from . import trace_files
 from .call import Call
+from .statistics import Entry, Statistics
 
 RING = 2000
-
-Entry = Call | tuple[Call, Site, int, float, float, float]
-"""The compiled code adds a template, and what the call has of its own: site, number, `began`, `met` and `ended`."""
 
 
 class Recorder:
@@ -30,29 +28,36 @@ class Recorder:
         self._rank = rank
         self._job_ranks = job_ranks
         self._ring: deque[Entry] = deque(maxlen=RING)
-        self.add: Callable[[Entry], None] = self._ring.append
+        self.statistics = Statistics()
         self.unfinished_calls: Callable[[], Sequence[Call]] = list
-        self._kept: list[Entry] = []
+        self._kept: list[Entry] | None = None
 
-    def recent(self) -> list[Call]:
-        return [*map(_as_call, self._ring.copy())]
+    def add(self, entry: Entry) -> None:
+        self._ring.append(entry)
+        if self._kept is not None:
+            self._kept.append(entry)
+        statistics = self.statistics
+        statistics.uncounted.append(entry)
+        if len(statistics.uncounted) >= statistics.batch:
+            statistics.count_batch()
+
+    def recent(self, count: int = RING) -> list[Call]:
+        return [*map(_as_call, [*self._ring.copy()][-count:])]
+
+    def trace(self) -> trace_files.Trace:
+        """Unfinished calls are in it even if the ring has moved past them."""
+        unfinished, recent = self.unfinished_calls(), dict.fromkeys(self.recent())
+        return self._trace([*(call for call in unfinished if call not in recent), *recent])
 
     def dump(self, folder: Path) -> Path:
-        """Unfinished calls are written even if the ring has moved past them."""
-        unfinished, recent = self.unfinished_calls(), dict.fromkeys(self.recent())
-        return trace_files.write(self._trace([*(call for call in unfinished if call not in recent), *recent]), folder)
+        return trace_files.write(self.trace(), folder)
 
     def start_keeping_all(self) -> None:
         """Also keep the calls that the ring has no room for, until `stop_keeping_all` returns them."""
-
-        def add(call: Entry) -> None:
-            self._ring.append(call)
-            self._kept.append(call)
-
-        self.add = add
+        self._kept = []
 
     def stop_keeping_all(self) -> trace_files.Trace:
-        self.add, kept, self._kept = self._ring.append, self._kept, []
+        kept, self._kept = self._kept or [], None
         return self._trace([*map(_as_call, kept)])
 
     def _trace(self, calls: Sequence[Call]) -> trace_files.Trace:
@@ -103,8 +108,10 @@ def _record(call: Call, to_epoch: float) -> trace_files.Record:
         ranks=list(call.group.ranks),
         operation=call.name,
         arguments=dict(call.signature.arguments),
-        leaves=[trace_files.Leaf(kind=kind, dtype=dtype, shape=list(shape)) for kind, dtype, shape in call.leaves],
-        leaf_count=call.leaf_count,
+        leaves=[
+            trace_files.Leaf(kind=kind, dtype=dtype, shape=list(shape)) for kind, dtype, shape in call.leaves.first
+        ],
+        leaf_count=call.leaves.count,
         file=call.site.file,
         line=call.site.line,
         state=call.state,

@@ -16,6 +16,7 @@ from .._membership.records import Departure, Report
 from .._membership.store import StoreClient
 from .._transport.backend import Backend, Connection, Members
 from .._waiting import polled
+from .activities import activities
 from .any_source import Senders, Source
 from .call import Call, Envelope
 from .call_queue import CallQueue
@@ -24,7 +25,6 @@ from .message_queue import MessageQueue
 from .observer import Observer
 from .ranks import CommunicatorId, ResolvedGroup
 from .recorder import Recorder, failure_folder
-from .wait_graph import activities
 
 _SECONDS_TO_ABANDON = 3.0
 _SECONDS_TO_EXIT = 2.0
@@ -42,10 +42,12 @@ class Communicators:
         *,
         shared_memory: bool,
         leaves_together: bool,
+        warn_after: float,
     ) -> None:
         """Without `leaves_together`, closing waits for the peers only if they need this rank's store."""
         self.leaves_together = leaves_together
         self.extend_report: Callable[[Report], None] | None = None  # with operations that match by name
+        self.on_leaving: Callable[[BaseException | None], None] | None = None  # called once, with the failure
         self._group_name = group_name
         self._pair_name = functools.lru_cache(1024)(group_name)
         # Weak, so that a communicator that is not in `SharedState.retained` lives only as long as a call uses it.
@@ -54,10 +56,10 @@ class Communicators:
         self._lock = RLock()
         self.recorder = recorder
         recorder.unfinished_calls = self._unfinished_calls
-        self.observer = Observer(recorder)  # before the control plane, whose agent may ask it at once
+        self.observer = Observer(recorder, warn_after)  # before the control plane, whose agent may ask it at once
         self.control = self.observer.control = ControlPlane(backend, store, self.report, recorder.dump_on_failure)
         self.status = self.control.status
-        self._shared = SharedState(self.control, recorder, local_rank, shared_memory, self._lock)
+        self._shared = SharedState(self.control, recorder, local_rank, shared_memory, warn_after, self._lock)
 
     def queue_for(self, call: Call) -> CallQueue:
         """The queue that runs this call. Also sets `call.sequence`, and opens the communicator if necessary."""
@@ -146,6 +148,7 @@ class Communicators:
         """Refuse new calls, and tell the peers so. Calls that were already made go on."""
         if not self._shared.is_closed:
             self.observer.finish(handling)
+            self._announce_leaving(None)
             self._shared.is_closed = True
             for call in self._unfinished_calls():
                 call.start_clock()
@@ -156,6 +159,7 @@ class Communicators:
         if self._shared.failure:
             return
         self.observer.finish(failure)
+        self._announce_leaving(failure)
         if failure_folder():  # first, since the launcher may kill every rank as soon as one peer has heard
             self._shared.recorder.dump_on_failure()
             self.control.agent.request_traces(self.control.backend.size)
@@ -187,6 +191,11 @@ class Communicators:
             is_idle = self._drain(_SECONDS_TO_ABANDON)
             self.close_connections(0)
             self.control.close(timeout, is_idle=is_idle, linger=linger)
+
+    def _announce_leaving(self, failure: BaseException | None) -> None:
+        on_leaving, self.on_leaving = self.on_leaving, None
+        if on_leaving:
+            on_leaving(failure)
 
     def _sequence_of(self, ranks: tuple[int, ...], envelope: Envelope) -> str:
         """Both ends list the sender first, so they get the same name, and the other direction gets another."""

@@ -36,7 +36,7 @@ def describe(arguments: tuple[Any, ...]) -> tuple[bytes, list[torch.Tensor], lis
 
 def template_of(call: Call, fields: Fields) -> Call:
     """What the call's repetitions have in common with it."""
-    template = Call(call.signature, fields, call.group, call.site, 0.0, call.timeout, call.leaves, call.leaf_count)
+    template = Call(call.signature, fields, call.group, call.site, 0.0, call.timeout, call.leaves)
     template.envelope, template.sequence, template.generation = call.envelope, call.sequence, call.generation
     return template
 

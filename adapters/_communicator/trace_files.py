@@ -11,6 +11,9 @@ from .._errors import MalformedError, convert, read_json
 FORMAT = "rankgroup-trace"
 VERSION = 1
 
+STOCK = "stock"
+"""The generation of a call that has been passed on to a stock backend."""
+
 REDUCTIONS = frozenset(["all_reduce", "all_reduce_", "reduce", "reduce_scatter"])
 
 State: TypeAlias = Literal["queued", "running", "completed", "refused", "mismatched", "timed out", "failed", "broken"]

@@ -30,10 +30,14 @@ class Run:
             for call in trace["calls"]:
                 if _involves_peers(call):
                     matches.setdefault((call["group"], call["making"], call["number"]), {})[rank] = call
+        self._by_call = matches
         self._matches = sorted(matches.values(), key=started)
 
     def ids(self, ranks: Iterable[int]) -> list[int]:
         return [self.job_ranks[rank] for rank in ranks]
+
+    def match_of(self, call: Record) -> Match:
+        return self._by_call.get((call["group"], call["making"], call["number"]), {})
 
     def without_trace(self) -> list[int]:
         return [rank for rank in range(len(self.job_ranks)) if rank not in self.traces]

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import threading
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from .._errors import name_ranks
 from .._membership.agent import Agent
 from .._membership.records import Activity, Report
-from .call import Call
-from .communicator import Communicator
 
 Reports: TypeAlias = Mapping[int, Report | None]
 
 _PLURAL = {"is": "are", "does": "do"}
-
-# The ranks of a deadlock time out at about the same time. So that the later ones still see the whole cycle,
-# a call that has timed out is reported for this much longer.
-_SECONDS_REPORTED = 1.0
 
 
 class Step(NamedTuple):
@@ -28,20 +20,6 @@ class Step(NamedTuple):
     rank: int
     peer: int
     call: Activity
-
-
-def activity(communicator: Communicator, call: Call) -> Activity:
-    return _activity(communicator, call, _sequences_blocking_main_thread([call, *communicator.calls()]))
-
-
-def activities(communicator: Communicator) -> list[Activity]:
-    """The running call of each sequence."""
-    calls = communicator.calls()
-    running = {call.sequence: call for call in calls if call.state == "running"}
-    if (timed_out := communicator.timed_out) and time.monotonic() - timed_out.ended < _SECONDS_REPORTED:
-        running[timed_out.sequence] = timed_out
-    blocking = _sequences_blocking_main_thread([*calls, *running.values()])
-    return [_activity(communicator, call, blocking) for call in running.values()]
 
 
 def awaited_in(report: Report) -> list[int]:
@@ -74,6 +52,16 @@ def missing_from(call: Activity, reports: Reports, seconds_ago: float = 0.0) -> 
     return [rank for rank in call["members"] if not had_arrived(reports.get(rank))]
 
 
+def with_awaited(ranks: Iterable[int], reports: Reports) -> list[int]:
+    """These ranks, and then those that they wait for, to the end of each chain."""
+    found = dict.fromkeys(pending := [*ranks])
+    for rank in pending:
+        blocking = [call for call in report["calls"] if call["blocks"]] if (report := reports.get(rank)) else []
+        pending += (new := sorted({peer for call in blocking for peer in missing_from(call, reports)} - found.keys()))
+        found |= dict.fromkeys(new)
+    return [*found]
+
+
 def explain_absence(missing: Iterable[int], reports: Reports, if_silent: tuple[str, str]) -> str:
     """Where the missing ranks are, with those in the same place listed together."""
     by_place: dict[tuple[str, str], list[int]] = {}
@@ -103,31 +91,13 @@ def find_deadlock(start: int, reports: Reports) -> list[Step]:
     reachable = [start, *(peer for call in (own["calls"] if own else ()) for peer in missing_from(call, reports))]
     for rank in reachable:
         reachable += [peer for peer in waits.get(rank, ()) if peer not in reachable]
-        if cycle := _cycle_through(rank, waits):
+        if cycle := cycle_through(rank, waits):
             peers = [*cycle[1:], rank]
             return [Step(waiter, peer, waits[waiter][peer]) for waiter, peer in zip(cycle, peers, strict=True)]
     return []
 
 
-def _sequences_blocking_main_thread(calls: Iterable[Call]) -> set[str]:
-    return {call.sequence for call in calls if call.waiter == threading.main_thread().ident}
-
-
-def _activity(communicator: Communicator, call: Call, blocking: set[str]) -> Activity:
-    return Activity(
-        title=call.title,
-        site=str(call.site),
-        communicator=communicator.name,
-        sequence=call.sequence,
-        members=list(call.group.id.members),
-        number=call.number,
-        age=time.monotonic() - call.began,
-        blocks=call.sequence in blocking,
-        has_met=bool(call.met if call.is_numbered else call.generation),
-    )
-
-
-def _cycle_through(start: int, waits: Mapping[int, Iterable[int]]) -> list[int] | None:
+def cycle_through(start: int, waits: Mapping[int, Iterable[int]]) -> list[int] | None:
     paths = [[start]]
     seen = {start}
     for path in paths:

@@ -15,6 +15,8 @@ from .._errors import Error, GroupBrokenError, PeerFailedError, PeerTimeoutError
 from .._membership.records import Failure
 from .._signals import reraise_if_from_handler
 from .._waiting import Ready, polled
+from . import stalls
+from .activities import activity
 from .call import Call
 from .communicator import Communicator
 from .diagnosis import Diagnosis, advice_for
@@ -86,6 +88,8 @@ class Watchdog(msgspec.Struct, eq=False):
             # The call to explain is the one that holds `urgent` up, which may be `urgent` itself.
             stuck = next((call for call in calls if call.sequence == urgent.sequence and call.number), self._call)
             raise self.fail_with(self._diagnosis(stuck).timeout(urgent))
+        if not self._inspect_wait and urgent.deadline > time.monotonic() + stalls.SECONDS_TO_WARN:
+            self._warn_of_stall(calls)
         return urgent.deadline
 
     def check_launch(self) -> None:
@@ -162,6 +166,16 @@ class Watchdog(msgspec.Struct, eq=False):
             missing = [call.envelope.peer] if call.envelope and failure["ranks"] else failure["ranks"]
             return PeerTimeoutError(message, missing=missing)
         return GroupBrokenError(f"{call.name} {call.peers} cannot run, because {message}")
+
+    def _warn_of_stall(self, calls: Sequence[Call]) -> None:
+        """A recv that was only posted, or that a background thread waits for, holds nobody up."""
+        shared = self._communicator.shared
+        for call in calls:
+            if call.number and not call.has_stalled and time.monotonic() - call.began >= shared.warn_after:
+                described = activity(self._communicator, call)
+                if described["waited"] >= shared.warn_after:
+                    call.has_stalled = True
+                    stalls.warn(shared.control, described, described["waited"], is_running=True)
 
     def _check_own_rank(self) -> None:
         shared = self._communicator.shared

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from .. import _process
+from .. import _process, _thread_pool
 from .._errors import NotInitializedError
 from .._future import Future, completed, drop_tracebacks
 from .._locks import RLock
@@ -63,6 +63,8 @@ class PendingCall:
         if self._pid != _process.pid and not self.future.is_done:
             raise NotInitializedError("this process is a forked child, and the call goes on in its parent only")
         self.call.waiter = threading.get_ident()
+        if self.call.waiter not in _thread_pool.idents:
+            self.call.note_wait()
 
     def wait(self) -> Any:
         self.note_waiter()

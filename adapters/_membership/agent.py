@@ -27,6 +27,7 @@ class Agent:
         self._question = f"question/{rank}"
         self._listener: Future[None] | None = None
         self._is_stopping = False
+        self.on_question: Callable[[Store], None] | None = None
 
     def listen(self) -> None:
         def step(store: Store) -> bool:
@@ -108,6 +109,8 @@ class Agent:
             store.delete_key(self._question)
             post_answer(store, self._rank)
             store.set(f"answer/{self._rank}", json.dumps(self._report()))
+            if on_question := self.on_question:
+                on_question(store)
             if store.check([f"dump/{self._rank}"]):
                 self._dump_trace()
                 store.delete_key(f"dump/{self._rank}")

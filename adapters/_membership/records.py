@@ -39,6 +39,7 @@ class Activity(TypedDict):
     members: list[int]
     number: int
     age: float  # in seconds; not a time, since clocks differ between hosts
+    waited: float  # the seconds for which the program has been waiting for it
     blocks: bool  # whether the main thread is waiting for it
     has_met: bool  # whether all members are known to have arrived
 

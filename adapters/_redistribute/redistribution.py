@@ -19,7 +19,7 @@ from .._collectives import tensors
 from .._collectives.channel import Channel
 from .._collectives.handshake import Handshake
 from .._collectives.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
-from .._communicator.call import LEAVES_RECORDED
+from .._communicator.call import Leaves
 from .._communicator.mismatch import mismatch
 from .._communicator.operation import CallContext, Operation
 from .._communicator.streams import on_accelerator
@@ -80,8 +80,7 @@ class Redistribution(Operation):
             self.grad_inputs = [each for each in found if each is not None]
         if recorded := self._source or self._target:
             held = [*recorded.tensors.values()]
-            self.leaves = [*map(tensors.spec, held[:LEAVES_RECORDED])]
-            self.leaf_count = len(held)
+            self.leaves = Leaves.of([*map(tensors.spec, held)])
         self._metadata = _SEPARATOR.join(side.metadata if side else b"" for side in (self._source, self._target))
 
     def communicate(self, context: CallContext) -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from .._communicator import trace_files, trace_report
 from .._communicator.trace_report import report
-from . import doctor, launchers
+from .._errors import printable
+from . import doctor, launchers, status
 from . import run as run_command
 from .horovod_install import VERSION, InstallError, install
 
@@ -38,14 +39,19 @@ def _trace(arguments: argparse.Namespace) -> None:
         raise NotADirectoryError(f"{arguments.folder} is not a folder; pass the one that holds the trace files")
     traces, problems = trace_files.read_folder(arguments.folder)
     for problem in problems:
-        print(problem, file=sys.stderr)
+        print(printable(problem), file=sys.stderr)
     if not traces:
         raise FileNotFoundError(f"no trace in {arguments.folder}; RANKGROUP_TRACE_DIR or dump_trace() writes them")
     runs = trace_report.runs(traces)
-    print(*report(runs), sep="\n")
+    print(*map(printable, report(runs)), sep="\n")
     if arguments.chrome:
         arguments.chrome.write_text(json.dumps(trace_report.timeline(runs)), encoding="utf-8")
         print(f"\nWrote {arguments.chrome}, which Perfetto opens.")
+    if arguments.html:
+        from .trace_page import page
+
+        arguments.html.write_text(page(runs), encoding="utf-8")
+        print(f"\nWrote {arguments.html}, which a browser opens.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -86,7 +92,18 @@ def _parser() -> argparse.ArgumentParser:
     trace = commands.add_parser("trace", help=summary, description=summary)
     trace.add_argument("folder", type=_path, metavar="FOLDER", help="holds the traces, in subfolders too")
     trace.add_argument("--chrome", type=_path, metavar="FILE", help="also write a timeline for Perfetto")
+    trace.add_argument("--html", type=_path, metavar="FILE", help="also write a page with the verdict and a timeline")
     trace.set_defaults(run=_trace)
+
+    summary = "show what your running jobs are doing, and which rank holds the others up"
+    ask = commands.add_parser("status", help=summary, description=summary)
+    ask.add_argument("job", nargs="?", metavar="JOB", help="only the job whose id starts like this")
+    ask.add_argument("--stacks", action="store_true", help="add the ranks' Python stacks")
+    ask.add_argument("--json", action="store_true", help="print JSON")
+    either = ask.add_mutually_exclusive_group()
+    either.add_argument("--watch", action="store_true", help="refresh until the job ends")
+    either.add_argument("--dump", type=_path, metavar="FOLDER", help="instead, write every rank's trace there")
+    ask.set_defaults(run=status.run)
     return parser
 
 

@@ -13,6 +13,7 @@ from .._membership.launcher import detect
 from .._waiting import DEFAULT_TIMEOUT
 from . import run_size, run_supervised
 from .run_notes import say
+from .run_options import RankOptions
 from .run_size import Setting, UsageError
 from .supervisor import GRACE
 
@@ -29,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--observe", action="store_true", help="leave dist.* calls to Gloo, and only diagnose them")
     parser.add_argument("--timeout", metavar="SECONDS", help="for every call, in place of the script's own timeouts")
     parser.add_argument("--trace-dir", metavar="FOLDER", help="where every rank writes its trace after a failure")
+    parser.add_argument("--warn-after", metavar="SECONDS", help="warn of a call that has waited this long (60)")
+    parser.add_argument("--report", action="store_true", help="at the end, print who has waited for whom, and where")
+    parser.add_argument(
+        "--check-replicas", metavar="N", help="compare the ranks' parameters after every Nth optimizer step"
+    )
     parser.add_argument(
         "-u", action="store_true", help=argparse.SUPPRESS
     )  # for tools that take this command for Python
@@ -48,7 +54,14 @@ def run(arguments: argparse.Namespace) -> int:
         _check_program(words[0], is_module=is_module)
         if arguments.trace_dir:
             os.environ["RANKGROUP_TRACE_DIR"] = str(Path(arguments.trace_dir).expanduser().absolute())
-        if (status := _start_ranks(arguments, timeout, ["-m"] * is_module + words)) is not None:
+        if patience := _read_seconds(arguments.warn_after, "--warn-after"):
+            os.environ["RANKGROUP_WARN_AFTER"] = str(patience)
+        steps = (
+            None if arguments.check_replicas is None else Setting(arguments.check_replicas.strip(), "--check-replicas")
+        )
+        every = steps.number(1, "a number of steps from 1 up") if steps else None
+        for_ranks = RankOptions(arguments.strict, arguments.observe, timeout, arguments.report, every)
+        if (status := _start_ranks(arguments, for_ranks, ["-m"] * is_module + words)) is not None:
             return status
     except (UsageError, Error) as error:
         say(str(error).removeprefix("init: ").removeprefix("init "))
@@ -59,18 +72,17 @@ def run(arguments: argparse.Namespace) -> int:
         importlib.reload(package)
     from . import run_rank
 
-    run_rank.prepare(detect(), strict=arguments.strict, observe=arguments.observe, timeout=timeout)
+    run_rank.prepare(detect(), for_ranks)
     run_rank.run_program(words, is_module=is_module)
     return 0
 
 
-def _start_ranks(arguments: argparse.Namespace, timeout: float | None, program: list[str]) -> int | None:
+def _start_ranks(arguments: argparse.Namespace, for_ranks: RankOptions, program: list[str]) -> int | None:
     """Returns their exit status, or None if this process is a rank itself."""
     least = None if arguments.min_ranks is None else Setting(arguments.min_ranks.strip(), "--min-ranks")
     min_ranks = least.number(1, "a number of ranks from 1 up") if least else None
     grace = _read_seconds(arguments.grace, "--grace")
-    passed_on = {"--strict": arguments.strict, "--observe": arguments.observe, f"--timeout={timeout}": timeout}
-    as_rank = ["-m", "rankgroup", "run", *(option for option, is_given in passed_on.items() if is_given)]
+    as_rank, timeout = ["-m", "rankgroup", "run", *for_ranks.words()], for_ranks.timeout
     if for_torchrun := run_size.for_torchrun(arguments):
         if grace is not None and not min_ranks:
             raise UsageError("--grace is not for torchrun, which starts the ranks when its own options are given")

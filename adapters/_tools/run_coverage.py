@@ -6,6 +6,7 @@ A forked child inherits that. Any other imports `startup_hook/sitecustomize.py`,
 import json
 import os
 import sys
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlsplit
@@ -17,6 +18,7 @@ from .._membership.launcher import detect, is_torchrun_worker
 from ..torch import bootstrap, private
 from . import run_variables
 from .run_notes import note
+from .run_options import RankOptions
 
 _VARIABLE = "_RANKGROUP_RUN"
 STAND_IN = os.path.join(PACKAGE, "integrations", "stand_in")
@@ -29,7 +31,7 @@ class _Rank(NamedTuple):
     pid: int
     rank: int
     size: int
-    overrides: dict[str, Any]
+    options: Sequence[Any]  # a `RankOptions`
 
     def note_job(self, rank: int, size: int) -> None:
         """This process is about to be that rank. A child may be so in the script's place, as under a wrapper."""
@@ -37,9 +39,11 @@ class _Rank(NamedTuple):
         note("joins" if self.pid == _process.pid else "starts ranks" if is_another_job else "uses", self.rank)
 
 
-def cover_rank(overrides: dict[str, Any]) -> None:
-    overrides = settings.overrides | overrides  # an outer command's options hold here too
-    own = _Rank(os.getpid(), int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), overrides)
+def cover_rank(options: RankOptions) -> None:
+    if text := os.environ.get(_VARIABLE):  # an outer command's options hold here too
+        outer = _Rank(*json.loads(text)).options
+        options = RankOptions._make(own or inherited for own, inherited in zip(options, outer, strict=True))
+    own = _Rank(os.getpid(), int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), options)
     os.environ[_VARIABLE] = json.dumps(own)
     if _STARTUP_HOOK not in (paths := os.environ.get("PYTHONPATH", "")).split(os.pathsep):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP_HOOK, paths]))
@@ -63,8 +67,17 @@ def note_own_ranks(size: int) -> None:
 
 
 def _cover(own: _Rank) -> None:
-    settings.overrides.update(own.overrides)
-    if own.overrides.get("observes"):
+    options = RankOptions(*own.options)
+    settings.overrides.update(options.overrides())
+    if options.report:
+        from . import run_report
+
+        job.on_watched[:] = [run_report.report_at_end]
+    if options.check_replicas:
+        from . import run_replicas
+
+        run_replicas.check_every(options.check_replicas)
+    if options.observe:
         _process.delay_aborts()  # Gloo aborts the process if a peer's tensor is larger, and that has to be explained
     launched = dict(os.environ) if os.environ.get("GROUP_WORLD_SIZE") == "1" else None
 

@@ -15,23 +15,21 @@ from .._api import current
 from .._membership.launcher import Launch, is_supervised, is_torchrun_worker
 from .._waiting import DEFAULT_TIMEOUT
 from . import run_coverage, run_notes, run_variables
+from .run_options import RankOptions
 
 _OF_TORCHRUN = run_variables.for_one_host(1, 0)[0].keys()
 
 
-def prepare(launch: Launch, *, strict: bool, observe: bool, timeout: float | None) -> None:
+def prepare(launch: Launch, options: RankOptions) -> None:
     if is_torchrun_worker():
         os.environ.update({} if is_supervised(launch) else run_variables.of_horovodrun_under_torchrun())
     elif launch.size > 1 or launch.launcher not in ("python", "srun"):  # or it may start its own, as in `srun --pty`
-        own, listener = run_variables.agree(launch, timeout or DEFAULT_TIMEOUT)
+        own, listener = run_variables.agree(launch, options.timeout or DEFAULT_TIMEOUT)
         os.environ.update(own)
         if listener:
             listener.close()  # `init_process_group` takes over the port
     os.environ.pop("RANKGROUP_BACKEND", None)  # the job now looks like torchrun's, where only torch can work
-    overrides: dict[str, Any] = {"checks": "strict"} if strict else {}
-    overrides |= {"observes": True} if observe else {}
-    overrides |= {"timeout": timeout, "is_timeout_given": True} if timeout else {}
-    run_coverage.cover_rank(overrides)
+    run_coverage.cover_rank(options)
 
 
 def run_program(words: Sequence[str], *, is_module: bool) -> None:

@@ -31,6 +31,12 @@ def frame_capacity(members: int, /) -> int: ...
 def vectors(name: str = ..., /) -> str:
     """The widest vectors that later programs use: "avx512", "avx2" or "baseline". With a name, it first sets that."""
 
+def hold_sigterm(doorbell: int, /) -> None:
+    """Put a handler in front of the present one. It writes to that descriptor, and delays the signal for a second."""
+
+def release_sigterm() -> None:
+    """Deliver a delayed signal now."""
+
 def describe(
     arguments: tuple[Any, ...], types: tuple[type, type], /
 ) -> tuple[bytes, list[torch.Tensor], list[int]] | None:

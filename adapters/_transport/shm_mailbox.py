@@ -7,11 +7,8 @@ connect to one, so both ends ask the kernel who the other is. Nothing here block
 import os
 import secrets
 import socket
-import struct
 
 from .. import _process
-
-_CREDENTIALS = struct.Struct("iII")  # the process, the user and the group
 
 
 class Mailbox:
@@ -34,7 +31,7 @@ class Mailbox:
             except BlockingIOError:
                 raise ConnectionError("the memory has not arrived") from None
             with connection:
-                if _is_same_user(connection):
+                if _process.peer_of(connection).is_same_user:
                     connection.setblocking(False)
                     for descriptor in socket.recv_fds(connection, 1, 1)[1]:
                         os.set_inheritable(descriptor, False)
@@ -47,7 +44,7 @@ class Mailbox:
 def deliver(descriptor: int, address: str) -> None:
     with _new_socket() as connection:
         connection.connect(_name_of(address))
-        if not _is_same_user(connection):
+        if not _process.peer_of(connection).is_same_user:
             raise PermissionError("another rank on this host runs as another user")
         socket.send_fds(connection, [b"."], [descriptor])
 
@@ -58,8 +55,3 @@ def _new_socket() -> socket.socket:
 
 def _name_of(address: str) -> str:
     return f"\0rankgroup-{address}"
-
-
-def _is_same_user(connection: socket.socket) -> bool:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())

@@ -14,7 +14,7 @@ from .._collectives.handshake import Handshake
 from .._collectives.message import NO_MESSAGE, NO_PAYLOAD, Message, Payload
 from .._collectives.move import Move
 from .._collectives.point_to_point import Receive, Send
-from .._communicator.call import LEAVES_RECORDED
+from .._communicator.call import Leaves
 from .._communicator.operation import CallContext
 from .._communicator.ranks import ResolvedGroup
 from .._communicator.streams import on_accelerator
@@ -43,7 +43,7 @@ class MoveValues(Move):
             specs = [spec for value in values for spec in value.specs]
             self.grad_inputs = [tensor for value in values for tensor in value.tracked]
             self._local_classes = {name: kind for value in values for name, kind in value.local_classes.items()}
-        self.leaves, self.leaf_count = specs[:LEAVES_RECORDED], len(specs)
+        self.leaves = Leaves.of(specs)
         self.sends_tracked = bool(self.grad_inputs)
         self.metadata = _REQUIRES_GRAD if self.sends_tracked else b""
 
@@ -192,7 +192,7 @@ class SendValue(Send):
         """See `Link.buffered_bytes`."""
         room = limits.eager_bytes(2) - len(self._value.header)
         size = buffers.length(self._value.tensors)
-        is_one_message = room >= 0 and self.leaf_count == 1 and size <= limits.chunk
+        is_one_message = room >= 0 and self.leaves.count == 1 and size <= limits.chunk
         return size <= buffered_bytes and (size <= room or is_one_message)
 
     def _message(self) -> Message:
@@ -215,5 +215,5 @@ class ReceiveValue(Receive):
     def _sink(self, header: bytes, nbytes: int, accelerator: Callable[[], torch.device]) -> Payload:
         self._decoder = decoder = Decoder(header)
         decoder.allocate(nbytes, accelerator)
-        self.leaves, self.leaf_count = decoder.specs[:LEAVES_RECORDED], len(decoder.specs)
+        self.leaves = Leaves.of(decoder.specs)
         return decoder.payload

@@ -109,7 +109,7 @@ class ReduceValue(_ValueReduction):
                 return
             # Not for "prod": a partial product of ints can outgrow any fixed length, even if the total is zero.
             if not (self._own_numbers and (self.deterministic or self.op == "prod")):
-                longest = _LONGEST_NUMBER * (self.leaf_count + 1)
+                longest = _LONGEST_NUMBER * (self.leaves.count + 1)
                 self.all_metadata = [merge_texts(channel, own, longest, self._merge)]
                 return
         super()._handshake(channel)

@@ -16,6 +16,7 @@ from contextvars import ContextVar
 from datetime import timedelta
 from types import FrameType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -426,6 +427,7 @@ class _Caller(threading.local):
     given: Sequence[Any] | None = None  # the arguments of the `ProcessGroup` method, if Python has called that
     functional_op: str | None = None  # what a functional collective has been given, in older versions of torch
     returned: object = None  # kept until that method has returned it
+    on_wait: Callable[[], None] | None = None  # to be called when the program waits for what that method returns
 
 
 caller = _Caller()
@@ -433,6 +435,7 @@ caller = _Caller()
 _CALL_PREFIXES = ("all", "_allgather", "barrier", "broadcast", "gather", "recv", "reduce", "_reduce", "scatter", "send")
 _BELOW_KERNELS = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 _libraries: list[torch.library.Library] = []  # a kernel lasts as long as its library
+_on_wait: WeakKeyDictionary[dist.Work, Callable[[], None]] = WeakKeyDictionary()
 
 Kernel = Callable[..., Any]
 """It takes a dispatch key set, and then the operator's arguments, without those at the end that have their defaults."""
@@ -449,6 +452,7 @@ def intercept_calls(kernel_for: Callable[[Any, Kernel], Kernel]) -> None:
     _add_kernels("c10d", "process_group", kernel_for)
     for name in filter(lambda name: name.startswith(_CALL_PREFIXES), [*vars(dist.ProcessGroup)]):
         _note_arguments(name)
+    wrap_method(dist.Work, "wait", _note_wait)
     if not torch.classes.c10d.ReduceOp()._has_method("op"):
         _add_kernels("_c10d_functional", "reduce_op", _note_functional_op)
 
@@ -472,14 +476,30 @@ def _note_arguments(name: str) -> None:
     original = vars(dist.ProcessGroup)[name]
 
     def method(*arguments: Any, **options: Any) -> Any:
-        interrupted = caller.given, caller.returned  # a signal handler may make a call in the middle of another
+        interrupted = caller.given, caller.returned, caller.on_wait  # a signal handler may make a call within another
         try:
-            caller.given = (*arguments, *options.values()) if options else arguments
-            return original(*arguments, **options)
+            caller.given, caller.on_wait = (*arguments, *options.values()) if options else arguments, None
+            work = original(*arguments, **options)
+            if on_wait := caller.on_wait:
+                _call_on_wait(work, on_wait)
+            return work
         finally:
-            caller.given, caller.returned = interrupted
+            caller.given, caller.returned, caller.on_wait = interrupted
 
     setattr(dist.ProcessGroup, name, _Method(dist.ProcessGroup, original, method))
+
+
+def _call_on_wait(work: object, on_wait: Callable[[], None]) -> None:
+    if type(work) is dist.Work:
+        _on_wait[work] = on_wait
+    else:  # as for a message in one of NCCL's batches, which has no `Work` of its own
+        on_wait()
+
+
+def _note_wait(wait: Callable[..., Any], work: dist.Work, *arguments: Any, **options: Any) -> Any:
+    if on_wait := _on_wait.pop(work, None):
+        on_wait()
+    return wait(work, *arguments, **options)
 
 
 def _note_functional_op(schema: Any, pass_on: Kernel) -> Kernel:
@@ -526,6 +546,13 @@ def _is_called_by_ddp() -> bool:
         node = _C._current_autograd_node()
         return node is None or node.name().endswith("AccumulateGrad")
     return caller_of(sys._getframe()).file == torch.nn.parallel.distributed.__file__
+
+
+def replicated_parameters(ddp: Any) -> dict[str, torch.Tensor]:
+    """Those that a `DistributedDataParallel` keeps alike. None within `Join`, where some ranks have stopped."""
+    ignored = ddp.parameters_to_ignore
+    named = () if ddp._join_config.enable else ddp.module.named_parameters()
+    return {name: parameter for name, parameter in named if name not in ignored}
 
 
 def is_grad_scaler(caller: FrameType) -> bool:

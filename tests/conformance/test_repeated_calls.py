@@ -7,6 +7,7 @@ import torch
 
 import rankgroup as rg
 
+from ..internals import USES_SHARED_MEMORY
 from ..oracle import assert_same, assert_usable
 from ..resources import python_calls
 
@@ -19,7 +20,7 @@ def test_a_repeated_call_makes_few_python_calls():
     fewest = min((python_calls(lambda: rg.all_reduce_(x)) for _ in range(20)), key=len)  # a long wait makes more
     for_locks = 4 if sys.version_info[:2] == (3, 14) else 0  # see locks.py
     for_dynamo = 1 if torch.__version__ < "2.7" else 0  # see keep_from_compiler
-    assert len(fewest) <= 36 + for_locks + for_dynamo, fewest
+    assert len(fewest) <= (20 if USES_SHARED_MEMORY else 47) + for_locks + for_dynamo, fewest
 
 
 def test_a_peer_that_differs_is_noticed_however_often_the_call_was_made():

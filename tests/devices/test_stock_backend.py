@@ -35,7 +35,7 @@ def history():
 
 def test_a_call_is_recorded_and_passed_on_without_waiting_for_a_peer():
     group = new_group()
-    x, whole = torch.ones(2), torch.zeros(8)
+    x, whole, before = torch.ones(2), torch.zeros(8), current.job().communicators.current()
     with recorded_launches() as launches, never_waiting_for_the_device():
         for turn in range(4):  # one rank at a time
             if rg.rank() == turn:
@@ -46,7 +46,7 @@ def test_a_call_is_recorded_and_passed_on_without_waiting_for_a_peer():
     names = [call.name for call in current.job().communicators.recorder.recent()][-3:]
     assert (names, launches, x.tolist()) == (["all_reduce_", "all_gather", "send"], [], [1, 1])
     assert polled(lambda: set(history()._confirmed.values()) == {2})(30)
-    assert [each.id.context for each in current.job().communicators.current()] == [""]  # no Gloo but that of `init`
+    assert current.job().communicators.current() == before  # so it needs no Gloo
 
 
 def test_a_capture_is_left_alone_and_ends_the_comparison(monkeypatch):

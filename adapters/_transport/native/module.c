@@ -122,6 +122,8 @@ static PyMethodDef functions[] = {
     {"create_memory", create_memory, METH_VARARGS, NULL},
     {"describe", describe, METH_VARARGS, NULL},
     {"frame_capacity", capacity_of_frames, METH_VARARGS, NULL},
+    {"hold_sigterm", hold_sigterm, METH_VARARGS, NULL},
+    {"release_sigterm", release_sigterm, METH_NOARGS, NULL},
     {"vectors", vectors, METH_VARARGS, NULL},
     {0},
 };

@@ -38,3 +38,6 @@ extern PyTypeObject *group_type, *program_type, *task_type;
 
 bool prepare_describing(void);
 PyObject *describe(PyObject *module, PyObject *arguments);
+
+PyObject *hold_sigterm(PyObject *module, PyObject *arguments);
+PyObject *release_sigterm(PyObject *module, PyObject *nothing);

@@ -1,7 +1,6 @@
 """The route on which rankgroup checks a call and moves its data: that of CPU tensors."""
 
 import sys
-from typing import Any
 
 from ..._api.collective_plans import Unplanned
 from ..._api.dispatch import CallBuilder
@@ -12,7 +11,7 @@ from ..._communicator import work as core
 from ..._communicator.operation import Operation
 from ..._errors import PeerTimeoutError
 from .any_source import AnySource
-from .interrupts import SECONDS_TO_FINISH, DeferredInterrupt, may_run_a_handler
+from .interrupts import DeferredInterrupt, finish, may_run_a_handler
 from .operations import data_of, op_of, operation_for
 from .request import KINDS, Request
 from .served_group import ServedGroup
@@ -86,22 +85,13 @@ def _collective(group: ServedGroup, request: Request, device: str, timeout: floa
         )
         if is_async:
             return Work(results, ours, callbacks)
-        _finish(ours)
+        finish(ours)
     else:
         with DeferredInterrupt():
             if not (type(repeat) is Planned and repeat.run(lambda _: build()[1])):
                 call, operation = build()
                 call.run(operation, repeat=repeat)
     return Work(results, callbacks=callbacks)
-
-
-def _finish(ours: core.Work[Any]) -> None:
-    try:
-        ours.wait()
-    except BaseException:
-        core.ignore_error(ours)
-        ours._wait_at_most(SECONDS_TO_FINISH)  # if a signal handler has raised, the call is still going on
-        raise
 
 
 def _find_repeat(group: ServedGroup, request: Request, timeout: float) -> Planned | Unplanned | None:

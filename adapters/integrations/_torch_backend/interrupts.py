@@ -1,4 +1,4 @@
-"""Signals during a synchronous call.
+"""Signals while the program waits for a call.
 
 Gloo finishes the call first, so a program may catch Ctrl-C, and then make further calls to save its state. Here a call
 gets a few seconds for that, so that a job which is stuck can still be interrupted.
@@ -8,6 +8,9 @@ import _signal  # type: ignore[import-not-found]  # `signal`'s own functions tak
 import _thread
 import signal
 import threading
+from typing import Any
+
+from ..._communicator.work import Work, ignore_error
 
 SECONDS_TO_FINISH = 2.0
 
@@ -21,6 +24,16 @@ def may_run_a_handler() -> bool:
     """Whether one of the program's own may run on this thread."""
     has_handler = not all(map(_NOT_THE_PROGRAMS.__contains__, map(_signal.getsignal, _SIGNALS)))
     return has_handler and threading.current_thread() is threading.main_thread()
+
+
+def finish(work: Work[Any]) -> None:
+    """Wait for a call that runs on another thread. If a signal handler raises, the call is still going on."""
+    try:
+        work.wait()
+    except BaseException:
+        ignore_error(work)
+        work._wait_at_most(SECONDS_TO_FINISH)
+        raise
 
 
 class DeferredInterrupt:

@@ -1,10 +1,10 @@
 """The route on which a call goes to the group's stock backend, unchanged: that of GPU tensors, and of `--observe`."""
 
 import sys
-import threading
 from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
+from threading import get_ident
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -14,26 +14,25 @@ from ..._api.dispatch import CallBuilder
 from ..._cache import Cache
 from ..._call_site import site_of
 from ..._collectives.barrier import Barrier
-from ..._collectives.tensors import Spec, describe_counts, spec
-from ..._communicator.call import LEAVES_RECORDED, Call, Envelope, Fields, Signature, new_signature
+from ..._collectives.tensors import describe_counts, spec
+from ..._communicator.call import Call, Envelope, Fields, Leaves, Signature, new_signature
 from ..._communicator.history import History
 from ..._communicator.ranks import ResolvedGroup, resolve
+from ..._communicator.trace_files import STOCK
 from ..._errors import PeerTimeoutError
-from ...torch.private import Kernel
+from ...torch.private import Kernel, caller
 from .request import Request
 from .served_group import ServedGroup
-from .work import as_runtime_error
+from .work import as_runtime_error, once_backward_ends
 
 _OPS = {"AVG": "mean", "PRODUCT": "prod"}
-_MAIN_THREAD = threading.main_thread().ident
 _dtype_and_shape = attrgetter("dtype", "shape")
 
 
 class _Description(NamedTuple):
     signature: Signature
     fields: Fields
-    leaves: Sequence[Spec]
-    leaf_count: int
+    leaves: Leaves
 
 
 _descriptions: Cache[_Description] = Cache()
@@ -67,7 +66,7 @@ def observe(group: ServedGroup, request: Request, device: str, pass_on: Kernel, 
 def check(group: ServedGroup, request: Request, backend: str) -> None:
     """Wait for the other members, and raise on all of them unless they make the same call."""
     resolved, operation = group.job.resolve(group.ranks, group.context_on(backend)), Barrier()
-    _, operation.fields, operation.leaves, operation.leaf_count = _describe(group, resolved, request)
+    _, operation.fields, operation.leaves = _describe(group, resolved, request)
     try:
         CallBuilder(request.kind.name, resolved, group.timeout(request, backend), async_op=False).run(operation)
     except PeerTimeoutError as error:
@@ -104,13 +103,17 @@ def _record_message(group: ServedGroup, request: Request, backend: str) -> None:
 
 
 def _new_call(group: ServedGroup, members: ResolvedGroup, request: Request, timeout: float) -> Call:
-    signature, fields, leaves, leaf_count = _describe(group, members, request)
+    signature, fields, leaves = _describe(group, members, request)
     outermost = sys._getframe(3 if request.is_from_python else 2)  # of ours. Each frame that is looked at costs time
     site, now = site_of(outermost.f_back, or_main_thread=True), monotonic()
-    call = Call(signature, fields, members, site, now, timeout, leaves, leaf_count)
-    call.state, call.generation, call.began, call.ended = "completed", "stock", now, now
+    call = Call(signature, fields, members, site, now, timeout, leaves)
+    call.state, call.generation, call.began, call.ended = "completed", STOCK, now, now
     if not request.is_async:
-        call.waiter = _MAIN_THREAD  # on a GPU it is the stream that waits
+        call.waiter, call.awaited = get_ident(), now  # on a GPU it is the stream that waits
+    elif request.is_from_python:
+        caller.on_wait = partial(group.job.communicators.observer.note_wait, call)
+    else:
+        once_backward_ends(partial(group.job.communicators.observer.note_wait, call))
     return call
 
 
@@ -136,5 +139,5 @@ def _describe(group: ServedGroup, members: ResolvedGroup, request: Request) -> _
     if root is not None and 0 <= root < len(group.ranks) and (named := request.root(group.ranks)):
         fields[named[0]] = str(named[1])
     agreed = tuple(fields.items())
-    described = _Description(new_signature(kind.name, members, agreed), agreed, leaves[:LEAVES_RECORDED], len(specs))
+    described = _Description(new_signature(kind.name, members, agreed), agreed, Leaves.of(leaves))
     return _descriptions.put(key, described, 200 * len(specs))

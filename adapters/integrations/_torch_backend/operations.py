@@ -132,7 +132,7 @@ class _WithSteps(Operation):
         after: Callable[[Any], object] = lambda result: None,
     ) -> None:
         self._operation, self._before, self._after = operation, before, after
-        self.fields, self.leaves, self.leaf_count = operation.fields, operation.leaves, operation.leaf_count
+        self.fields, self.leaves = operation.fields, operation.leaves
         self.may_launch = operation.may_launch
 
     def communicate(self, context: CallContext) -> None:

@@ -150,8 +150,12 @@ class Coordinator:
             self._awaited = (request, time.monotonic())
 
     def _end_wait(self, request: Request) -> None:
-        if self._awaited and self._awaited[0] is request:
+        if (awaited := self._awaited) and awaited[0] is request:
             self._awaited = None
+            if request.is_started:  # then it is a worker that has made the calls
+                communicators = self.job.communicators
+                name = communicators.name_of(self.group.id)
+                communicators.recorder.statistics.add_wait(name, self.group.ranks, awaited[1], request.matched)
 
     def _ensure_running(self) -> None:
         if self._runner is not None:
@@ -231,7 +235,7 @@ class Coordinator:
             mismatch = find_mismatch(entries, self.group.ranks)
             if self.job.rank in entries:
                 request = self._pending[key]
-                request.entries = entries
+                request.entries, request.matched = entries, time.monotonic()
                 outcomes[request] = mismatch
             elif not mismatch and (description := next(iter(entries.values())).description).kind == "allreduce":
                 request = self._pending[JOIN].stand_in_for(description)  # this rank has joined

@@ -94,6 +94,7 @@ class Request:
     # The coordinator's part.
     site: Site
     submitted: float
+    matched = 0.0  # when every rank was known to have submitted it
     future: Future[None]
     streams: CallStreams | None = None
     entries: Entries  # every rank's; empty until they have all submitted it

@@ -171,6 +171,14 @@ class _Distributed(Optimizer):
                 self._reducer.track(names)
 
 
+def replicated_by(optimizer: Optimizer) -> tuple[dict[str, torch.Tensor], ProcessSet] | None:
+    """If it is a `DistributedOptimizer` in the middle of a step: its parameters by name, and who else holds them."""
+    if not (isinstance(optimizer, _Distributed) and optimizer._has_peers and optimizer._reducer.is_finished):
+        return None
+    numbered = enumerate(_parameters(optimizer))
+    return {optimizer._names.get(each) or f"parameter {n}": each for n, each in numbered}, optimizer.process_set
+
+
 def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: torch.nn.Module | None = None) -> None:
     """Overwrite the optimizer's state and options with the root's. `model` tells which gradients are sparse."""
     if isinstance(optimizer, torch.optim.LBFGS):

@@ -8,11 +8,11 @@ import os
 import time
 
 from ..._api.job import Job
-from ..._communicator import wait_graph
+from ..._communicator import stalls, wait_graph
 from ..._communicator.call import Call
 from ..._communicator.wait_graph import Reports, Step
 from ..._communicator.watchdog import Watchdog
-from ..._errors import log, name_ranks, show_group
+from ..._errors import name_ranks, show_group
 from ..._membership.records import Activity, Failure
 from .negotiation import Request
 
@@ -43,6 +43,7 @@ def activity_of(request: Request, communicator: str, ranks: tuple[int, ...], wai
         members=list(ranks),
         number=1,
         age=min(age, _FIRST_LOOK) if request.is_wait_optional else age,  # so that no peer fails because of it
+        waited=age if waiting_since else 0.0,
         blocks=bool(waiting_since),
         has_met=False,
     )
@@ -54,7 +55,7 @@ class StallInspector:
     def __init__(self, job: Job, ranks: tuple[int, ...]) -> None:
         self._ranks, self._rank = ranks, job.rank
         self._control = job.communicators.control
-        self._warning_seconds = _read_seconds("HOROVOD_STALL_CHECK_TIME_SECONDS") or 60.0
+        self._warning_seconds = _read_seconds("HOROVOD_STALL_CHECK_TIME_SECONDS") or job.settings.warn_after
         self.timeout = _read_seconds("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS") or math.inf
         if _read_seconds("HOROVOD_STALL_CHECK_DISABLE"):
             self._warning_seconds = self.timeout = math.inf
@@ -68,7 +69,7 @@ class StallInspector:
         """`stalled` has made no progress `since` then. Raises, having told the peers, if it should fail."""
         now = time.monotonic()
         is_overdue = now >= since + self.timeout
-        needs_warning = now >= max(since, self._warned) + self._warning_seconds
+        needs_warning = self._warned < since <= now - self._warning_seconds
         # The looks get rarer, since the last rank to enter a deadlock finds it anyway.
         pause = _SECONDS_TO_CONFIRM if self._suspected else self._looked - since
         if not (is_overdue or needs_warning or now >= max(since + self._delay, self._looked + pause)):
@@ -76,6 +77,7 @@ class StallInspector:
 
         reports = wait_graph.collect(self._control.agent, self._ranks)
         self._looked = time.monotonic()
+        self._warned = now if needs_warning else self._warned
         own = activity_of(stalled, call.sequence, self._ranks, 0.0)
         missing = wait_graph.missing_from(own, reports)
         deadlock = self._confirm(wait_graph.find_deadlock(self._rank, reports))
@@ -93,11 +95,8 @@ class StallInspector:
             waiting = [call.sequence] if is_waiting else []
             failure = Failure(kind="timeout", number=call.number, ranks=missing, message=message, waiting=waiting)
             raise watchdog.fail_with(failure)
-        elif needs_warning:
-            self._warned = now
-            if self._rank == min({*self._ranks} - {*missing}):  # once for the whole set
-                message = "rankgroup: %s, at %s, has waited %.0f s for %s, and goes on waiting: %s."
-                log.warning(message, own["title"], own["site"], now - since, name_ranks(missing), where)
+        elif needs_warning and self._rank == min({*self._ranks} - {*missing}):
+            stalls.warn(self._control, own, now - since, is_running=False)
 
     def _confirm(self, cycle: list[Step]) -> list[Step]:
         """The ranks do not report at the same instant, so a cycle counts only if the same waits are seen twice."""
