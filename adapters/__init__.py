@@ -3,6 +3,7 @@
 The names below are the public API. So is `integrations`; every other submodule is private.
 """
 
+from ._api.batch_sampler import BatchSampler
 from ._api.collectives import (
     all_gather,
     all_reduce,
@@ -51,11 +52,13 @@ from ._errors import (
 )
 from ._tools.spawn import spawn
 from ._values.placements import Partial, Replicate, Shard
+from .integrations._elastic.state import elastic
 from .integrations._torch_backend.groups import as_process_group
 
 __all__ = [
     "AlreadyInitializedError",
     "BackendUnavailableError",
+    "BatchSampler",
     "Error",
     "ExcludedError",
     "Group",
@@ -84,6 +87,7 @@ __all__ = [
     "check_replicas",
     "device",
     "dump_trace",
+    "elastic",
     "gather",
     "init",
     "is_initialized",

@@ -14,6 +14,7 @@ import msgspec
 
 PACKAGE = os.path.dirname(__file__) + os.sep
 
+_MAIN_THREAD = threading.main_thread().ident
 _TORCH = f"{os.sep}torch{os.sep}"
 _PYTHON = ("<frozen ", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts")))
 _WAITING = tuple(f"{os.sep}{name}.py" for name in ("threading", "selectors", "connection"))
@@ -100,20 +101,33 @@ def site_of(frame: FrameType | None, *, or_main_thread: bool = False) -> Site:
     best, best_owner = None, _OURS
     while frame is not None:
         if (owner := _owners[frame.f_code.co_filename]) == _THE_USERS:
-            return Site(frame.f_code.co_filename, frame.f_lineno)
+            return Site(frame.f_code.co_filename, frame.f_lineno or 0)
         if owner > best_owner:
             best, best_owner = frame, owner
         frame = frame.f_back
     if or_main_thread and best_owner < _A_LIBRARYS:
         return main_thread_site()
-    return Site(best.f_code.co_filename, best.f_lineno) if best else Site("", 0)
+    return Site(best.f_code.co_filename, best.f_lineno or 0) if best else Site("", 0)
+
+
+def innermost_site(frame: FrameType | None) -> Site:
+    """The innermost line of the user's code or of any library but torch."""
+    while frame is not None and _owners[frame.f_code.co_filename] < _A_LIBRARYS:
+        frame = frame.f_back
+    return Site(frame.f_code.co_filename, frame.f_lineno or 0) if frame else Site("", 0)
+
+
+def waiting_thread() -> int:
+    """This thread's ident; or 0 for one that Python has not started, such as autograd's, which works for another."""
+    ident = threading.get_ident()
+    return ident if ident == _MAIN_THREAD or not threading.current_thread().name.startswith("Dummy-") else 0
 
 
 def caller_of(frame: FrameType | None, skipping: tuple[str, ...] = ()) -> Site:
     """The innermost line that is outside this package, and not in a file whose name ends in one of `skipping`."""
     while frame is not None:
         if _owners[file := frame.f_code.co_filename] != _OURS and not file.endswith(skipping):
-            return Site(file, frame.f_lineno)
+            return Site(file, frame.f_lineno or 0)
         frame = frame.f_back
     return Site("", 0)
 

@@ -128,7 +128,7 @@ def _init_again(running: Job, backend: str | None, settings: Settings) -> None:
         settings = replace(settings, manual=allowed.manual, started_by=allowed.started_by)
         checks = settings.checks or allowed.checks
         allowed = replace(allowed, timeout=settings.timeout, allow_pickle=settings.allow_pickle, checks=checks)
-        starter = "init_process_group" if allowed.started_by == "torch" else "hvd.init"
+        starter = {"torch": "init_process_group", "horovod": "hvd.init"}.get(allowed.started_by, "elastic")
         remedy = f"{starter} has started it, so init can set only timeout, allow_pickle and checks='strict'."
     if settings != allowed or backend not in (None, running.backend.name):
         raise AlreadyInitializedError(

@@ -92,6 +92,8 @@ def _describe(path: str, by_rank: Mapping[int, Checksums]) -> str:
 def _condense(leaf: Any) -> tuple[bytes, list[torch.Tensor]]:
     """A description, and bytes that change if a bit of the leaf does. They stay on its device."""
     if not isinstance(leaf, torch.Tensor):
+        if isinstance(leaf, set | frozenset):  # its order differs between processes
+            leaf = sorted(map(repr, leaf))
         encoded = encode(float(leaf).hex() if type(leaf) is float else leaf, allow_pickle=True)
         return bytes(encoded.header), [part for each in encoded.tensors for part in _sums(each)]
     plain = tensors.plain(local_tensor(leaf, is_tracked=False) if is_dtensor(leaf) else leaf)

@@ -18,8 +18,8 @@ from .._waiting import DEFAULT_TIMEOUT, Timeout, to_seconds
 from ..torch.bootstrap import Address
 from ..torch.store import TorchStore
 
-Api: TypeAlias = Literal["rankgroup", "torch", "horovod"]
-"""What can start a job: `rankgroup.init`, `init_process_group("rankgroup")` and `hvd.init`."""
+Api: TypeAlias = Literal["rankgroup", "torch", "horovod", "elastic"]
+"""What can start a job: `rankgroup.init`, `init_process_group("rankgroup")`, `hvd.init` and an elastic function."""
 
 overrides: dict[str, Any] = {}
 """From the options of `rankgroup run`, which win over the script's own settings."""

@@ -107,7 +107,7 @@ def _outside_store(launch: Launch, settings: Settings) -> Connect | None:
     if is_supervised(launch):
         host, port, _ = torch_bootstrap.supervisors_address()
         return partial(store.connect, host, port, settings.timeout)
-    if settings.manual and settings.started_by == "rankgroup" and isinstance(settings.manual.address, store.TorchStore):
+    if settings.manual and settings.started_by != "torch" and isinstance(settings.manual.address, store.TorchStore):
         return partial(store.connect_like, settings.manual.address)
     return None
 

@@ -32,8 +32,8 @@ def activities(communicator: Communicator) -> list[Activity]:
 def _activity(communicator: Communicator, call: Call, others: Sequence[Call]) -> Activity:
     """A thread that waits for a later call of the same sequence waits for this one too."""
     now, alike = time.monotonic(), [each for each in others if each.sequence == call.sequence]
-    bystanders = communicator.shared.recorder.statistics.background_threads()
-    since = min((each.awaited for each in alike if each.awaited and each.waiter not in bystanders), default=now)
+    is_awaited = communicator.shared.recorder.statistics.is_awaited
+    since = min((each.awaited for each in alike if is_awaited(each)), default=now)
     return Activity(
         title=call.title,
         site=str(call.site),

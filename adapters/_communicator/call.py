@@ -14,7 +14,7 @@ import msgspec
 import torch
 
 from .._cache import Cache
-from .._call_site import Site
+from .._call_site import Site, waiting_thread
 from .._errors import show_group
 from .ranks import ResolvedGroup
 from .trace_files import State
@@ -113,6 +113,7 @@ class Call(msgspec.Struct, eq=False):
     state: State = "queued"
     waiter: int | None = None  # the thread that is blocked on it
     awaited: float = 0.0  # when the program began to wait for it
+    awaited_by: int = 0  # see `waiting_thread`
     has_stalled: bool = False  # whether it has waited long enough for the stall warning
     began: float = 0.0  # when it left the queue and began to run
     met: float = 0.0  # when all members were known to have arrived
@@ -134,7 +135,8 @@ class Call(msgspec.Struct, eq=False):
             self.delay = time.monotonic() - self.called
 
     def note_wait(self) -> None:
-        self.awaited = self.awaited or time.monotonic()
+        if not self.awaited:
+            self.awaited_by, self.awaited = waiting_thread(), time.monotonic()
 
     @property
     def title(self) -> str:

@@ -15,6 +15,7 @@ from threading import get_ident
 from typing import Any
 
 from .. import _thread_pool
+from .._call_site import waiting_thread
 from .._errors import MismatchError, NotInitializedError
 from .._locks import Lock
 from .._transport import devices
@@ -46,7 +47,7 @@ class CallQueue:
         """Make a synchronous call, and return its result. Without `waits`, one that is queued returns its `Work`."""
         call.waiter = get_ident()
         if call.waiter not in _thread_pool.idents:
-            call.awaited = call.called
+            call.awaited_by, call.awaited = waiting_thread(), call.called
         running, work = Lock(), None
         with running:
             try:
@@ -109,6 +110,7 @@ class CallQueue:
         call = repeat.new_call()
         self.communicator.begin(call)
         call.began = call.awaited = call.called
+        call.awaited_by = waiting_thread()
         call.waiter, self._inline, self._attempted = get_ident(), call, None
         return call
 

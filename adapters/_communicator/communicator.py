@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -59,6 +60,7 @@ class SharedState:
     launch_order: dict[Call, None] = field(default_factory=dict)
     launch_monitor: LaunchMonitor = field(default_factory=LaunchMonitor)
     reasons_for_staging: set[str] = field(default_factory=set)  # that the user has been told of
+    give_up: Callable[[Sequence[int]], None] | None = None  # see `Communicators.call_instead_of_ending`
     is_closed: bool = False  # new calls are refused
     failure: str | None = None  # what ended this rank; its calls give up
 

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import NoReturn
@@ -54,6 +54,7 @@ class Observer:
         self._lock = RLock()  # held for a whole look
         self._stopping = threading.Event()
         self._thread: Future[None] | None = None
+        self.give_up: Callable[[Sequence[int]], None] | None = None  # on an overdue call, in place of the backend
 
     def open(self, history: History) -> History:
         """Start to compare it, and return it; or return the one that already has its name."""
@@ -96,6 +97,9 @@ class Observer:
                 for table in (self._explained, self._messages, self.message_counts):
                     for sequence in [each for each in table.copy() if each.startswith(history.name)]:
                         table.pop(sequence, None)
+
+    def stop(self) -> None:
+        self._stopping.set()
 
     def finish(self, failure: BaseException | None) -> None:
         """This rank is leaving. A `RuntimeError` may be the backend's, which names nobody, so look for the cause."""
@@ -212,12 +216,14 @@ class Observer:
                 self._warn(call, f"{reason}. {wait_graph.explain_deadlock(cycle)}\n{remedy}")
             else:
                 self._warn(call, f"{reason}. {advice.absence}")
+            if self.give_up and self._activity(call)["waited"]:
+                self.give_up(wait_graph.with_awaited(missing, reports))
 
     def _activity(self, call: Call) -> Activity:
         """A wait for a later collective of the same group is a wait for this one too."""
         now, history = time.monotonic(), self._histories.get(call.sequence)
         awaited = call if call.awaited or not history else history.latest or call
-        is_awaited = awaited.awaited and awaited.waiter not in self._recorder.statistics.background_threads()
+        is_awaited = self._recorder.statistics.is_awaited(awaited)
         return Activity(
             title=call.title,
             site=str(call.site),

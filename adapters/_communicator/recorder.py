@@ -70,7 +70,7 @@ class Recorder:
             host=socket.gethostname(),
             rank=self._rank,
             job_ranks=list(self._job_ranks),
-            calls=[_record(call, to_epoch) for call in calls],
+            calls=[_record(call, to_epoch, self.statistics.is_awaited(call)) for call in calls],
             line=str(main_thread_site()),
             written=time.monotonic() + to_epoch,
         )
@@ -93,11 +93,11 @@ def _as_call(entry: Entry) -> Call:
     if isinstance(entry, Call):
         return entry
     template, site, number, began, met, ended = entry
-    times = {"called": began, "began": began, "met": met, "ended": ended}
+    times = {"called": began, "began": began, "awaited": began, "met": met, "ended": ended}
     return msgspec.structs.replace(template, site=site, number=number, state="completed", **times)
 
 
-def _record(call: Call, to_epoch: float) -> trace_files.Record:
+def _record(call: Call, to_epoch: float, is_awaited: bool) -> trace_files.Record:
     def when(moment: float) -> float | None:
         return moment + to_epoch if moment else None
 
@@ -117,6 +117,7 @@ def _record(call: Call, to_epoch: float) -> trace_files.Record:
         state=call.state,
         called=call.called + to_epoch,
         began=when(call.began),
+        awaited=when(call.awaited) if is_awaited else None,
         met=when(call.met),
         ended=when(call.ended),
     )

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from weakref import WeakSet, WeakValueDictionary
 
 from .._call_site import has_other_threads, main_thread_site
-from .._errors import summarize
+from .._errors import log, summarize
 from .._exit_status import FailedExit
 from .._locks import RLock
 from .._membership.control_plane import ControlPlane
-from .._membership.records import Departure, Report
+from .._membership.records import Departure, Failure, Report
 from .._membership.store import StoreClient
+from .._signals import reraise_if_from_handler
 from .._transport.backend import Backend, Connection, Members
 from .._waiting import polled
 from .activities import activities
@@ -148,7 +149,7 @@ class Communicators:
         """Refuse new calls, and tell the peers so. Calls that were already made go on."""
         if not self._shared.is_closed:
             self.observer.finish(handling)
-            self._announce_leaving(None)
+            self._announce_leaving(handling)
             self._shared.is_closed = True
             for call in self._unfinished_calls():
                 call.start_clock()
@@ -165,6 +166,27 @@ class Communicators:
             self.control.agent.request_traces(self.control.backend.size)
         self._shared.is_closed, self._shared.failure = True, _explain(failure)
         self.status.post_departure(self._departure(None))
+
+    def abandon(self, reason: str) -> None:
+        """From any thread: make all calls fail, and stop using the store, without a word to the peers.
+
+        Transfers on the GPU are aborted last, so no call that comes after one of them can succeed.
+        """
+        if self._shared.failure:
+            return
+        self._shared.is_closed, self._shared.failure, self.on_leaving = True, reason, None
+        self.observer.stop()
+        message = f"rank {self.control.rank} {reason}."
+        for each in self.current():
+            each.mark_broken(each.failure or Failure(kind="error", number=0, ranks=[], message=message, waiting=[]))
+            if (connection := each.connection) and (nccl := connection.nccl):
+                nccl.abort()
+        self.control.agent.stop()
+        self.control.client.stop()
+
+    def call_instead_of_ending(self, give_up: Callable[[Sequence[int]], None] | None) -> None:
+        """For a transfer on a stock backend or a GPU that cannot end. `give_up` gets the ranks that are missing."""
+        self._shared.give_up = self.observer.give_up = give_up
 
     def close_connections(self, seconds: float = _SECONDS_FOR_PENDING_CALLS) -> None:
         """After `depart`: close the connections without the peers, if that is possible and no call still needs them."""
@@ -195,7 +217,11 @@ class Communicators:
     def _announce_leaving(self, failure: BaseException | None) -> None:
         on_leaving, self.on_leaving = self.on_leaving, None
         if on_leaving:
-            on_leaving(failure)
+            try:
+                on_leaving(failure)
+            except Exception as error:  # the peers must still be told
+                reraise_if_from_handler(error)
+                log.exception("rankgroup: the report has failed")
 
     def _sequence_of(self, ranks: tuple[int, ...], envelope: Envelope) -> str:
         """Both ends list the sender first, so they get the same name, and the other direction gets another."""

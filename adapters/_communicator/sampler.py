@@ -1,6 +1,7 @@
 """Where the program is, seen from another thread. It looks only while somebody is asking."""
 
 import linecache
+import sys
 import threading
 import time
 import traceback
@@ -8,41 +9,56 @@ from collections import Counter, deque
 from pathlib import Path
 
 from .. import _thread_pool
-from .._call_site import Site, current_frames, is_ours, site_of
+from .._call_site import Site, current_frames, innermost_site, is_ours, site_of
 from .._waiting import Deadline
-from .snapshot import TICK, WINDOW, Place, Stack
+from .snapshot import TICK, WINDOW, Place, Sample, Stack
 from .statistics import Statistics
 
 _SECONDS_BETWEEN_SAMPLES = 0.017  # no divisor of a round number, so that it keeps no step with the program
 _MOST_SITES = 2000
 
+_Sites = tuple[Site, Site]  # as in `Sample`
+
 
 class Sampler:
     def __init__(self, statistics: Statistics) -> None:
         self._statistics = statistics
-        self._recent: deque[tuple[float, Site]] = deque(maxlen=WINDOW)
-        self._all: Counter[Site] = Counter()
+        self._recent: deque[tuple[float, _Sites]] = deque(maxlen=WINDOW)
+        self._all: Counter[_Sites] = Counter()
         self._start = threading.current_thread(), time.monotonic(), _seconds_without_a_core(threading.current_thread())
 
     def sample(self, seconds: float, stopping: threading.Event) -> float:
         """Returns the share of the time in which the program had no core: meanwhile, or in the whole job if larger."""
-        thread, deadline = self._statistics.program_thread(), Deadline(seconds)
+        thread, deadline = self._thread(), Deadline(seconds)
         starts = [(thread, time.monotonic(), _seconds_without_a_core(thread)), self._start]
         while not (deadline.expired or stopping.wait(_SECONDS_BETWEEN_SAMPLES)):
-            site = _site_of(self._statistics.program_thread())
+            site = self._sites()
             self._recent.append((time.monotonic(), site))
             if site in self._all or len(self._all) < _MOST_SITES:
                 self._all[site] += 1
         now, starved = time.monotonic(), _seconds_without_a_core(thread)
         return max((starved - before) / max(now - since, 1.0) for each, since, before in starts if each is thread)
 
-    def samples(self, *, is_whole_job: bool) -> list[tuple[Place, int]]:
+    def samples(self, *, is_whole_job: bool) -> list[Sample]:
         since = time.monotonic() - WINDOW * TICK
         recent = Counter(site for moment, site in self._recent.copy() if moment >= since)
-        return [(place_of(site), count) for site, count in (dict(self._all) if is_whole_job else recent).items()]
+        counts = dict(self._all) if is_whole_job else recent
+        return [Sample(place_of(own), place_of(inner), count) for (own, inner), count in counts.items()]
 
     def place(self) -> Place:
-        return place_of(_site_of(self._statistics.program_thread()))
+        return place_of(self._sites()[0])
+
+    def _thread(self) -> threading.Thread:
+        ident = self._statistics.program_thread()
+        return next((each for each in threading.enumerate() if each.ident == ident), threading.main_thread())
+
+    def _sites(self) -> _Sites:
+        thread = self._thread()
+        frame = sys._getframe() if thread is threading.current_thread() else current_frames().get(thread.ident)
+        try:
+            return site_of(frame), innermost_site(frame)
+        finally:
+            del frame  # or it would be in a cycle with itself
 
 
 def stacks() -> list[Stack]:
@@ -58,12 +74,7 @@ def stacks() -> list[Stack]:
 
 
 def place_of(site: Site) -> Place:
-    line = site.line or 0  # a frame may be between two lines
-    return Place(site.file, line, linecache.getline(site.file, line).strip())
-
-
-def _site_of(thread: threading.Thread) -> Site:
-    return site_of(current_frames().get(thread.ident))
+    return Place(site.file, site.line, linecache.getline(site.file, site.line).strip())
 
 
 def _seconds_without_a_core(thread: threading.Thread) -> float:

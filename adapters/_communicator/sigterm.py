@@ -30,8 +30,9 @@ def watch(recorder: Recorder) -> None:
         _recorders.clear()  # those of a parent
         ringing, _doorbells[_process.pid] = os.pipe()
         _thread_pool.submit(lambda: _write_when_rung(ringing), long_lived=True)
+        # Only once. A handler in C that has been set since may pass the signal on to ours, which would pass it back.
+        shm_segment.native.hold_sigterm(_doorbells[_process.pid])
     _recorders.add(recorder)
-    shm_segment.native.hold_sigterm(_doorbells[_process.pid])
 
 
 def unwatch(recorder: Recorder) -> None:

@@ -71,6 +71,14 @@ class PastCall(msgspec.Struct, array_like=True):
     age: float  # the seconds since it has ended
 
 
+class Sample(msgspec.Struct, array_like=True):
+    """How often the program has been found somewhere."""
+
+    place: Place  # in the user's own code
+    inner: Place  # the same, or in a library that it has called, such as a trainer
+    count: int
+
+
 class Stack(msgspec.Struct, frozen=True, array_like=True):
     thread: str
     frames: tuple[tuple[str, Place], ...]  # each with its function, the innermost last
@@ -86,10 +94,11 @@ class Snapshot(msgspec.Struct):
     history: History
     place: Place  # where the program is
     past_calls: list[PastCall] = []  # the latest first
-    samples: list[tuple[Place, int]] = []  # how often the program has been found at each place
+    samples: list[Sample] = []
     stacks: list[Stack] = []
     starved: float = 0.0  # the share of the time in which the program was ready to run, and had no core
     neighbours: dict[int, tuple[int, bool]] = {}  # the other ranks of its host: the pid, and whether it is stopped
+    changes: list[str] = []  # the latest, of an elastic job's members
     skew: int = 0  # the ticks by which its host's clock is ahead of that of the rank that has relayed it
 
 

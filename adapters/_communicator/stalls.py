@@ -35,9 +35,12 @@ def read_patience() -> float:
     return seconds
 
 
-def warn(control: ControlPlane, call: Activity, seconds: float, *, is_running: bool) -> None:
-    """Unless another rank does. Without `is_running`, the call may have ended on a stock backend."""
-    if not _is_first(control, call):
+def warn(control: ControlPlane, call: Activity, seconds: float, *, is_running: bool, occasion: int = 0) -> None:
+    """Unless another rank does. Without `is_running`, the call may have ended on a stock backend.
+
+    `occasion` tells the uses of one of Horovod's names apart.
+    """
+    if not _is_first(control, call, occasion):
         return
     reports = wait_graph.collect(control.agent, call["members"])
     missing = [rank for rank in wait_graph.missing_from(call, reports) if rank != control.rank]
@@ -61,17 +64,19 @@ def warn(control: ControlPlane, call: Activity, seconds: float, *, is_running: b
     log.warning("rankgroup: %s, at %s, has waited %.0f s%s", call["title"], call["site"], seconds, reason)
 
 
-def _is_first(control: ControlPlane, call: Activity) -> bool:
+def _is_first(control: ControlPlane, call: Activity, occasion: int) -> bool:
     def replace(expected: str, store: Store) -> str:
         return store.compare_set(_KEY, expected, own).decode()
 
-    own, latest = json.dumps([control.rank, call["sequence"], call["number"]]), ""
+    own, latest = json.dumps([control.rank, occasion, call["sequence"], call["number"]]), ""
     while (found := control.client.attempt(partial(replace, latest))) != own:
         if found is None:  # nothing can be agreed
             return control.rank == min({*call["members"]} - {control.status.host}, default=control.rank)
-        latest, (rank, *about) = found, json.loads(found)
+        latest, (rank, its_occasion, *about) = found, json.loads(found)
         if about == [call["sequence"], call["number"]]:
-            return False
+            if its_occasion == occasion:
+                return False
+            continue
         report = wait_graph.collect(control.agent, [rank])[rank]
         if report and any([each["sequence"], each["number"]] == about for each in report["calls"]):
             return False

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from .. import _thread_pool
-from .._call_site import Site
+from .._call_site import Site, waiting_thread
 from .._locks import RLock
 from .call import Call
 from .snapshot import TICK, WINDOW, History, Place, Progress, Span, Total
@@ -52,15 +52,14 @@ class Statistics:
         """The first at or after that monotonic time."""
         return math.ceil((moment + self._to_epoch) / TICK)
 
-    def program_thread(self) -> threading.Thread:
-        """The thread that makes most calls. Some frameworks leave the main thread idle."""
+    def program_thread(self) -> int:
+        """The ident of the thread that makes most calls. Some frameworks leave the main thread idle."""
         counts = Counter(self._callers.copy())
-        candidates = [threading.main_thread(), *_programs_threads()]
-        return max(candidates, key=lambda thread: counts[thread.ident or 0])
+        return max([threading.main_thread().ident or 0, *counts], key=counts.__getitem__)
 
-    def background_threads(self) -> set[int | None]:
-        """The program's other threads. One may wait for a message for ever, and hold nothing up."""
-        return {thread.ident for thread in _programs_threads()} - {self.program_thread().ident}
+    def is_awaited(self, call: Call) -> bool:
+        """By the program. A background thread may wait for a message for ever, and hold nothing up."""
+        return bool(call.awaited) and call.awaited_by in (0, self.program_thread())
 
     def add_wait(self, sequence: str, members: Sequence[int], began: float, met: float) -> None:
         """For a wait that has just ended, and that no call shows. `met` is 0 if the members never did."""
@@ -70,8 +69,8 @@ class Statistics:
 
     def count_batch(self) -> None:
         self.batch = min(2 * self.batch, _LARGEST_BATCH)
-        if threading.get_ident() not in _thread_pool.idents:
-            self._callers.append(threading.get_ident())
+        if (thread := waiting_thread()) and thread not in _thread_pool.idents:
+            self._callers.append(thread)
         self._count()
 
     def history(self, *, is_whole_job: bool) -> History:
@@ -96,14 +95,16 @@ class Statistics:
             entries = self.uncounted[:]
             del self.uncounted[: len(entries)]
             unfinished, self._unfinished = self._unfinished, []
-            self._count_entries([*unfinished, *entries])
+            programs = 0, self.program_thread()
+            self._count_entries([*unfinished, *entries], programs)
             while self.awaited_later:
-                self._note_awaited(self.awaited_later.popleft())
+                if (call := self.awaited_later.popleft()).awaited_by in programs:
+                    self._note_awaited(call)
             if (now := self.tick(time.monotonic())) > self._thinned + WINDOW // 4:
                 self._thin(now)
 
-    def _count_entries(self, entries: Sequence[Entry]) -> None:
-        background, to_epoch = self.background_threads(), self._to_epoch
+    def _count_entries(self, entries: Sequence[Entry], programs: tuple[int, int]) -> None:
+        to_epoch = self._to_epoch
         alike: dict[tuple[str, Site, int, int], list[float]] = {}  # by operation, site, second and size: durations
         for entry in entries:
             if isinstance(entry, tuple):
@@ -113,12 +114,14 @@ class Statistics:
             else:
                 call, site, began, ended = entry, entry.site, entry.began or entry.ended, entry.ended
                 if call.generation == STOCK:
-                    self._note_made(call)
+                    self._progress_of(call).made[self.tick(call.called)] = call.number
+                    if call.awaited and call.awaited_by in programs:
+                        self._note_awaited(call)
                     ended = began
                 elif not ended:
                     self._unfinished.append(call)
                     continue
-                elif call.awaited and call.waiter not in background:
+                elif call.awaited and call.awaited_by in programs:
                     since = max(began, call.awaited)
                     self._add_span(call.sequence, call.group.id.members, since, max(call.met or ended, since), ended)
             alike.setdefault((call.signature.name, site, int(ended), call.leaves.nbytes), []).append(ended - began)
@@ -146,11 +149,6 @@ class Statistics:
             progress = self._progress[call.sequence] = Progress()
         return progress
 
-    def _note_made(self, call: Call) -> None:
-        self._progress_of(call).made[self.tick(call.called)] = call.number
-        if call.awaited == call.called:
-            self._note_awaited(call)
-
     def _note_awaited(self, call: Call) -> None:
         awaited, tick = self._progress_of(call).awaited, self.tick(call.awaited)
         if tick not in awaited or awaited[tick][0] < call.number:
@@ -175,12 +173,6 @@ class Statistics:
         self._progress = {name: Progress(thinned(each.made), thinned(each.awaited)) for name, each in kept.items()}
         self._members = {name: self._members[name] for name in {*kept, *(span.sequence for span in self._spans)}}
         self._recent = {second: each for second, each in self._recent.items() if self.tick(second + 1) > recent}
-
-
-def _programs_threads() -> list[threading.Thread]:
-    """Not autograd's, which work for another thread. Python calls those dummies."""
-    threads = threading.enumerate()
-    return [each for each in threads if each.ident not in _thread_pool.idents and not each.name.startswith("Dummy-")]
 
 
 def _add(total: Total, calls: int, seconds: float, nbytes: int) -> None:

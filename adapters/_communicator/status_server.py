@@ -33,6 +33,7 @@ class StatusServer:
         self._communicators, self._address, self._neighbours = communicators, address, neighbours
         self._control, self._recorder = communicators.control, communicators.recorder
         self._sampler = sampler.Sampler(self._recorder.statistics)
+        self.changes: list[str] = []  # see `Snapshot`
         self._surveys: Surveys | None = None
         self._stopping = threading.Event()
         self._listener: socket.socket | None = None
@@ -53,7 +54,8 @@ class StatusServer:
             log.warning("rankgroup: rank %d cannot be asked for its status: %s", self._address.rank, error)
 
     def keep_sampling(self) -> None:
-        _thread_pool.submit(partial(self._sampler.sample, math.inf, self._stopping))
+        with contextlib.suppress(RuntimeError):  # no thread can start
+            _thread_pool.submit(partial(self._sampler.sample, math.inf, self._stopping), long_lived=True)
 
     def stop(self) -> None:
         self._stopping.set()
@@ -84,6 +86,7 @@ class StatusServer:
             samples=self._sampler.samples(is_whole_job=question.is_whole_job),
             stacks=sampler.stacks() if question.stacks else [],
             starved=starved,
+            changes=self.changes,
             neighbours={
                 rank: (pid, _process.is_stopped(pid)) for rank, pid in neighbours if not _process.has_ended(pid)
             },

@@ -25,7 +25,13 @@ class Leaf(TypedDict):
     shape: list[int]
 
 
-class Record(TypedDict):
+class _Additions(TypedDict, total=False):
+    """Fields that the first release did not write."""
+
+    awaited: float | None  # when the program began to wait for the call
+
+
+class Record(_Additions):
     """One call. Ranks are world ranks, and times are seconds since the epoch."""
 
     group: str
@@ -85,6 +91,7 @@ def read(path: Path) -> Trace:
         raise MalformedError(f"it has format version {trace['version']}, which needs a newer rankgroup")
     convert(trace, Trace, "it")
     times = [t or 0 for call in trace["calls"] for t in (call["called"], call["began"], call["met"], call["ended"])]
+    times += [call.get("awaited") or 0 for call in trace["calls"]]
     if not all(0 <= moment < 1e12 for moment in (trace["written"], *times)):
         raise MalformedError("its times are not times")
     world = range(len(trace["job_ranks"]))

@@ -104,6 +104,9 @@ class Watchdog(msgspec.Struct, eq=False):
     def end_process(self, error: Exception) -> None:
         """For a transfer on the GPU that has failed after its call returned."""
         call, communicator = self._call, self._communicator
+        if give_up := communicator.shared.give_up:
+            give_up(error.missing if isinstance(error, PeerTimeoutError) else ())
+            return
         with contextlib.suppress(Exception):  # nothing may prevent the exit, such as a closed stderr
             communicator.end(call, error)
             sys.stderr.write(

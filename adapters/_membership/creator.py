@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 from .. import _thread_pool
 from .._future import Future
 from .._transport.backend import Backend, Connection, GroupSpec
-from .store import Store, StoreClient, dequeue, enqueue
+from .store import Store, StoreClient, await_all, enqueue
 
 Action: TypeAlias = Literal["create", "close"]
 
@@ -71,7 +71,7 @@ class OrderedCreator(Creator):
         super().__init__(backend)
         self._client = client
         self._outcomes: dict[tuple[Action, str], Future[Any]] = {}
-        self._listener = client.listen(self._run_next_entry)
+        self._listener = client.listen(self._run_entries)
 
     def add_to_queues(self, store: Store, action: Action, spec: GroupSpec) -> None:
         entry = json.dumps([action, *astuple(spec)])
@@ -108,8 +108,10 @@ class OrderedCreator(Creator):
             del self._outcomes[key]
         return future
 
-    def _run_next_entry(self, store: Store) -> bool:
-        entry = json.loads(dequeue(store, f"creations/{self.backend.rank}"))
+    def _run_entries(self, store: Store) -> bool:
+        return all(self._run_entry(json.loads(line)) for line in await_all(store, f"creations/{self.backend.rank}"))
+
+    def _run_entry(self, entry: Any) -> bool:
         if entry is None:
             return False
         action, members, *rest = entry

@@ -21,6 +21,7 @@ Without `init` we borrow the program's, which may hold keys from an earlier run,
 
 _SLOW_SECONDS = 0.5
 _UNSET = "\x00"
+_EMPTY_QUEUE = "queue"
 
 
 class Store(Protocol):
@@ -52,17 +53,20 @@ def enqueue(store: Store, queue: str, line: str) -> None:
     store.set(f"{queue}/wake", "1")
 
 
-def dequeue(store: Store, queue: str) -> str:
-    """Wait for the next entry, as the queue's only reader."""
-    while True:
-        value = peek(store, queue) or ""
-        if entries := value.split("\n")[1:]:
-            rest = "\n".join(["queue", *entries[1:]])  # the first line keeps the value from being empty
-            if store.compare_set(queue, value, rest).decode() == rest:  # otherwise one was added meanwhile
-                return entries[0]
-        else:
-            store.wait([f"{queue}/wake"])
-            store.delete_key(f"{queue}/wake")
+def take_all(store: Store, queue: str) -> list[str]:
+    """The entries that are there, as the queue's only reader."""
+    while entries := (value := peek(store, queue) or "").split("\n")[1:]:
+        if store.compare_set(queue, value, _EMPTY_QUEUE).decode() == _EMPTY_QUEUE:  # otherwise one was added meanwhile
+            break
+    return entries
+
+
+def await_all(store: Store, queue: str) -> list[str]:
+    """Wait until there are entries, and take them."""
+    while not (entries := take_all(store, queue)):
+        store.wait([f"{queue}/wake"])
+        store.delete_key(f"{queue}/wake")
+    return entries
 
 
 class StoreLostError(Exception):

@@ -4,6 +4,7 @@ With the arguments `LAUNCHER FILE`, it makes each call with tensors on the CPU a
 Rank 0 writes a `GpuReport` to that file.
 """
 
+import os
 import statistics
 import sys
 import time
@@ -29,7 +30,7 @@ from .._values.nest import leaves_of
 from .._values.placements import Partial, Replicate, Shard
 from ..torch import nccl, private
 from .doctor import OBSTACLE, SHARES_MEMORY, STAGED, SUCCESS, GpuReport, Timing
-from .doctor_training import PROGRAMS, failure_of_training
+from .doctor_training import PROGRAMS, failure_of_abort, failure_of_training
 
 _ROWS = (24, 40_009)  # small and even; too large to be sent with a handshake, and uneven
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int8)
@@ -113,6 +114,12 @@ def _check(report: GpuReport, save: Callable[[], None]) -> None:
         report.nccl = ".".join(map(str, private.nccl_version()))
     for name, wrap in PROGRAMS.items():
         report.failures[name] = failure_of_training(wrap, lifecycle.device())
+        save()
+    if report.nccl and lifecycle.backend() == "torch":
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # as in an elastic job
+        report.failures["abort"] = "it has not returned"
+        save()
+        report.failures["abort"] = failure_of_abort(lifecycle.device())
         save()
 
 

@@ -1,7 +1,12 @@
-"""The doctor's checks of programs written for torch.distributed: a step of DDP, and one of FSDP2."""
+"""The doctor's checks of programs written for torch.distributed: a step of DDP, one of FSDP2, and an abort."""
 
+import contextlib
 import copy
+import threading
+import time
 from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +16,11 @@ from torch import nn
 from .._api import collectives, current
 from .._errors import summarize
 from .._signals import reraise_if_from_handler
-from ..integrations._torch_backend.groups import NAME, as_process_group
+from ..integrations._torch_backend.groups import NAME, abort, as_process_group
+from ..torch import private
+
+_SECONDS_BEFORE_ABORT = 0.5
+_ABORT_TIMEOUT = timedelta(seconds=30)
 
 Wrap = Callable[[nn.Module, dist.ProcessGroup, torch.device], nn.Module]
 
@@ -38,6 +47,27 @@ def failure_of_training(wrap: Wrap, device: torch.device) -> str | None:
     except RuntimeError as error:
         reraise_if_from_handler(error)
         return summarize(error)
+
+
+def failure_of_abort(device: torch.device) -> str | None:
+    """An elastic job aborts its groups when a rank is lost. That must release the ranks that wait for it."""
+    job, x = current.job(), torch.ones(4, device=device)
+    with private.without_redirection():
+        group = dist.new_group(backend="gloo" if device.type == "cpu" else "nccl", timeout=_ABORT_TIMEOUT)
+    dist.all_reduce(x, group=group)
+    x.cpu()
+    started = time.monotonic()
+    timer = threading.Timer(_SECONDS_BEFORE_ABORT, partial(abort, [group], on_cpu=True))
+    timer.start()
+    if job.rank != 0:  # which stays away
+        with contextlib.suppress(RuntimeError):
+            dist.all_reduce(x, group=group)
+            x.cpu()
+    timer.join()
+    is_prompt = time.monotonic() - started < _ABORT_TIMEOUT.total_seconds() / 2
+    dist.destroy_process_group(group)
+    failure = None if is_prompt else f"rank {job.rank} was released only by the backend's timeout"
+    return next(filter(None, collectives.all_gather(failure)), None)
 
 
 def _compare_gradients(wrap: Wrap, device: torch.device) -> str | None:

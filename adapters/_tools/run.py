@@ -24,7 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "rankgroup run [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
     parser.epilog = "With another of torchrun's options, such as --rdzv-endpoint, torchrun starts the ranks."
     run_size.add_arguments(parser)
-    parser.add_argument("--min-ranks", metavar="K", help="let the job go on, by Group.recover, while K ranks live")
+    parser.add_argument("--min-ranks", metavar="K", help="let the job go on while K ranks live")
+    parser.add_argument("--replace", metavar="N", help="start up to N lost ranks of an elastic function again")
+    parser.add_argument(
+        "--join", metavar="HOST:PORT", help="add the ranks to a running job with the same RANKGROUP_SECRET"
+    )
     parser.add_argument("--grace", metavar="SECONDS", help=f"for the ranks to end, before they are killed ({GRACE:g})")
     parser.add_argument("--strict", action="store_true", help="require a reduction's members to call it from one line")
     parser.add_argument("--observe", action="store_true", help="leave dist.* calls to Gloo, and only diagnose them")
@@ -82,15 +86,25 @@ def _start_ranks(arguments: argparse.Namespace, for_ranks: RankOptions, program:
     least = None if arguments.min_ranks is None else Setting(arguments.min_ranks.strip(), "--min-ranks")
     min_ranks = least.number(1, "a number of ranks from 1 up") if least else None
     grace = _read_seconds(arguments.grace, "--grace")
+    most = None if arguments.replace is None else Setting(arguments.replace.strip(), "--replace")
+    replacements = most.number(0, "a number of ranks from 0 up") if most else 0
     as_rank, timeout = ["-m", "rankgroup", "run", *for_ranks.words()], for_ranks.timeout
+    command = [sys.executable, "-u", *as_rank, *program]
+    seconds = GRACE if grace is None else grace
+    options = run_supervised.Options(command, min_ranks, seconds, timeout or DEFAULT_TIMEOUT, replacements)
+    if arguments.join is not None:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        return run_supervised.join(arguments.join, run_size.count_for_joining(arguments), options)
     if for_torchrun := run_size.for_torchrun(arguments):
-        if grace is not None and not min_ranks:
+        if grace is not None and not (min_ranks or replacements):
             raise UsageError("--grace is not for torchrun, which starts the ranks when its own options are given")
-        as_rank += [f"--min-ranks={min_ranks}", f"--grace={GRACE if grace is None else grace}"] if min_ranks else []
+        supervising = {"--min-ranks": min_ranks, "--replace": replacements}
+        if given := [f"{option}={value}" for option, value in supervising.items() if value]:
+            as_rank += [*given, f"--grace={seconds}"]
         os.execv(sys.executable, [sys.executable, *for_torchrun, *as_rank, *program])
 
     size = run_size.read(arguments)
-    if not (size.ranks or min_ranks):
+    if not (size.ranks or min_ranks or replacements):
         return None
     if size.source and program[0] == "-m" and program[1].startswith(_LAUNCHERS):
         raise UsageError(f"{program[1]} starts ranks itself; drop {size.source}")
@@ -98,8 +112,6 @@ def _start_ranks(arguments: argparse.Namespace, for_ranks: RankOptions, program:
         raise UsageError(f"--min-ranks needs the torch backend, but RANKGROUP_BACKEND is {backend!r}; unset it")
     if size.ranks and size.ranks > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does, but without its notice
-    command = [sys.executable, "-u", *as_rank, *program]
-    options = run_supervised.Options(command, min_ranks, GRACE if grace is None else grace, timeout or DEFAULT_TIMEOUT)
     return run_supervised.run(size, options)
 
 

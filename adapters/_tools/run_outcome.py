@@ -2,13 +2,17 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from .. import _exit_status
 from .._membership import records
-from .._membership.store import Store, peek
+from .._membership.store import Store, peek, take_all
 from .._waiting import Deadline
 from .run_notes import say
 from .supervisor import explain_status
+
+if TYPE_CHECKING:
+    from .run_leader import Leader
 
 EXITS, POLLS = "supervisor/exits", "supervisor/polls"
 
@@ -17,21 +21,46 @@ SECONDS_OF_ABSENCE = 30.0  # after which another supervisor counts as cut off
 _SECONDS_FOR_THE_CAUSE = 3.0  # for the rank that failed first to exit by itself
 
 
+class Heartbeats:
+    """Every supervisor but the one that holds the store counts its polls there."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[str | None, float]] = {}  # by first rank: the count, and when it last changed
+
+    def silence(self, store: Store, first_rank: int) -> float:
+        """For how many seconds that supervisor has not been heard from."""
+        if first_rank == 0 or (count := peek(store, f"{POLLS}/{first_rank}")) is None:
+            return 0.0
+        if first_rank not in self._seen or self._seen[first_rank][0] != count:
+            self._seen[first_rank] = (count, time.monotonic())
+        return time.monotonic() - self._seen[first_rank][1]
+
+
 class Judge:
     """Decides whether the job has finished, has failed, or goes on. Only the supervisor that holds the store has one.
 
     The status is 0 only if each rank has exited with 0, or was lost and a `recover` has then left it out.
     """
 
-    def __init__(self, first_ranks: Sequence[int], min_ranks: int | None, under: Callable[[str, Store], Store]) -> None:
-        """Without `min_ranks`, the first failure ends the job. `under` gives the part of a store that has a prefix."""
+    def __init__(
+        self,
+        first_ranks: Sequence[int],
+        min_ranks: int | None,
+        under: Callable[[str, Store], Store],
+        leader: "Leader",
+        heartbeats: Heartbeats,
+    ) -> None:
+        """Without `min_ranks`, the first failure ends the job. `under` gives the part of a store that has a prefix.
+
+        Once the program has called an elastic function, the `leader` decides.
+        """
+        self.leader, self._heartbeats = leader, heartbeats
         self._first_ranks, self._size = first_ranks, len(first_ranks)
         self._min_ranks = min_ranks
         self._under = under
         self._statuses: dict[int, int] = {}  # by rank, in the order in which they ended
         self._lost: dict[int, str] = {}  # by rank, why
         self._silent_since: dict[int, float] = {}
-        self._polls: dict[int, tuple[str, float]] = {}  # each other supervisor's count, and when it last changed
         self._patience: Deadline | None = None
         self._outcome: int | None = None
         self.has_lost_a_supervisor = False
@@ -40,12 +69,17 @@ class Judge:
         """Tell the ranks of those that have ended. Returns the job's exit status, once that is known."""
         # A program may call `init` several times, and its ranks need not all be in the latest of those jobs.
         jobs = [self._under(prefix, store) for prefix in (peek(store, records.JOBS) or "").split()]
-        for entry in (peek(store, EXITS) or "").split()[len(self._statuses) :]:
-            rank, status = map(int, entry.split(":"))
-            self._statuses[rank] = status
-            for job in jobs:
-                records.post_exit(job, rank, explain_status(status) if status else None)
-        if self._outcome is None:
+        exits = [[*map(int, entry.split(":"))] for entry in take_all(store, EXITS)]
+        self.leader.read_messages(store)  # after the exits, each of which comes after the news of its replacement
+        for rank, status in exits:
+            self.leader.note_exit(rank, status)
+            if rank < self._size:
+                self._statuses[rank] = status
+                for job in jobs:
+                    records.post_exit(job, rank, explain_status(status) if status else None)
+        if self._outcome is None and self.leader.has_started:
+            self._outcome = self.leader.judge(store, is_signalled=is_signalled)
+        elif self._outcome is None:
             if self._min_ranks is None:
                 self._outcome = self._judge_all(store, jobs, is_signalled)
             else:
@@ -115,11 +149,6 @@ class Judge:
         return lost | {rank: "did not call recover in time" for rank in ranks if records.is_excluded(job, rank)}
 
     def _is_cut_off(self, store: Store, rank: int) -> bool:
-        rank = self._first_ranks[rank]
-        if rank == 0 or (count := peek(store, f"{POLLS}/{rank}")) is None:
-            return False
-        if rank not in self._polls or self._polls[rank][0] != count:
-            self._polls[rank] = (count, time.monotonic())
-        is_cut_off = time.monotonic() - self._polls[rank][1] > SECONDS_OF_ABSENCE
+        is_cut_off = self._heartbeats.silence(store, self._first_ranks[rank]) > SECONDS_OF_ABSENCE
         self.has_lost_a_supervisor |= is_cut_off
         return is_cut_off

@@ -4,7 +4,6 @@ import functools
 import sys
 import traceback
 from collections.abc import Mapping
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,19 +18,13 @@ from ..integrations.horovod.optimizer import replicated_by
 from ..integrations.horovod.session import ProcessSet
 from ..torch import private
 
-_wrappers: WeakKeyDictionary[DistributedDataParallel, None] = WeakKeyDictionary()  # in the same order on all ranks
+# Those that have run forward since their optimizer stepped. Others may be garbage that only some ranks have collected.
+_wrappers: WeakKeyDictionary[DistributedDataParallel, None] = WeakKeyDictionary()
 _steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
 
 @functools.cache
 def check_every(interval: int) -> None:
-    construct = DistributedDataParallel.__init__
-
-    @functools.wraps(construct)
-    def construct_and_note(wrapper: DistributedDataParallel, *arguments: Any, **options: Any) -> None:
-        construct(wrapper, *arguments, **options)
-        _wrappers[wrapper] = None
-
     def after_step(optimizer: Optimizer, *_: object) -> None:
         # An optimizer may step another, whose parameters need not agree yet, as in ZeRO.
         step = sys._getframe(1)
@@ -39,8 +32,10 @@ def check_every(interval: int) -> None:
             _steps[optimizer] = count = _steps.get(optimizer, 0) + 1
             if count % interval == 0:
                 _check(optimizer, f", after optimizer step {count}")
+            elif count % interval == interval - 1:
+                _take_wrappers(optimizer)
 
-    DistributedDataParallel.__init__ = construct_and_note  # type: ignore[method-assign, assignment]
+    private.watch_ddp(lambda wrapper: _wrappers.setdefault(wrapper, None))
     register_optimizer_step_post_hook(private.keep_from_compiler(after_step))
 
 
@@ -48,11 +43,19 @@ def _check(optimizer: Optimizer, when: str) -> None:
     if found := replicated_by(optimizer):
         _check_by_name(*found, when)
         return
-    stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    for wrapper in [*_wrappers]:
+    for wrapper, parameters in _take_wrappers(optimizer):
+        ranks = tuple(dist.get_process_group_ranks(wrapper.process_group))
+        replicas.check(parameters, current.job().resolve(ranks, "replicas", needs_declaration=False), when=when)
+
+
+def _take_wrappers(optimizer: Optimizer) -> list[tuple[DistributedDataParallel, dict[str, torch.Tensor]]]:
+    """Those whose parameters it has just updated, with these."""
+    stepped, taken = {parameter for group in optimizer.param_groups for parameter in group["params"]}, []
+    for wrapper in [each for each in _wrappers if private.is_registered(each.process_group)]:
         if own := {name: each for name, each in private.replicated_parameters(wrapper).items() if each in stepped}:
-            ranks = tuple(dist.get_process_group_ranks(wrapper.process_group))
-            replicas.check(own, current.job().resolve(ranks, "replicas", needs_declaration=False), when=when)
+            del _wrappers[wrapper]
+            taken.append((wrapper, own))
+    return taken
 
 
 def _check_by_name(parameters: Mapping[str, torch.Tensor], process_set: ProcessSet, when: str) -> None:

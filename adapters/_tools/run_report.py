@@ -6,7 +6,9 @@ from functools import partial
 
 from .._api.job import Job
 from .._communicator.snapshot import Question, as_json, find_addresses, read_answer
+from .._errors import summarize
 from .._membership import records
+from .._membership.records import Departure
 from .._membership.store import Store, peek
 from . import status_view
 from .status_asking import Answers, start_asking
@@ -25,8 +27,12 @@ def report_at_end(job: Job) -> None:
 def _leave(job: Job, failure: BaseException | None) -> None:
     """The launcher kills the other ranks once one has failed, so that one asks them for theirs."""
     assert job.status_server
+    failure = None if isinstance(failure, SystemExit) and not failure.code else failure
     own = job.status_server.answer(_QUESTION)
     own.snapshots[0].has_finished = failure is None
+
+    if failure is not None:
+        own.departures[job.rank] = Departure(failure=f"raised {summarize(failure)}", handling=None, finished={})
 
     def post(store: Store) -> list[str]:
         store.set(f"report/{job.rank}", as_json(own))

@@ -126,6 +126,14 @@ def read(arguments: argparse.Namespace, *, needs_address: bool = True) -> Size:
     return Size(count or 1, Launch("torchrun", own, nodes), False, port_number, source)
 
 
+def count_for_joining(arguments: argparse.Namespace) -> int:
+    for name in ("min_ranks", "standalone", *_OURS, *_TORCHRUNS.split(), *_REFUSED):
+        if getattr(arguments, name):
+            raise UsageError(f"--{name.replace('_', '-')} is for the job itself, and cannot go with --join")
+    per_node = setting(arguments, "nproc_per_node")
+    return _count(per_node) if per_node else 1
+
+
 def _is_standalone(arguments: argparse.Namespace) -> bool:
     return arguments.standalone or (os.environ.get("PET_STANDALONE", "").strip() == "1" and not is_torchrun_worker())
 

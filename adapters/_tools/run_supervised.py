@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 import signal
+import socket
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,12 +17,16 @@ from typing import NamedTuple
 
 from .. import _exit_status, _network, _process, _thread_pool
 from .._errors import Error
+from .._membership import elastic_protocol, records
+from .._membership.elastic_protocol import Member
 from .._membership.launcher import SUPERVISOR, is_torchrun_worker
-from .._membership.store import Store, StoreClient, peek
+from .._membership.store import Store, StoreClient, enqueue, peek
 from .._waiting import Deadline
-from . import run_variables
+from . import run_join, run_variables
+from .run_leader import Leader
+from .run_newcomers import Newcomers, Slot
 from .run_notes import VARIABLE, Notes, say
-from .run_outcome import EXITS, POLLS, SECONDS_OF_ABSENCE, Judge
+from .run_outcome import EXITS, POLLS, SECONDS_OF_ABSENCE, Heartbeats, Judge
 from .run_size import Size, UsageError
 from .run_variables import Share
 from .supervisor import Supervisor
@@ -38,6 +43,11 @@ class Options(NamedTuple):
     min_ranks: int | None
     grace: float
     timeout: float
+    replacements: int
+
+    @property
+    def is_elastic(self) -> bool:
+        return bool(self.min_ranks or self.replacements or run_join.secret())
 
 
 def run(size: Size, options: Options) -> int:
@@ -52,13 +62,17 @@ def run(size: Size, options: Options) -> int:
             own = {name: value for name, value in own.items() if name.startswith(("MASTER_", "HOROVOD_"))}
         share = Share({rank: own}, range(total), listener)
     elif launch.size == 1 and launch.tells_size:
+        host = os.environ.get("MASTER_ADDR", "").strip() if run_join.secret() else ""  # where other hosts may join
         try:
-            listener = _network.listen(_network.LOOPBACK, size.port)
+            listener = _network.listen(
+                _network.LOOPBACK if not host or _network.names_loopback(host) else host, size.port
+            )
         except OSError as error:
-            raise UsageError(
-                f"cannot listen on port {size.port} ({error.strerror}); pass another --master-port"
-            ) from None
-        share = Share(run_variables.for_one_host(count, listener.getsockname()[1]), [0] * count, listener)
+            place = f"{host}:{size.port}" if host else f"port {size.port}"
+            option = "--master-addr or --master-port" if host else "--master-port"
+            raise UsageError(f"cannot listen on {place} ({error.strerror}); pass another {option}") from None
+        address, port = listener.getsockname()[:2]
+        share = Share(run_variables.for_one_host(count, port, address), [0] * count, listener)
     else:
         try:
             share = run_variables.agree_on_ranks(launch, count, options.timeout, is_by_host=size.is_by_host)
@@ -69,6 +83,42 @@ def run(size: Size, options: Options) -> int:
             ) from None
     _check_min_ranks(options, len(share.first_ranks))
     return _run(share, options, source=size.source)
+
+
+def join(address: str, count: int, options: Options) -> int:
+    """Add ranks to a running job. Returns the exit status."""
+    host, port = run_join.read_address(address)
+    if not run_join.secret():
+        raise UsageError(f"--join needs the variable {run_join.SECRET}, with the same value as for the job")
+    try:
+        socket.create_connection((host, port), _SECONDS_FOR_A_SLOW_STORE).close()
+    except OSError as error:
+        raise UsageError(f"--join: no job answers at {host}:{port} ({error.strerror or error})") from None
+    from ..torch import store
+
+    def apply() -> tuple[store.Client, range, int]:
+        connection = store.connect(host, port, _SECONDS_FOR_A_SLOW_STORE)
+        return connection, *run_join.apply(connection, count)
+
+    applied = _thread_pool.submit(apply)  # another kind of server may never answer
+    if not applied.wait(1.5 * _SECONDS_FOR_A_SLOW_STORE) or isinstance(applied.error, RuntimeError):
+        say(f"--join: what listens at {host}:{port} is not a job under `rankgroup run`")
+        _exit_status.at_once(2)
+    connection, members, size = applied.result()
+    supervisor, client = Supervisor(options.grace), StoreClient(lambda: connection, "outside")
+    newcomers = Newcomers(
+        supervisor, options.command, Member(os.getpid(), host, port, members[0], 0), options.replacements
+    )
+    for local_rank, member in enumerate(members):
+        newcomers.slots[member] = Slot(local_rank, (size + local_rank, size + count))
+        newcomers.due[member] = Deadline(0)
+    supervisor.forward_signals()
+    try:
+        return _watch(supervisor, newcomers, client, None, members[0], lambda: False, may_leave=False, is_guest=True)
+    finally:
+        supervisor.kill()
+        client.stop()
+        _thread_pool.stop()
 
 
 def _check_min_ranks(options: Options, size: int) -> None:
@@ -94,16 +144,27 @@ def _run(share: Share, options: Options, *, source: str) -> int:
         return bool(source) and len(notes.launchers) >= min(len(by_rank), 2)
 
     supervisor = Supervisor(options.grace)
+    newcomers = Newcomers(
+        supervisor, options.command, Member(os.getpid(), host, port, min(by_rank), 0), options.replacements
+    )
     supervisor.forward_signals()
     try:
         for rank, own in by_rank.items():
-            supervisor.start(rank, options.command, {**os.environ, **own, **shared})
+            variables = {**os.environ, **own, **shared}
+            newcomers.slots[rank] = Slot(int(variables.get("LOCAL_RANK", 0)), (rank, size))
+            supervisor.start(rank, options.command, variables | newcomers.identity(rank, is_new=False))
         from ..torch import store  # only now, so that the ranks import torch at the same time
 
+        bound = listener.getsockname()[0] if listener else ""
         connection: store.Client = store.serve(listener) if listener else store.connect(host, port, options.timeout)
         client = StoreClient(lambda: connection, "outside")
-        judge = Judge(first_ranks, options.min_ranks, store.under) if listener else None
-        status = _watch(supervisor, client, judge, min(by_rank), is_misused, may_leave=options.min_ranks is not None)
+        judge = None
+        if bound:
+            judge = _start_judging(connection, first_ranks, options, lambda: store.serve(_network.listen(bound)))
+            if run_join.secret():
+                say(f"more ranks can join with --join {f'[{host}]' if ':' in host else host}:{port}")
+        may_leave = bool(options.min_ranks or options.replacements)
+        status = _watch(supervisor, newcomers, client, judge, min(by_rank), is_misused, may_leave=may_leave)
         if is_misused():
             say(f"the script starts its own ranks, so each copy of it would be a job. Drop {source}")
             status = 2
@@ -122,22 +183,36 @@ def _run(share: Share, options: Options, *, source: str) -> int:
         supervisor.kill()
 
 
+def _start_judging(root: Store, first_ranks: Sequence[int], options: Options, serve: Callable[[], object]) -> Judge:
+    from ..torch import store
+
+    elastic_protocol.new_members(root, len(first_ranks))
+    root.set(records.STARTED, "1")  # no rank is in `init` yet
+    root.set(elastic_protocol.MODE, "on" if options.is_elastic else "off")
+    heartbeats = Heartbeats()
+    leader = Leader(dict(enumerate(first_ranks)), options.min_ranks or len(first_ranks), heartbeats, serve)
+    # A rank that is lost before the elastic function may still be replaced.
+    return Judge(first_ranks, 1 if options.replacements else options.min_ranks, store.under, leader, heartbeats)
+
+
 def _watch(
     supervisor: Supervisor,
+    newcomers: Newcomers,
     client: StoreClient,
     judge: Judge | None,
     first_rank: int,
     is_misused: Callable[[], bool],
     *,
     may_leave: bool,
+    is_guest: bool = False,
 ) -> int:
     """Report this supervisor's ranks to the store, until they have ended and the job's outcome is there.
 
-    `may_leave` says that the job can go on without them.
+    `may_leave` says that the job can go on without them. A guest, which has joined later, stays only for its own ranks.
     """
 
     def report_exit(rank: int, status: int, store: Store) -> None:
-        store.append(EXITS, f" {rank}:{status}")
+        enqueue(store, EXITS, f"{rank}:{status}")
 
     def read_outcome(store: Store) -> str | None:
         if judge is None:
@@ -146,7 +221,7 @@ def _watch(
             store.compare_set(_OUTCOME, "", str(status))
         return peek(store, _OUTCOME)
 
-    outcome, is_ending = None, False
+    outcome, is_ending, latest = None, False, 0
     patience, contact = Deadline(), Deadline()
     while True:
         is_ending = is_misused()
@@ -154,7 +229,15 @@ def _watch(
             if status == -signal.SIGKILL and supervisor.is_overdue:
                 say(f"rank {rank} has been killed, since it did not end within the time of --grace")
                 status = -(supervisor.ending_signal or signal.SIGKILL)
+            newcomers.replace(client, rank, status, is_ending=bool(supervisor.grace_period))
             client.attempt(partial(report_exit, rank, status))
+            latest = status or latest
+        if supervisor.grace_period:
+            for member in [*newcomers.due]:
+                del newcomers.due[member]
+                client.attempt(partial(report_exit, member, 0))
+        if not client.is_stalled:
+            newcomers.poll(client)
         if not client.is_stalled:
             outcome = client.attempt(read_outcome) or outcome
         if not client.is_stalled:
@@ -167,10 +250,12 @@ def _watch(
         if not supervisor.running:
             if outcome:
                 return int(outcome)
+            if is_guest and not (newcomers.due or client.lost):
+                return _exit_status.as_in_a_shell(latest)
             if supervisor.ending_signal and supervisor.is_overdue:
                 return _exit_status.as_in_a_shell(-supervisor.ending_signal)
             if patience.expired or client.lost:
                 # Any other status would make the launcher end the ranks that still have the store.
                 say(f"the store on rank 0's host cannot be reached, so rank {first_rank} has left the job")
                 return 0 if may_leave and not judge else 1
-        time.sleep(_SECONDS_BETWEEN_POLLS)
+        time.sleep(_SECONDS_BETWEEN_POLLS / (10 if judge and judge.leader.is_busy else 1))

@@ -24,9 +24,9 @@ class Place(NamedTuple):
     size: int
 
 
-def for_one_host(size: int, port: int) -> dict[int, dict[str, str]]:
+def for_one_host(size: int, port: int, address: str = LOOPBACK) -> dict[int, dict[str, str]]:
     """Each rank's variables."""
-    return _for_ranks(range(size), [0] * size, LOOPBACK, port, secrets.token_hex(8))
+    return _for_ranks(range(size), [0] * size, address, port, secrets.token_hex(8))
 
 
 def _for_ranks(

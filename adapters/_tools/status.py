@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .status_verdict import Status
 
 _SECONDS_TO_SAMPLE = 1.2
+_SECONDS_BETWEEN_WORLDS = 2.0  # of an elastic job, which is not there meanwhile
 _NO_JOB = "No job of yours that uses rankgroup is running on this host."
 
 
@@ -93,9 +94,11 @@ def _watch(statuses: "list[Status]", wanted: str, question: Question, *, as_json
             else:
                 _show(statuses, as_json=as_json)
                 print(end="" if as_json else "\n")
-            pause = Deadline(question.seconds)
-            statuses = _ask([each for each in find_addresses() if each.job.startswith(wanted)], question)
-            time.sleep(pause.remaining if statuses else 0)  # stopped ranks are not waited for
+            statuses, patience = [], Deadline(_SECONDS_BETWEEN_WORLDS)
+            while not (statuses or patience.expired):
+                pause = Deadline(question.seconds)
+                statuses = _ask([each for each in find_addresses() if each.job.startswith(wanted)], question)
+                time.sleep(pause.remaining)
     _show([], as_json=as_json)
 
 

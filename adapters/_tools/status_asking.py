@@ -77,7 +77,9 @@ class _Asking:
                 return self._converse(connection, address)
             except (TimeoutError, BlockingIOError):  # the latter once a stopped rank's backlog is full
                 self._pids.setdefault(address.rank, address.pid)
-            except (OSError, ValueError):  # it has ended meanwhile
+            except ValueError as error:
+                raise OSError(f"job {address.job} runs another version of rankgroup ({error})") from None
+            except OSError:  # it has ended meanwhile
                 self._pids.pop(address.rank, None)
                 self._answers.departures.setdefault(address.rank, Departure(failure=None, handling=None, finished={}))
         return None
@@ -99,4 +101,6 @@ class _Asking:
             )
             connection.settimeout(max(self._deadline.remaining, _SECONDS_TO_RELAY))
             connection.sendall(f"{as_json(question)}\n".encode())
-            return read_answer(stream.readline())
+            if not (line := stream.readline()).endswith(b"\n"):
+                raise ConnectionResetError
+            return read_answer(line)

@@ -1,6 +1,6 @@
 """From the ranks' answers to a verdict: whether any rank holds the others up, which, and where."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from statistics import fmean
@@ -61,11 +61,12 @@ class Status:
     def verdict(self) -> Verdict:
         return self._deadlock() or self._stuck() or self._straggler() or self._healthy()
 
-    def shares_by_place(self, ranks: Collection[int]) -> dict[Place, float]:
-        shares: Counter[Place] = Counter()
+    def shares_by_place(self, ranks: Collection[int], *, inner: bool = False) -> dict[Place, float]:
+        shares: dict[Place, float] = defaultdict(float)
         for samples in (self.snapshots[rank].samples for rank in ranks):
-            total = sum(count for _, count in samples)
-            shares.update({place: count / total / len(ranks) for place, count in samples})
+            total = sum(sample.count for sample in samples)
+            for sample in samples:
+                shares[sample.inner if inner else sample.place] += sample.count / total / len(ranks)
         return dict(shares)
 
     def _state_of_silent(self, rank: int) -> RankState:
@@ -85,7 +86,9 @@ class Status:
     def _state_of(self, rank: int) -> RankState:
         snapshot = self.snapshots[rank]
         state, seconds = "computing", min((call.age for call in snapshot.past_calls), default=self.times.seconds)
-        if snapshot.has_finished:
+        if (departure := self.answers.departures.get(rank)) and departure["failure"]:
+            state = FAILED
+        elif snapshot.has_finished:
             state = FINISHED
         elif waits := self._waits[rank]:
             state, seconds = "transferring" if waits[0]["has_met"] else "waiting", waits[0]["waited"]
@@ -193,16 +196,22 @@ class Status:
         share = fmean(self.times.ranks[rank].waiting for rank in others)
         who = "the others" if len(slow) + len(others) == self.answers.size else name_ranks(others)
         reason = f"{who} spent {share:.0%} of {self.period} waiting for {name_ranks(slow)}"
-        # It is where the slow ranks are, and the others are not.
-        own, usual = self.shares_by_place(slow), self.shares_by_place(others)
-        excess = {place: part - usual.get(place, 0.0) for place, part in own.items()}
-        place = max(excess, key=excess.__getitem__, default=None)
-        if place is None or excess[place] < _NEGLIGIBLE:
+        place, inner = self._excess(slow, others, inner=False), None
+        if place is None and (inner := self._excess(slow, others, inner=True)):  # all are in one call of a library
+            place = next(each.place for rank in slow for each in self.snapshots[rank].samples if each.inner == inner)
+        if place is None:
             advice = "While the job runs, `rankgroup status --watch` finds the line at which it spends that time."
             return Verdict("straggler", slow, None, f"{reason}.", advice)
-        reason += f", which spend{'s' * (len(slow) == 1)} that time at {with_source(place)}."
+        reason += f", which spend{'s' * (len(slow) == 1)} that time at {with_source(place)}"
+        reason += f", inside {with_source(inner)}." if inner else "."
         advice = "Speed that line up, or spread its work evenly. If it does the same work everywhere, check the host."
         return Verdict("straggler", slow, place, reason, advice)
+
+    def _excess(self, slow: list[int], others: list[int], *, inner: bool) -> Place | None:
+        """Where the slow ranks are, and the others are not. Hosts may keep the program in different folders."""
+        usual = {str(place): share for place, share in self.shares_by_place(others, inner=inner).items()}
+        excess = {at: share - usual.get(str(at), 0.0) for at, share in self.shares_by_place(slow, inner=inner).items()}
+        return max((at for at in excess if excess[at] >= _NEGLIGIBLE), key=excess.__getitem__, default=None)
 
     def _coupled_ranks(self) -> list[set[int]]:
         """The sets of ranks that hold each other up, also through chains of groups and messages."""
@@ -238,6 +247,8 @@ class Status:
         reason = f"no rank holds the others up. They spent {waiting:.0%} of {self.period} waiting for each other."
         if not any(total.calls for each in self.snapshots.values() for total in each.history.totals):
             reason = f"no rank holds the others up, and no call has ended in {self.period}."
+        if failed := [each.rank for each in self.ranks if each.state == FAILED]:
+            reason += f" But {name_ranks(failed)} failed."
         return Verdict("healthy", [], None, reason)
 
 

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from .._communicator.snapshot import Place, Stack
 from .._errors import printable
-from .status_verdict import RankState, Status, with_source
+from .status_verdict import FAILED, RankState, Status, with_source
 
 _COLOURS = {"healthy": "green", "straggler": "yellow", "stuck": "red", "deadlock": "red"}
 _BARS = {"computing": "green", "waiting": "red", "transferring": "blue"}
@@ -67,6 +67,7 @@ def summary(status: Status, stream: TextIO) -> Iterator[RenderableType]:
     if status.verdict.advice:
         yield Text(printable(status.verdict.advice))
     yield Text(f"\n{describe_job(status)}", style="bold")
+    yield from (Text(printable(change)) for change in _changes(status))
     yield _ranks_table(status, "#" if console_for(stream).options.ascii_only else "█")
     if rows := sites(status):
         yield Text()
@@ -103,6 +104,7 @@ def as_dict(status: Status) -> dict[str, Any]:
         "id": status.answers.id,
         "ranks": [*map(of_rank, status.ranks)],
         "verdict": {"kind": verdict.kind, "ranks": verdict.ranks, **where(verdict.place), "reason": verdict.reason},
+        "changes": _changes(status),
         "sites": [
             {
                 "operation": row.operation,
@@ -144,9 +146,13 @@ def show_ranks(ranks: Iterable[int]) -> str:
     return ", ".join(words) + (f" and {rest} more" if rest else "")
 
 
+def _changes(status: Status) -> list[str]:
+    return next((each.changes for each in status.snapshots.values()), [])
+
+
 def _where(status: Status, each: RankState) -> str:
     """A rank that keeps making calls is shown where it mostly is, since its line of the moment is chance."""
-    if each.rank not in status.snapshots:
+    if each.rank not in status.snapshots or each.state == FAILED:
         return f"{each.state}; {each.detail}" if each.detail else each.state
     if (each.seconds or 0) >= 1 and each.state != "finished":
         return f"{each.state} at {with_source(each.place)}"

@@ -92,6 +92,10 @@ class Supervisor:
         else:
             self._ask_to_end(signal.SIGTERM)
 
+    def send_to(self, child: int, number: int) -> None:
+        if child in self.running:
+            os.kill(self.running[child].pid, number)
+
     def kill(self) -> None:
         while self.running:
             _, child = self.running.popitem()

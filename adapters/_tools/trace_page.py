@@ -94,14 +94,21 @@ def _site(call: Record) -> Site:
     return Site(call["file"], call["line"])
 
 
+def _blocked_since(call: Record) -> float | None:
+    """None for an async call that the program has not waited for."""
+    awaited = call.get("awaited", call["began"])
+    return awaited and max(awaited, call["began"] or 0)
+
+
 def _phases(run: Run, trace: Trace, call: Record) -> tuple[float, float, float]:
-    """When it began, had all members and ended. On a stock backend only the members' starts are known."""
-    began = call["began"] or call["called"]
+    """When the program began to wait, the members met, and the call ended. A stock backend shows only starts."""
+    if (began := _blocked_since(call)) is None:
+        return 0, 0, 0
     if call["making"] == STOCK and call["state"] == "completed":
         met = max((each["called"] for each in run.match_of(call).values()), default=began)
         return began, met, met
     ended = call["ended"] or trace["written"]
-    return began, call["met"] or ended, ended
+    return began, max(call["met"] or ended, began), ended
 
 
 def _bars(run: Run, trace: Trace, start: float, end: float) -> Iterator[str]:
@@ -132,18 +139,20 @@ def _snapshot(trace: Trace, start: float, end: float) -> Snapshot:
         place = Place(call["file"], call["line"])
         total = totals.setdefault((call["operation"], _site(call)), Total(len(totals), call["operation"], place))
         total.calls += 1
+        since = _blocked_since(call)
         if call["making"] == STOCK:
             progress = history.progress.setdefault(name, Progress())
-            progress.made[_tick(began)], progress.awaited[_tick(began)] = call["number"], (call["number"], total.id)
-            observed[name] = _activity(call, trace["written"] - began)
+            progress.made[_tick(began)] = call["number"]
+            if since:
+                progress.awaited[_tick(since)] = call["number"], total.id
+                observed[name] = _activity(call, trace["written"] - since)
             continue
         total.seconds += ended - began
-        history.spans.append(Span(name, _tick(began), _tick(call["met"] or ended), _tick(ended)))
         report["calls"] = [each for each in report["calls"] if each["sequence"] != name]
-        if call["state"] in _UNFINISHED:
-            report["calls"].append(_activity(call, ended - began))
-            if call["state"] == "running":
-                history.spans.pop()
+        if since and call["state"] in _UNFINISHED:
+            report["calls"].append(_activity(call, ended - since))
+        if since and since < ended and call["state"] != "running":
+            history.spans.append(Span(name, _tick(since), _tick(max(call["met"] or ended, since)), _tick(ended)))
     report["observed"], history.totals = [*observed.values()], [*totals.values()]
     file, _, line = trace["line"].rpartition(":")
     place = Place(file, int(line)) if line.isdecimal() else Place("", 0)

@@ -139,6 +139,43 @@ def close_nccl(engine: Engine, *, broken: bool) -> None:
 
 
 @_needed_for(_PROCESS_GROUPS)
+def all_groups() -> list[dist.ProcessGroup]:
+    return [*_c10d._world.pg_map.copy()]
+
+
+@_needed_for(_PROCESS_GROUPS)
+def engines_of(group: dist.ProcessGroup) -> dict[str, Engine]:
+    """By the type of device."""
+    return {device.type: group._get_backend(device) for device in group._device_types}
+
+
+@_needed_for("NCCL")
+def abort_together(engines: Sequence[Engine]) -> None:
+    """One at a time, each abort could wait for a kernel that is stuck on another communicator."""
+    batch = next((each for each in engines if hasattr(each, "_group_start")), None)
+    if batch:
+        batch._group_start()
+    try:
+        for engine in engines:
+            engine.abort()
+    finally:
+        if batch:
+            batch._group_end()
+
+
+def forget_meshes() -> None:
+    """DTensor caches by meshes, which are equal if their ranks are. It would go on to use those of an earlier world."""
+    if "torch.distributed.tensor" in sys.modules:
+        tensor: Any = sys.modules["torch.distributed.tensor"]
+        propagator = tensor.DTensor._op_dispatcher.sharding_propagator
+        owners = [propagator, type(propagator), tensor._redistribute, tensor._collective_utils.MeshTopoInfo]
+        for cached in (getattr(owner, name) for owner in owners for name in vars(owner)):
+            getattr(cached, "cache_clear", int)()
+        getattr(_C, "_clear_DTensor_sharding_propagator_cache", int)()
+        getattr(tensor._redistribute, "clear_redistribute_planner_cache", int)()
+
+
+@_needed_for(_PROCESS_GROUPS)
 def register(
     store: dist.Store, ranks: Sequence[int], rank: int, name: str, cpu: Engine, cuda: Engine, backend: str | None = None
 ) -> dist.ProcessGroup:
@@ -182,7 +219,7 @@ def shares_the_cpus_backend(group: dist.ProcessGroup, device: str) -> bool:
 @_needed_for(_PROCESS_GROUPS)
 def timeouts_of(group: dist.ProcessGroup) -> dict[str, Callable[[], timedelta]]:
     """For each type of device that the group has a real backend for: its timeout, which the program may change."""
-    engines: dict[str, Engine] = {device.type: group._get_backend(device) for device in group._device_types}
+    engines = engines_of(group)
     options = {kind: getattr(getattr(each, "wrapped_pg", each), "options", None) for kind, each in engines.items()}
     is_fake = isinstance(engines.get("cpu"), _C._distributed_c10d.FakeProcessGroup)
     return {
@@ -453,6 +490,7 @@ def intercept_calls(kernel_for: Callable[[Any, Kernel], Kernel]) -> None:
     for name in filter(lambda name: name.startswith(_CALL_PREFIXES), [*vars(dist.ProcessGroup)]):
         _note_arguments(name)
     wrap_method(dist.Work, "wait", _note_wait)
+    wrap_method(dist.Work, "get_future", _note_future)
     if not torch.classes.c10d.ReduceOp()._has_method("op"):
         _add_kernels("_c10d_functional", "reduce_op", _note_functional_op)
 
@@ -502,6 +540,12 @@ def _note_wait(wait: Callable[..., Any], work: dist.Work, *arguments: Any, **opt
     return wait(work, *arguments, **options)
 
 
+def _note_future(get_future: Callable[..., Any], work: dist.Work) -> Any:
+    if on_wait := _on_wait.pop(work, None):
+        once_backward_ends(on_wait)
+    return get_future(work)
+
+
 def _note_functional_op(schema: Any, pass_on: Kernel) -> Kernel:
     position = [each.name for each in schema.arguments].index("reduce_op")
 
@@ -537,15 +581,28 @@ def read_boxed_op(boxed: Any, given: Sequence[Any] | None) -> tuple[str | None, 
         return "SUM", None  # the default of the methods' short forms
     if boxed._has_method("op"):
         return _OP_NAMES[boxed.op()], None
-    return caller.functional_op or ("SUM" if _is_called_by_ddp() else None), None
+    return caller.functional_op or ("SUM" if is_called_by_ddp() else None), None
 
 
-def _is_called_by_ddp() -> bool:
+def is_called_by_ddp() -> bool:
     """Its C++ runs in the hook of a gradient's accumulation, at the end of backward, or for its own Python code."""
     if running_backward() is not None:
         node = _C._current_autograd_node()
         return node is None or node.name().endswith("AccumulateGrad")
     return caller_of(sys._getframe()).file == torch.nn.parallel.distributed.__file__
+
+
+@_needed_for("--check-replicas")
+def watch_ddp(on_forward: Callable[[Any], None]) -> None:
+    owner: Any = torch.nn.parallel.DistributedDataParallel
+    prepare, note = owner._pre_forward, keep_from_compiler(on_forward)
+
+    @functools.wraps(prepare)
+    def note_and_prepare(ddp: Any, *inputs: Any, **options: Any) -> Any:
+        note(ddp)
+        return prepare(ddp, *inputs, **options)
+
+    owner._pre_forward = note_and_prepare
 
 
 def replicated_parameters(ddp: Any) -> dict[str, torch.Tensor]:
@@ -570,6 +627,14 @@ def call_after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass. Callbacks run in the order of these calls, and may add others."""
     engine: Any = torch.autograd.Variable._execution_engine
     engine.queue_callback(callback)
+
+
+def once_backward_ends(note_wait: Callable[[], None]) -> None:
+    """For a wait that cannot be seen. DDP waits for its buckets at the end of backward, and other code soon."""
+    if running_backward() is None:
+        note_wait()
+    else:
+        call_after_backward(note_wait)
 
 
 def version_of(tensor: torch.Tensor) -> int:

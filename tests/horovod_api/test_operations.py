@@ -295,8 +295,6 @@ def test_bad_arguments_and_what_is_missing_are_named(monkeypatch):
         for error, words, action in [
             (NotImplementedError, "Adasum", lambda: hvd.allreduce(x, op=hvd.Adasum)),
             (NotImplementedError, "Adasum", lambda: hvd.DistributedOptimizer(torch.optim.SGD([x]), op=hvd.Adasum)),
-            (NotImplementedError, r"elastic\.run", lambda: hvd.elastic.run(print)),
-            (NotImplementedError, r"elastic\.TorchState", lambda: hvd.elastic.TorchState(epoch=0)),
             (ValueError, "process_sets='dynamic'", lambda: hvd.add_process_set([0])),
             (ValueError, "not registered", lambda: hvd.allreduce(x, process_set=hvd.ProcessSet([0]))),
             (ValueError, "hvd.broadcast: root_rank", lambda: hvd.broadcast(x, 7)),

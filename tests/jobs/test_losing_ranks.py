@@ -22,7 +22,7 @@ def assert_finished(outcome, survivors):
 
 
 def test_ddp_goes_on_without_rank_0():
-    status, output = run(supervised(4, 2, "examples/survive.py"), PYTHON.environment())
+    status, output = run(supervised(4, 2, "tests/programs/recovering_ddp.py"), PYTHON.environment())
     assert status == 0, output
     assert "ranks [1, 2, 3] finished with the weights of one process" in output
     assert "rankgroup run: rank 0 is lost: it was ended by signal 9 (Killed)" in output

@@ -14,7 +14,18 @@ import rankgroup as rg
 from rankgroup._call_site import Site
 from rankgroup._communicator.call import Call, Leaves, new_signature
 from rankgroup._communicator.ranks import resolve
-from rankgroup._communicator.snapshot import Answer, History, Place, Snapshot, Span, Stack, Total, as_json, read_answer
+from rankgroup._communicator.snapshot import (
+    Answer,
+    History,
+    Place,
+    Sample,
+    Snapshot,
+    Span,
+    Stack,
+    Total,
+    as_json,
+    read_answer,
+)
 from rankgroup._communicator.statistics import Statistics
 from rankgroup._tools import status_view
 from rankgroup._tools.cli import main
@@ -30,7 +41,9 @@ def snapshot(rank, size, waits, place, skew=0):
     spans = [Span("world", tick, tick + waits, tick + waits + 1) for tick in range(skew, 1000 + skew, 10)]
     history = History(skew, 1000 + skew, 2, {"world": [*range(size)]}, spans, {}, [Total(0, "all_reduce", place, 100)])
     report = dict(calls=[], observed=[], begun={}, joined=[], deferred=[], line="", has_threads=False)  # noqa: C408
-    own = Snapshot(rank, f"host{rank // 8}", 1, place.file, False, report, history, place, samples=[(place, 9)])
+    own = Snapshot(
+        rank, f"host{rank // 8}", 1, place.file, False, report, history, place, samples=[Sample(place, place, 9)]
+    )
     own.skew, own.stacks = skew, [Stack("MainThread", (("main", place),))]
     return read_answer(as_json(Answer([own]))).snapshots[0]
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from rankgroup import _network
-from rankgroup._membership.store import dequeue, enqueue
+from rankgroup._membership.store import await_all, enqueue
 from rankgroup.torch import store
 
 from ..resources import heap
@@ -25,7 +25,7 @@ def test_entries_that_arrive_together_come_out_in_order(clients):
     writer, reader = clients
     for number in range(5):
         enqueue(writer, "queue", str(number))
-    assert [int(dequeue(reader, "queue")) for _ in range(5)] == [0, 1, 2, 3, 4]
+    assert await_all(reader, "queue") == ["0", "1", "2", "3", "4"]
 
 
 def test_waiting_for_entries_leaves_nothing_with_the_host(clients):
@@ -34,15 +34,15 @@ def test_waiting_for_entries_leaves_nothing_with_the_host(clients):
 
     def echo():
         for _ in range(sum(rounds)):
-            enqueue(theirs, "back", dequeue(theirs, "there"))
-        dequeue(theirs, "there")
+            enqueue(theirs, "back", *await_all(theirs, "there"))
+        await_all(theirs, "there")
 
     with ThreadPoolExecutor(1) as pool:
         echoing = pool.submit(echo)
         for times in rounds:
             for number in range(times):
                 enqueue(ours, "there", str(number))
-                assert int(dequeue(ours, "back")) == number
+                assert await_all(ours, "back") == [str(number)]
             sizes.append(heap())
         enqueue(ours, "there", "end")
         echoing.result()

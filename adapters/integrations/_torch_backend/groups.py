@@ -22,6 +22,7 @@ from ..._transport.backend import Members
 from ..._waiting import to_seconds, to_timedelta
 from ...torch import private
 from ...torch.backend import gloo_options, running_world, served_groups
+from ...torch.engine import cut_connections
 from ...torch.private import GroupRequest
 from ...torch.store import set_timeout
 from . import kernels
@@ -122,6 +123,18 @@ def as_process_group(group: GroupLike = None) -> Any:
     return _registry_of(job).get(job, members)
 
 
+def abort(groups: Sequence[dist.ProcessGroup], *, on_cpu: bool) -> None:
+    """From any thread: end the calls on their stock backends. On a GPU, what those have written is undefined.
+
+    Without `on_cpu` Gloo is left alone, since it may never have connected.
+    """
+    engines = dict.fromkeys(engine for group in groups for engine in private.engines_of(group).values())
+    on_gloo = [engine for engine in engines if isinstance(engine, dist.ProcessGroupGloo)]
+    private.abort_together([engine for engine in engines if engine not in on_gloo and hasattr(engine, "abort")])
+    for engine in on_gloo if on_cpu else ():
+        cut_connections(engine)
+
+
 @functools.cache
 def register() -> None:
     """Make "rankgroup" a backend of torch.distributed."""
@@ -136,7 +149,8 @@ def _create_group(request: GroupRequest, create_stock: private.CreateGroup) -> t
     else:
         job = current.start_for_torch(ManualLaunch(request.rank, request.size, request.store), to_seconds(timeout))
     # If the program has called `init`, its timeout takes the place of torch's default.
-    if "timeout" in settings.overrides or (job.settings.started_by == "rankgroup" and timeout == DEFAULT_TIMEOUT):
+    is_programs = job.settings.started_by in ("rankgroup", "elastic")
+    if "timeout" in settings.overrides or (is_programs and timeout == DEFAULT_TIMEOUT):
         timeout = to_timedelta(job.settings.timeout)
     backend = request.backend if _is_available(request.backend) else private.backend_string()
     may_use_gloo = job.settings.observes or (backend == "gloo" and torch.cuda.is_available())

@@ -12,7 +12,7 @@ import torch
 
 from ..._api.dispatch import CallBuilder
 from ..._cache import Cache
-from ..._call_site import site_of
+from ..._call_site import site_of, waiting_thread
 from ..._collectives.barrier import Barrier
 from ..._collectives.tensors import describe_counts, spec
 from ..._communicator.call import Call, Envelope, Fields, Leaves, Signature, new_signature
@@ -20,10 +20,10 @@ from ..._communicator.history import History
 from ..._communicator.ranks import ResolvedGroup, resolve
 from ..._communicator.trace_files import STOCK
 from ..._errors import PeerTimeoutError
-from ...torch.private import Kernel, caller
+from ...torch.private import Kernel, caller, is_called_by_ddp, once_backward_ends
 from .request import Request
 from .served_group import ServedGroup
-from .work import as_runtime_error, once_backward_ends
+from .work import as_runtime_error
 
 _OPS = {"AVG": "mean", "PRODUCT": "prod"}
 _dtype_and_shape = attrgetter("dtype", "shape")
@@ -109,11 +109,14 @@ def _new_call(group: ServedGroup, members: ResolvedGroup, request: Request, time
     call = Call(signature, fields, members, site, now, timeout, leaves)
     call.state, call.generation, call.began, call.ended = "completed", STOCK, now, now
     if not request.is_async:
-        call.waiter, call.awaited = get_ident(), now  # on a GPU it is the stream that waits
+        call.waiter = get_ident()  # on a GPU it is the stream that waits
+        call.awaited_by, call.awaited = waiting_thread(), now
     elif request.is_from_python:
         caller.on_wait = partial(group.job.communicators.observer.note_wait, call)
-    else:
+    elif is_called_by_ddp():
         once_backward_ends(partial(group.job.communicators.observer.note_wait, call))
+    else:  # a functional collective, whose result is soon needed
+        call.note_wait()
     return call
 
 

@@ -119,7 +119,7 @@ class Work(dist.Work):
 
         self.start_clock()
         if pending := self._ours._pending:
-            once_backward_ends(pending.call.note_wait)
+            private.once_backward_ends(pending.call.note_wait)
         if not all(each.is_cpu for each in outputs):
             complete()  # on the caller's stream. This waits for the peers, but not for the device
         elif self._callbacks and not self._is_for_cpp:
@@ -134,14 +134,6 @@ class Work(dist.Work):
         else:  # not on the queue's thread, since a callback may make a call on this group and wait for it
             self._ours._future.add_done_callback(lambda: _thread_pool.submit(complete))
         return future
-
-
-def once_backward_ends(note_wait: Callable[[], None]) -> None:
-    """For a wait that cannot be seen. DDP waits for its buckets at the end of backward, and other code soon."""
-    if private.running_backward() is None:
-        note_wait()
-    else:
-        private.call_after_backward(note_wait)
 
 
 def as_runtime_error(error: PeerTimeoutError) -> DistTimeoutError:

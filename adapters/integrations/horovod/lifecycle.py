@@ -75,11 +75,25 @@ def shutdown() -> None:
             current.release("horovod", sys.exc_info()[1])
 
 
+def move_to(job: Job) -> None:
+    """Go on in an elastic job's next world, with the process sets whose ranks it has."""
+    ended = session.latest
+    assert ended is not None
+    sets = [each for each in ended.registered() if each is not session.global_process_set]
+    ended.close()
+    _write_timeline(ended)
+    current.start(None, Settings(started_by="horovod"), explicit=False)
+    session.latest = started = session.Session(job, is_dynamic=ended.is_dynamic)
+    for process_set in sets:
+        if max(process_set.ranks or [0]) < job.size:
+            started.register(process_set)
+
+
 def _check_numbering(job: Job) -> None:
     """A torch world that the script has started first decides who is in the job, but Horovod would ask the launcher."""
     launch = detect()
     is_other = launch.size > 1 and launch.tells_size and (job.rank, job.size) != (launch.rank, launch.size)
-    if is_other and job.settings.started_by != "rankgroup":
+    if is_other and job.settings.started_by not in ("rankgroup", "elastic"):
         raise AlreadyInitializedError(
             f"hvd.init: {launch.launcher} started this process as rank {launch.rank} of {launch.size}, but in "
             f"torch.distributed it is rank {job.rank} of {job.size}. Call hvd.init() before init_process_group."
@@ -173,15 +187,15 @@ def _write_timeline(recorded: session.Session) -> None:
 
 
 def rank() -> int:
-    return session.require().job.rank
+    return session.require().rank
 
 
 def size() -> int:
-    return session.require().job.size
+    return session.require().size
 
 
 def local_rank() -> int:
-    return session.require().job.topology.local_rank
+    return session.require().local_rank
 
 
 def local_size() -> int:
@@ -190,7 +204,8 @@ def local_size() -> int:
 
 def cross_rank() -> int:
     """This process's position among those with the same local rank."""
-    return session.require().job.topology.cross("hvd.cross_rank()").index(rank())
+    job = session.require().job
+    return job.topology.cross("hvd.cross_rank()").index(job.rank)
 
 
 def cross_size() -> int:

@@ -5,7 +5,9 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import torch
 from torch.optim import Optimizer
@@ -21,6 +23,11 @@ from .reduction import Average, Reduction
 from .session import ProcessSet, global_process_set
 
 Groups: TypeAlias = int | Sequence[Sequence[torch.Tensor]] | None
+
+steps = SimpleNamespace(count=0)
+"""How many all optimizers have taken, for telling how many an elastic job has lost."""
+
+_wrappers: "WeakSet[_Distributed]" = WeakSet()
 
 
 def DistributedOptimizer(
@@ -59,9 +66,10 @@ def DistributedOptimizer(
     vars(wrapper).update(vars(optimizer))
     vars(wrapper).pop("step", None)  # a learning-rate scheduler's, which would step the original
     wrapper.process_set, wrapper._reducer, wrapper._names = process_set, reducer, names
-    wrapper._has_peers = session.require().job.size > 1 and bool(process_set.included())
+    wrapper._groups = lists
     wrapper.set_backward_passes_per_step(backward_passes_per_step)
-    wrapper._track_trainable(lists)
+    wrapper._begin_world()
+    _wrappers.add(wrapper)
     return wrapper
 
 
@@ -70,6 +78,7 @@ class _Distributed(Optimizer):
     backward_passes_per_step: int
     _reducer: GradientReducer
     _names: dict[torch.Tensor, str]
+    _groups: Sequence[Sequence[torch.Tensor]]
     _has_peers: bool
     _is_synchronized = False
     _skips_synchronize = False
@@ -106,6 +115,11 @@ class _Distributed(Optimizer):
         self._track_trainable()
         self._reducer.finish()
 
+    def _begin_world(self) -> None:
+        self._has_peers = session.require().job.size > 1 and bool(self.process_set.included())
+        self._begin_step()
+        self._track_trainable(self._groups)
+
     def _begin_step(self) -> None:
         self._is_synchronized = self._is_synchronized_by_scaler = self._reducer.is_finished = False
 
@@ -137,6 +151,7 @@ class _Distributed(Optimizer):
             return super().step()
         finally:
             self._begin_step()
+            steps.count += 1
 
     # The wrapped class's `step` runs the step hooks. Without this mark, torch would make ours run them too.
     step.hooked = True  # type: ignore[attr-defined]
@@ -169,6 +184,16 @@ class _Distributed(Optimizer):
         for together in [*lists, *([parameter] for parameter in untracked)]:
             if names := {parameter: untracked.pop(parameter) for parameter in together if parameter in untracked}:
                 self._reducer.track(names)
+
+
+def restart_all() -> None:
+    """In an elastic job's next world. What the last one has left unfinished is dropped."""
+    for wrapper in [*_wrappers]:
+        with contextlib.suppress(RuntimeError, TimeoutError):
+            wrapper._reducer.reset()
+        for parameter in _parameters(wrapper):
+            parameter.grad = None
+        wrapper._begin_world()
 
 
 def replicated_by(optimizer: Optimizer) -> tuple[dict[str, torch.Tensor], ProcessSet] | None:

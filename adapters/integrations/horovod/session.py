@@ -12,6 +12,7 @@ from ..._api.job import Job
 from ..._arguments import as_integer
 from ..._communicator.ranks import check_range, read_group, read_ranks
 from ..._errors import InvalidGroupError
+from ..._membership.elastic_protocol import Member
 from ..._membership.records import Report
 from .coordinator import Coordinator
 
@@ -75,6 +76,12 @@ global_process_set.process_set_id = 0
 class Session:
     def __init__(self, job: Job, *, is_dynamic: bool) -> None:
         self.job, self.is_dynamic = job, is_dynamic
+        self.rank, self.size, self.local_rank = job.rank, job.size, job.topology.local_rank
+        # An elastic job's newcomer is alone at first, but sets itself up as the rank that it is going to be.
+        if (member := Member.own()) and (member.expected or job.settings.started_by == "elastic"):
+            self.local_rank = member.local_rank
+            if member.expected and job.settings.started_by != "elastic":
+                self.rank, self.size = member.expected
         self.handles: dict[int, tuple[Any, Any]] = {}  # an operation, and the function that unpacks its results
         self.handle_numbers = itertools.count(1)
         self.timeline: Path | None = None  # the file, while rank 0 records one
@@ -99,6 +106,9 @@ class Session:
         process_set.process_set_id, process_set.ranks = id, list(ranks)
         self._sets[id] = process_set
         return True
+
+    def registered(self) -> list[ProcessSet]:
+        return [*self._sets.values()]
 
     def remove(self, process_set: ProcessSet) -> bool:
         id = process_set.process_set_id

@@ -96,7 +96,7 @@ class StallInspector:
             failure = Failure(kind="timeout", number=call.number, ranks=missing, message=message, waiting=waiting)
             raise watchdog.fail_with(failure)
         elif needs_warning and self._rank == min({*self._ranks} - {*missing}):
-            stalls.warn(self._control, own, now - since, is_running=False)
+            stalls.warn(self._control, own, now - since, is_running=False, occasion=call.number)
 
     def _confirm(self, cycle: list[Step]) -> list[Step]:
         """The ranks do not report at the same instant, so a cycle counts only if the same waits are seen twice."""

@@ -15,13 +15,14 @@ __version__ = "0.28.1"
 __path__: list[str] = []  # makes it a package
 
 _OURS = "rankgroup.integrations.horovod"
+_ELASTIC = f"{_OURS}.elastic"
 
 # Each of Horovod's modules, and the one from which it gets its names.
 _SOURCES = {
     **dict.fromkeys(["torch", "torch.mpi_ops", "torch.functions", "torch.optimizer", "torch.sync_batch_norm"], _OURS),
     **dict.fromkeys(["common", "common.exceptions", "common.process_sets"], _OURS),
     "torch.compression": f"{_OURS}.compression",
-    "torch.elastic": f"{_OURS}.elastic",
+    **dict.fromkeys(["torch.elastic", "torch.elastic.state", "torch.elastic.sampler", "common.elastic"], _ELASTIC),
 }
 
 
