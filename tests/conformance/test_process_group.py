@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import rankgroup as rg
-from rankgroup._tools.doctor_training import PROGRAMS, failure_of_training
+from rankgroup._tools.doctor_training import PROGRAMS, failure_of_abort, failure_of_training
 
 from ..internals import communicator_of, current, sync
 from ..matrix import NATURAL
@@ -241,6 +241,11 @@ def test_the_doctors_training_steps(name):
         pytest.skip("this torch cannot run FSDP2 on the CPU")
     assert failure_of_training(PROGRAMS[name], torch.device("cpu")) is None
     assert "gradients are wrong" in failure_of_training(lambda model, *_: (rg.barrier(), model)[1], torch.device("cpu"))
+
+
+@pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
+def test_the_doctors_abort():
+    assert failure_of_abort(torch.device("cpu")) is None
 
 
 @without_torchs_own

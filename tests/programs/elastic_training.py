@@ -1,7 +1,7 @@
 """Elastic training that checks itself against one process: `elastic_training.py KIND FOLDER [EVENT ...]`.
 
-An event is `ACTION:WHERE:RANK:STEP`, and happens once. Training ends after `STEPS` steps, once the world has the size in
-the file `until`, if there is one.
+An event is `ACTION:WHERE:RANK:STEP`, and happens once. Training ends after `STEPS` steps, once the world has the
+size in the file `until`, if there is one.
 """
 
 import gc
@@ -176,6 +176,10 @@ def train_on_horovod():
 def train_alone(steps):
     model, seen, per_epoch = build(), torch.zeros(SAMPLES, dtype=torch.int64), -(-SAMPLES // BATCH)
     optimizer, scheduler = optimizer_for(model)
+    if KIND == "horovod":  # its first `sync` creates the optimizer's state by a step with zero gradients
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        optimizer.step()
     for step in range(steps):
         order = torch.randperm(SAMPLES, generator=torch.Generator().manual_seed(5 + step // per_epoch))
         indices = order.split(BATCH)[step % per_epoch]

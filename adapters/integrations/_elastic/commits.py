@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._api.collectives import broadcast
-from ..._api.point_to_point import send_recv
+from ..._api.collectives import all_to_all, broadcast
 from ..._collectives.tensors import DTYPE_NAMES, DTYPES
 from ..._errors import Error
 from ..._redistribute.pieces import view_of
@@ -25,8 +24,6 @@ from ..._values.nest import Nest, Path
 from ...torch.dtensor import is_dtensor
 from .runner import UnfitError
 from .world import World
-
-_TAG = 0x7E1A5  # of the pieces that ranks hold for each other
 
 
 class StateLostError(Error, RuntimeError):
@@ -84,9 +81,9 @@ class Commit:
             return
         by_host = sorted(range(len(hosts)), key=hosts.__getitem__)
         shift, own = max(Counter(hosts).values()) % len(hosts) or 1, by_host.index(rank)
-        sent = [[*key, piece.box, piece.tensor] for key, (piece,) in self.pieces.items()]
-        received = send_recv(sent, by_host[(own + shift) % len(hosts)], by_host[own - shift], tag=_TAG)
-        for name, index, box, tensor in received:
+        sent: list[Any] = [None] * len(hosts)
+        sent[by_host[(own + shift) % len(hosts)]] = [[*key, *piece] for key, (piece,) in self.pieces.items()]
+        for name, index, box, tensor in all_to_all(sent)[by_host[own - shift]]:
             self.pieces.setdefault((name, index), []).append(Piece(_as_box(box), tensor))
 
 

@@ -98,8 +98,10 @@ class ObjectState(State):
 
     def restore(self) -> None:
         for name, saved in self._saved_state.items():
-            if _has_state(present := getattr(self, name)):
-                present.load_state_dict(copy.deepcopy(saved))  # an optimizer would go on to write to it
+            if isinstance(present := getattr(self, name), torch.optim.Optimizer):
+                optimizer.load_state(present, copy.deepcopy(saved))  # it goes on to write to what it has loaded
+            elif _has_state(present):
+                present.load_state_dict(copy.deepcopy(saved))
             else:
                 setattr(self, name, copy.deepcopy(saved))
 

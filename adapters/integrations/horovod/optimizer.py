@@ -213,12 +213,16 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int, model: torch
     own = optimizer.state_dict()
     roots = BroadcastObject.submit("optimizer state", global_process_set, own, root_rank, pickles=False).wait()
     if roots is not own:
-        groups = optimizer.param_groups
-        optimizer.load_state_dict(roots)
-        # A scheduler that was made for the optimizer before it was wrapped still writes to these dicts.
-        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-            group.update(loaded)
-        optimizer.param_groups = groups
+        load_state(optimizer, roots)
+
+
+def load_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """A scheduler that was made for the optimizer before it was wrapped still writes to its groups, so they stay."""
+    groups = optimizer.param_groups
+    optimizer.load_state_dict(state)
+    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+        group.update(loaded)
+    optimizer.param_groups = groups
 
 
 def _step_with_zeros(optimizer: Optimizer, model: torch.nn.Module | None) -> None:
