@@ -11,7 +11,7 @@ from rankgroup._tools.launchers import Launcher, named
 from tests.matrix import NATURAL
 from tests.whole_jobs import run
 
-from . import growth, hosts, observing, plot, ranks, recovery, start_up
+from . import elastic, growth, hosts, observing, plot, ranks, recovery, start_up
 from .job import SUITES
 from .measuring import Row
 
@@ -24,6 +24,7 @@ ALONE = {
     "groups": growth.groups,
     "ranks": ranks.report,
     "recovery": recovery.report,
+    "elastic": elastic.report,
 }
 AS_ROOT = {"hosts": hosts.report}  # only if named
 # On 2 ranks, in several jobs.

@@ -19,7 +19,7 @@ _SUPERVISED = ["rankgroup", "run", "-n", "4", "--min-ranks", "3", "-m", "benchma
 
 def report() -> str:
     restarted = TORCHRUN.command(4, "-m", "benchmarks.recovery")
-    restarted.insert(1, "--max-restarts=1")
+    restarted.insert(3, "--max-restarts=1")
     lines = ["| Shared memory | `recover` | a torchrun restart | Ratio |", "| --- | --- | --- | --- |"]
     for sharing in ("on", "off"):
         ours, theirs = ([_measure(command, sharing) for _ in range(_RUNS)] for command in (_SUPERVISED, restarted))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 from urllib.parse import urlsplit
@@ -36,6 +36,7 @@ class ManualLaunch:
     rank: int
     world_size: int
     address: Address | TorchStore
+    is_cancelled: Callable[[], bool] | None = None  # whether to stop waiting for the other ranks
 
     @classmethod
     def read(cls, rank: Any, world_size: Any, address: Any) -> ManualLaunch | None:

@@ -57,7 +57,7 @@ def launch_of(settings: Settings) -> Launch:
 
 
 def join(name: str | None, launch: Launch, settings: Settings) -> Job:
-    bootstrap = TimedBootstrap(settings.timeout)
+    bootstrap = TimedBootstrap(settings.timeout, is_cancelled=settings.manual.is_cancelled if settings.manual else None)
     outside = _outside_store(launch, settings)
     if settings.manual:
         backend_choice.check_running_world(launch)
@@ -74,6 +74,8 @@ def join(name: str | None, launch: Launch, settings: Settings) -> Job:
         if bootstrap.rounds is None and name != "torch":
             raise backend_choice.unloadable(name or "mpi", error) from error
         raise PeerFailedError(f"init failed: {summarize(error)}. See the other ranks' output.") from error
+    if settings.manual and settings.manual.is_cancelled:  # its caller can give up the first call, which connects
+        return job
     try:
         static = dict.fromkeys([job.world, *(settings.groups or ())])
         for members in static:

@@ -83,15 +83,23 @@ def _require(ranks: tuple[int, ...] | None, what: str) -> tuple[int, ...]:
 class TimedBootstrap:
     """Exchanges JSON between the ranks while the job starts. One deadline covers all waits, also to open `rounds`."""
 
-    def __init__(self, seconds: float, on_late: Callable[[Sequence[int]], None] | None = None) -> None:
+    def __init__(
+        self,
+        seconds: float,
+        on_late: Callable[[Sequence[int]], None] | None = None,
+        is_cancelled: Callable[[], bool] | None = None,
+    ) -> None:
         """`on_late` gets the ranks that have not come after a few seconds, and later whenever those change."""
         self._deadline = Deadline(seconds)
         self._on_late, self._patience = on_late, Deadline(_SECONDS_UNTIL_LATE)
+        self._is_cancelled = is_cancelled
         self._late: Sequence[int] | None = None
         self.rounds: Bootstrap | None = None
 
     def wait(self, ready: Ready) -> None:
-        while not ready(min(self._deadline.remaining, 0.5)):
+        while not ready(min(self._deadline.remaining, 0.1)):
+            if self._is_cancelled and self._is_cancelled():
+                raise PeerFailedError("init failed: another rank has been lost.")
             if self._on_late and self._patience.expired:
                 self._patience = Deadline(_SECONDS_UNTIL_LATE)
                 if (late := self.rounds.absent() if self.rounds else [0]) != self._late:

@@ -20,7 +20,7 @@ from .run_notes import say
 from .run_outcome import SECONDS_OF_ABSENCE, Heartbeats
 from .supervisor import explain_status
 
-_SECONDS_TO_LEAVE = 1.0  # then the world's store closes, which releases those that are blocked in it
+_SECONDS_TO_LEAVE = 2.0  # then the world's store closes, which releases those that are blocked in it
 _SECONDS_IF_BLAMED = 2.0  # a rank that has only waited for another arrives sooner than that
 _SECONDS_IF_UNHEARD = 3.0  # of a member's supervisor, once the world is over
 _SECONDS_TO_RAISE = 3.0
@@ -139,7 +139,9 @@ class Leader:
     def _drop_the_absent(self, store: Store) -> None:
         patience = _SECONDS_IF_UNHEARD if self.is_busy else SECONDS_OF_ABSENCE
         unheard = {node for node in {*self._nodes.values()} if self._heartbeats.silence(store, node) > patience}
-        timeout = max((each.timeout for each in self._arrived.values()), default=math.inf)
+        # Until a member has come, there is nobody to go on with.
+        timeouts = [each.timeout for member, each in self._arrived.items() if member not in self._newcomers]
+        timeout = max(timeouts, default=math.inf)
         absent = {*self._members} - self._arrived.keys() - self._lost.keys() if self.is_busy else set()
         is_late = time.monotonic() > self._ending_since + timeout
         for member, node in [*self._nodes.items()]:
@@ -205,7 +207,8 @@ class Leader:
         size = len(survivors) + len(joining)
         commits = [each.committed for each in arrivals if each.committed is not None]
         if is_signalled or not survivors or (self._has_had_commit and not commits):
-            self._give_up(store, "" if is_signalled else "since no rank that holds its state is left")
+            lost = "; ".join(loss.text for loss in self._lost.values())
+            self._give_up(store, "" if is_signalled else f"since no rank that holds its state is left ({lost})")
         elif size >= self._min_ranks:
             self._form(store, survivors, joining, max(commits, default=0), max(each.step for each in arrivals))
         elif not (len(self._newcomers) > len(joining) or self._nodes.keys() & self._lost.keys()):

@@ -54,6 +54,12 @@ def test_a_kill_while_the_next_world_starts(kind, where, sharing, tmp_path):
 
 
 @soak
+def test_a_kill_while_the_others_wait_to_connect_gloo(tmp_path):
+    outcome = train("-n 4 --min-ranks 2 --observe", "ddp", tmp_path, "kill:step:0:5", "kill:init:2:0")
+    assert_matches(outcome, 2)
+
+
+@soak
 def test_a_shard_whose_holders_are_both_lost_is_an_error_on_all_ranks(tmp_path):
     outcome = train("-n 4 --min-ranks 2", "fsdp", tmp_path, "kill:step:0:5", "kill:top:0:1")
     assert outcome.status == 1

@@ -45,6 +45,14 @@ def reach(where, rank, step):
             os._exit(3) if action == "exit" else os.kill(os.getpid(), getattr(signal, f"SIG{action.upper()}"))
 
 
+def init_process_group(*arguments, original=dist.init_process_group, **options):
+    reach("init", rg.rank(), 0)
+    original(*arguments, **options)
+
+
+dist.init_process_group = init_process_group
+
+
 def build():
     torch.manual_seed(0)
     width = 8 if KIND == "fsdp-tp" else WIDTH

@@ -52,19 +52,19 @@ class World:
         self._listener = _thread_pool.submit(self._await_end, long_lived=True)
         # NCCL's watchdog would end the process, or abort a call without our knowing that its result is undefined.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-        launch = ManualLaunch(order.rank, order.size, self._store)
+        launch = ManualLaunch(order.rank, order.size, self._store, lambda: self.is_over)
         current.start("torch", replace(settings, manual=launch, started_by="elastic"), explicit=True)
         self.job = job = current.job()
         job.device = devices.by_local_rank(self._member.local_rank)  # a process keeps its GPU
         job.communicators.call_instead_of_ending(self._give_up)
         if job.status_server:
             job.status_server.changes = order.changes
-        if with_torch:
-            start_torch_world(job)
         with self._lock:
             self._is_started = True
             if self.is_over:
                 _abandon(job)
+        if with_torch:
+            start_torch_world(job)
 
     def run(self, name: str, operation: Operation) -> Any:
         return CallBuilder(name, None, None, async_op=False).run(operation)

@@ -5,18 +5,19 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from ... import _thread_pool
 from ..._api import current, settings
 from ..._api.dispatch import free_later
 from ..._api.group import Group, GroupLike
 from ..._api.job import Job, ProcessGroups
 from ..._api.point_to_point import free_pairs_later
 from ..._api.settings import ManualLaunch
-from ..._errors import BackendUnavailableError
+from ..._errors import BackendUnavailableError, GroupBrokenError
 from ..._locks import RLock
 from ..._transport.backend import Members
 from ..._waiting import to_seconds, to_timedelta
@@ -28,10 +29,14 @@ from ...torch.store import set_timeout
 from . import kernels
 from .served_group import ServedGroup
 
+T = TypeVar("T")
+
 NAME = "rankgroup"
 
 DEFAULT_TIMEOUT: timedelta = dist.constants.default_pg_timeout
 """What torch passes for a group if the program has given none."""
+
+_SECONDS_TO_FINISH_CONNECTING = 0.3
 
 _lock = RLock()
 _undestroyed: dict[str, ServedGroup] = {}  # by torch's name for the group, in the order of creation
@@ -157,7 +162,10 @@ def _create_group(request: GroupRequest, create_stock: private.CreateGroup) -> t
     try:
         with gloo_options(on_loopback=job.is_on_one_host, is_lazy=not may_use_gloo):
             stock = request._replace(backend=backend, options={**request.options, "timeout": timeout})
-            group, store = create_stock(stock)
+            is_cancellable = job.settings.started_by == "elastic" and not request.options.get("device_id")
+            group, store = (
+                _unless_abandoned(job, lambda: create_stock(stock)) if is_cancellable else create_stock(stock)
+            )
     except BaseException as error:
         if not request.ranks:
             current.release("torch", error)
@@ -168,6 +176,16 @@ def _create_group(request: GroupRequest, create_stock: private.CreateGroup) -> t
         if not request.ranks:
             _defaults.add(served)
     return group, store
+
+
+def _unless_abandoned(job: Job, create: Callable[[], T]) -> T:
+    """Gloo would wait until its timeout for a member that is lost while it connects. So a helper thread waits."""
+    created = _thread_pool.submit(create, long_lived=True)
+    while not created.wait(0.05):
+        # If it is going to succeed, that must happen before the next world starts, since it registers the group.
+        if job.communicators.is_closed and not created.wait(_SECONDS_TO_FINISH_CONNECTING):
+            raise GroupBrokenError("the group cannot be created, since the job's members are changing")
+    return created.result()
 
 
 def _is_available(backend: str) -> bool:
