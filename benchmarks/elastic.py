@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -15,7 +16,9 @@ import torch.distributed as dist
 from torch import nn
 
 import rankgroup as rg
+from rankgroup._network import listen
 from rankgroup._tools.launchers import PYTHON, TORCHRUN
+from rankgroup.torch.store import serve
 from tests.whole_jobs import run
 
 _RUNS = 3
@@ -32,6 +35,7 @@ def report() -> str:
         "`hvd.elastic` on rankgroup": [*_OURS, "horovod"],
         "torchrun's restart from a checkpoint": restarted,
         "Horovod's elastic mode": ["horovodrun", "-np", "4", "--min-np", "3", "--host-discovery-script", "HOSTS"],
+        "torchft": PYTHON.command(1, "-m", __name__, "lighthouse"),
     }
     lines = ["| 4 ranks | From `kill -9` to the next step | The pause for a newcomer |", "| --- | --- | --- |"]
     for name, command in commands.items():
@@ -89,7 +93,7 @@ class _Steps:
             self._marker.touch()
             os.write(1, f"killed at {time.monotonic():.4f}\n".encode())
             os.kill(os.getpid(), signal.SIGKILL)
-        return step > _FATAL_STEP + 20 and (size == 4 or sys.argv[1] == "theirs")
+        return step > _FATAL_STEP + 20 and (size == 4 or sys.argv[1] in ("theirs", "torchft"))
 
 
 def _model(width: int = 256) -> nn.Module:
@@ -158,6 +162,49 @@ def _train_on_horovod(steps: _Steps) -> None:
     train(hvd.elastic.TorchState(model, optimizer, step=0))
 
 
+def _start_torchft() -> None:
+    """Four replicas of one rank, with torchft's default patience for heartbeats."""
+    from torchft.coordination import LighthouseServer
+
+    lighthouse = LighthouseServer(bind="127.0.0.1:0", min_replicas=3)
+    address = f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}"
+    for replica in [
+        subprocess.Popen([sys.executable, "-m", __spec__.name, "torchft", address, str(n)]) for n in range(4)
+    ]:
+        replica.wait()
+    lighthouse.shutdown()
+
+
+def _train_on_torchft(steps: _Steps, lighthouse: str, replica: int) -> None:
+    import torchft
+
+    def load(state: dict) -> None:
+        model.load_state_dict(state["model"])
+        inner.load_state_dict(state["optimizer"])
+
+    model, store = _model(), serve(listen("127.0.0.1"))
+    inner = torch.optim.AdamW(model.parameters())
+    manager = torchft.Manager(
+        torchft.ProcessGroupGloo(),
+        load,
+        lambda: {"model": model.state_dict(), "optimizer": inner.state_dict()},
+        min_replica_size=3,
+        rank=0,
+        world_size=1,
+        store_addr="127.0.0.1",
+        store_port=store.port,
+        lighthouse_addr=lighthouse,
+        replica_id=str(replica),
+        hostname="127.0.0.1",
+    )
+    wrapped, optimizer = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, inner)
+    while True:
+        before = manager.current_step()
+        _step(wrapped, optimizer)
+        if manager.current_step() > before and steps.note(before, replica, manager.num_participants()):
+            os._exit(0)
+
+
 @rg.elastic
 def _measure_costs(state: object, kind: str, width: int) -> None:
     """The time in `commit` is taken by itself, since it is below the noise of a step."""
@@ -191,6 +238,10 @@ if __name__ == "__main__":
     if sys.argv[1] == "costs":
         for each in itertools.product(("ddp", "fsdp"), (256, 2048)):
             _measure_costs(*each)
+    elif sys.argv[1] == "lighthouse":
+        _start_torchft()
+    elif sys.argv[1] == "torchft":
+        _train_on_torchft(_Steps(), sys.argv[2], int(sys.argv[3]))
     elif sys.argv[1] == "restart":
         _train_with_restarts(_Steps())
     elif sys.argv[1] in ("horovod", "theirs"):

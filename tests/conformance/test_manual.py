@@ -17,7 +17,7 @@ pytestmark = [
 ]
 
 # These need one launcher or some preparation, and have tests of their own.
-SPECIAL = {"from-horovod.md", "from-torch-distributed.md", "recipes.md", "recovery.md"}
+SPECIAL = {"elastic.md", "from-horovod.md", "from-torch-distributed.md", "recipes.md", "recovery.md"}
 
 
 def run_page(name):
@@ -61,3 +61,9 @@ def test_coming_from_horovod():
 @pytest.mark.ranks(4, launchers=["torchrun"], init=None, restart=True)
 def test_coming_from_torch_distributed():
     assert run_page("from-torch-distributed.md")["x"] == 4
+
+
+@pytest.mark.ranks(4, launchers=["torchrun", "mpirun"], init=None)
+def test_the_page_on_elastic_training():
+    run_page("elastic.md")
+    torch.distributed.destroy_process_group()

@@ -74,8 +74,8 @@ def test_every_folder_is_packaged():
 
 
 def test_every_public_name_is_documented():
-    reference, recipes = ((ROOT / "docs" / name).read_text() for name in ("api.md", "recipes.md"))
-    examples = "".join(re.findall(r"```python\n(.*?)```", reference + recipes, re.S))
+    reference, *others = ((ROOT / "docs" / name).read_text() for name in ("api.md", "recipes.md", "elastic.md"))
+    examples = "".join(re.findall(r"```python\n(.*?)```", reference + "".join(others), re.S))
     assert [name for name in rg.__all__ if f"`{name}" not in reference] == []
     assert [name for name in rg.__all__ if f"rg.{name}" not in examples and not name.endswith("Error")] == []
     assert all(getattr(rg, name).__doc__ for name in rg.__all__)
