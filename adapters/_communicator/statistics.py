@@ -14,7 +14,7 @@ from typing import TypeVar
 from .. import _thread_pool
 from .._call_site import Site, waiting_thread
 from .._locks import RLock
-from .call import Call
+from .call import Call, Leaves, Signature
 from .snapshot import TICK, WINDOW, History, Place, Progress, Span, Total
 from .trace_files import STOCK
 
@@ -104,27 +104,37 @@ class Statistics:
                 self._thin(now)
 
     def _count_entries(self, entries: Sequence[Entry], programs: tuple[int, int]) -> None:
-        to_epoch = self._to_epoch
+        """Every call passes through here, so one that is like its predecessor, in the same tick, takes a short cut."""
         alike: dict[tuple[str, Site, int, int], list[float]] = {}  # by operation, site, second and size: durations
+        passed_on: dict[tuple[str, float, bool], Call] = {}  # the last of each sequence and tick, awaited or not
+        latest: tuple[Signature | None, Leaves | None, Site | None] = None, None, None
+        durations, next_tick = list[float](), 0.0
         for entry in entries:
             if isinstance(entry, tuple):
                 call, site, _, began, met, ended = entry
-                if (began + to_epoch) // TICK != (ended + to_epoch) // TICK:
+                if ended >= next_tick:
                     self._add_span(call.sequence, call.group.id.members, began, met or ended, ended)
-            else:
+            elif entry.generation == STOCK:
+                call, site, began, ended = entry, entry.site, entry.called, entry.called
+                is_awaited = call.awaited == began and call.awaited_by in programs
+                passed_on[call.sequence, (began + self._to_epoch) // TICK, is_awaited] = call
+            elif entry.ended:
                 call, site, began, ended = entry, entry.site, entry.began or entry.ended, entry.ended
-                if call.generation == STOCK:
-                    self._progress_of(call).made[self.tick(call.called)] = call.number
-                    if call.awaited and call.awaited_by in programs:
-                        self._note_awaited(call)
-                    ended = began
-                elif not ended:
-                    self._unfinished.append(call)
-                    continue
-                elif call.awaited and call.awaited_by in programs:
+                if call.awaited and call.awaited_by in programs:
                     since = max(began, call.awaited)
                     self._add_span(call.sequence, call.group.id.members, since, max(call.met or ended, since), ended)
-            alike.setdefault((call.signature.name, site, int(ended), call.leaves.nbytes), []).append(ended - began)
+            else:
+                self._unfinished.append(entry)
+                continue
+            if ended >= next_tick or (call.signature, call.leaves, site) != latest:
+                latest, next_tick = (call.signature, call.leaves, site), self.tick(ended) * TICK - self._to_epoch
+                durations = alike.setdefault((call.name, site, int(ended), call.leaves.nbytes), [])
+            durations.append(ended - began)
+        for (_, _, is_awaited), call in passed_on.items():
+            made, tick = self._progress_of(call).made, self.tick(call.called)
+            made[tick] = max(made.get(tick, 0), call.number)
+            if is_awaited:
+                self._note_awaited(call)
         for (name, site, second, nbytes), durations in alike.items():
             key = self._key_of(name, site)
             whole, recent = self._totals[key], self._recent.setdefault(second, {})

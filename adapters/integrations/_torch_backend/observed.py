@@ -116,7 +116,7 @@ def _new_call(group: ServedGroup, members: ResolvedGroup, request: Request, time
     elif is_called_by_ddp():
         once_backward_ends(partial(group.job.communicators.observer.note_wait, call))
     else:  # a functional collective, whose result is soon needed
-        call.note_wait()
+        call.awaited_by, call.awaited = waiting_thread(), now
     return call
 
 
