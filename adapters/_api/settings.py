@@ -36,6 +36,7 @@ class ManualLaunch:
     rank: int
     world_size: int
     address: Address | TorchStore
+    local_rank: int | None = None
     is_cancelled: Callable[[], bool] | None = None  # whether to stop waiting for the other ranks
 
     @classmethod

@@ -16,6 +16,7 @@ from .._call_site import warn_user
 from .._errors import GET_MPI4PY, BackendUnavailableError, Error, PeerFailedError, log, summarize
 from .._membership import records
 from .._membership.agreement import disagreement
+from .._membership.elastic_protocol import Member
 from .._membership.hosts import TimedBootstrap, Topology, digest, discover
 from .._membership.launcher import Launch, detect, is_supervised, is_torchrun_worker
 from .._membership.store import StoreClient
@@ -48,7 +49,7 @@ def alone(settings: Settings) -> Job:
 def launch_of(settings: Settings) -> Launch:
     if settings.manual is None:
         return detect()
-    given = Launch("init", settings.manual.rank, settings.manual.world_size)
+    given = Launch("init", settings.manual.rank, settings.manual.world_size, settings.manual.local_rank)
     if settings.started_by == "torch":  # the launcher's variables, if torch has read them, tell the local rank
         with contextlib.suppress(BackendUnavailableError):
             found = detect()
@@ -130,7 +131,8 @@ def _join(name: str, launch: Launch, settings: Settings, outside: Connect | None
         if not (borrowed and (name == "torch" or size > 1)) and settings.started_by != "torch":
             backend_choice.check_size(name, launch, size)
         # The local rank of a job of one is not that of the job that the program has made of several.
-        stated = launch if launch.size > 1 or not launch.tells_size else replace(launch, local_rank=None)
+        is_its_own = launch.size > 1 or not launch.tells_size or Member.own()  # an elastic job's rank keeps its GPU
+        stated = launch if is_its_own else replace(launch, local_rank=None)
         # Compare digests first: the arguments may list every rank, so gathering them costs the square of the size.
         arguments = settings.shared(size)
         given = _given_host(launch, settings, size)

@@ -48,7 +48,8 @@ class Arrival(msgspec.Struct, tag=True):
 
     member: int
     call: int  # how many elastic functions it has called
-    reason: Literal["start", "done", "regroup", "error", "fault"]  # a lost rank may cause an error, but no fault
+    # A lost rank may cause an error. A newcomer may cause that or a fault. Nothing explains what is fatal.
+    reason: Literal["start", "done", "regroup", "error", "fault", "fatal"]
     timeout: float
     error: str = ""
     step: int = 0
@@ -121,6 +122,11 @@ def new_members(store: Store, count: int) -> range:
 def committed_key(member: int) -> str:
     """It is set once the member has made a commit."""
     return f"elastic/committed/{member}"
+
+
+def left_key(member: int) -> str:
+    """It is set if the member exits in the middle of the function."""
+    return f"elastic/left/{member}"
 
 
 def over_key(rank: int) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import _exit_status
+from .._errors import name_ranks
 from .._membership import elastic_protocol as protocol
 from .._membership.elastic_protocol import Alarm, Application, Arrival, Due, Order
 from .._membership.store import Store
@@ -24,12 +25,18 @@ _SECONDS_TO_LEAVE = 2.0  # then the world's store closes, which releases those t
 _SECONDS_IF_BLAMED = 2.0  # a rank that has only waited for another arrives sooner than that
 _SECONDS_IF_UNHEARD = 3.0  # of a member's supervisor, once the world is over
 _SECONDS_TO_RAISE = 3.0
+_SECONDS_TO_START = 60.0  # for a newcomer that the job waits for, beyond the timeout
 
 
 class _Loss(NamedTuple):
     text: str
     status: int
     world: int
+
+
+class _Newcomer(NamedTuple):
+    origin: str
+    due_since: float
 
 
 class Leader:
@@ -39,12 +46,13 @@ class Leader:
         self._full_size = len(nodes)
         self._admissions = Admissions()
         self._members = [*nodes]  # by rank. The longest-serving come first
-        self._newcomers: dict[int, str] = {}  # those that are due or waiting, with their origins
+        self._newcomers: dict[int, _Newcomer] = {}  # those that are due or waiting
         self._unproven: set[int] = set()  # newcomers that have been let in, and have not trained yet
         self._dropped: deque[int] = deque(maxlen=64)
         self._changes: deque[str] = deque(maxlen=5)
         self._losses: list[_Loss] = []  # since the job last trained at its full size
         self._has_had_commit = False
+        self._forgiven: int | None = None  # the step from which the job has last gone on after a late rank
         self._call = 0  # of an elastic function
         self._is_calling = False
 
@@ -79,7 +87,7 @@ class Leader:
                     for rank in missing:
                         self._blamed.setdefault(self._members[rank], Deadline(_SECONDS_IF_BLAMED))
                 case Due(member, node, origin):
-                    self._nodes[member], self._newcomers[member] = node, origin
+                    self._nodes[member], self._newcomers[member] = node, _Newcomer(origin, time.monotonic())
                 case Application():
                     self._admissions.answer(store, message, len(self._members) + len(self._newcomers))
 
@@ -111,7 +119,7 @@ class Leader:
             store.set(protocol.STARTED, "1")
         self._arrived[member] = arrival
         if member in self._newcomers and not (self._is_calling and arrival.call == self._call):
-            self._dismiss(store, member, Order("finished" if self._status is None else "failed", "the job has failed"))
+            self._dismiss(store, member, Order("finished", "the job is past its first call of an elastic function"))
         elif self._last_order:
             protocol.give_order(store, member, self._last_order)
         elif member in self._members and arrival.reason != "done":
@@ -150,6 +158,9 @@ class Leader:
                 self._drop(store, member, "is cut off, and so is its supervisor")
             elif member in absent and (is_late or (member in self._blamed and self._blamed[member].expired)):
                 self._drop(store, member, "has not come within the timeout")
+            elif is_late and member in self._newcomers.keys() - self._arrived.keys():
+                if time.monotonic() > self._newcomers[member].due_since + timeout + _SECONDS_TO_START:
+                    self._drop(store, member, "has not reached the function")
 
     def _drop(self, store: Store, member: int, reason: str) -> None:
         self._lose(member, reason, 1)
@@ -168,24 +179,33 @@ class Leader:
         is_unexplained = not (self._lost or self._unproven)
         if self._is_over and time.monotonic() > self._ending_since + _SECONDS_TO_LEAVE:
             self._store = None
-        if is_unexplained and (faults := [each for each in errors if each.reason != "error"]):
+        if faults := [each for each in errors if each.reason == "fatal" or (is_unexplained and each.reason == "fault")]:
             self._raise(store, faults[0])
         elif len(arrivals) + len(self._lost) < len(self._members):
             if self._store and not self._is_over and self._arrived.keys() & self._newcomers:
                 self._store.set(protocol.WANTED, "1")
         elif all(each.reason == "done" for each in arrivals) and not any(each.status for each in self._lost.values()):
-            self._end_call(store, Order("finished"))
-        elif errors and is_unexplained:
+            self._end_call(store, Order("finished", "the job has finished"))
+        elif errors and is_unexplained and not self._was_only_late(arrivals):
             self._raise(store, errors[0])
-        elif errors and not self._lost:
+        elif errors and not self._lost and self._unproven:
             self._refuse(store, errors)
         else:
             self._go_on(store, arrivals, is_signalled)
 
+    def _was_only_late(self, arrivals: list[Arrival]) -> bool:
+        """Whether a rank has come just after the timeout. That is forgiven once for each commit, and a deadlock never."""
+        committed = max(each.committed or 0 for each in arrivals)
+        return (
+            bool(self._blamed)
+            and committed != self._forgiven
+            and not any("deadlock" in each.error for each in arrivals)
+        )
+
     def _raise(self, store: Store, cause: Arrival) -> None:
         """The job fails if the exception is not caught."""
         text = f"rank {self._members.index(cause.member)} raised {cause.error}"
-        say(f"{text}. No lost rank has caused that, so it is not retried")
+        say(text if cause.reason == "fatal" else f"{text}. No lost rank has caused that, so it is not retried")
         self._last_order = Order("failed", text)
         self._end_call(store, self._last_order)
 
@@ -215,11 +235,18 @@ class Leader:
             self._give_up(store, f"with {size} of {self._full_size} ranks left and --min-ranks {self._min_ranks}")
         elif self._newcomers and not self._has_told_of_waiting:
             self._has_told_of_waiting = True
-            say(f"{size} ranks are left, and the job needs {self._min_ranks}, so it waits for more")
+            say(f"the job has {size} of the {self._min_ranks} ranks that it needs, and waits for more")
 
     def _form(self, store: Store, survivors: list[int], joining: list[int], committed: int, reached: int) -> None:
         events = [loss.text for loss in self._lost.values()]
-        events += [f"{self._newcomers.pop(each)} joins as rank {n}" for n, each in enumerate(joining, len(survivors))]
+        if self._blamed and not events:
+            events, self._forgiven = (
+                [f"{name_ranks(sorted(map(self._members.index, self._blamed)))} came late"],
+                committed,
+            )
+        events += [
+            f"{self._newcomers.pop(each).origin} joins as rank {n}" for n, each in enumerate(joining, len(survivors))
+        ]
         self._members, self._unproven = survivors + joining, self._unproven.intersection(survivors).union(joining)
         if events:
             size, lost = len(self._members), max(reached - committed, 0)
@@ -237,9 +264,9 @@ class Leader:
         self._ending_since, self._is_over, self._has_told_of_waiting = math.inf, False, False
 
     def _give_up(self, store: Store, why: str) -> None:
-        first = next((loss for loss in self._losses if loss.status), None)
+        first = min(self._losses, key=lambda loss: not loss.status, default=None)
         why += f". The first cause: {first.text}" if why and first else ""
-        self._fail(why, first.status if first else 1)
+        self._fail(why, (first and first.status) or 1)
         self._last_order = Order("failed", f"the job has failed, {why}" if why else "the job has been told to end")
         self._end_call(store, self._last_order)
 

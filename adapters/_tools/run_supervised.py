@@ -257,5 +257,5 @@ def _watch(
             if patience.expired or client.lost:
                 # Any other status would make the launcher end the ranks that still have the store.
                 say(f"the store on rank 0's host cannot be reached, so rank {first_rank} has left the job")
-                return 0 if may_leave and not judge else 1
+                return 0 if may_leave and not (judge or newcomers.has_started) else 1
         time.sleep(_SECONDS_BETWEEN_POLLS / (10 if judge and judge.leader.is_busy else 1))

@@ -61,8 +61,8 @@ def test_a_kill_while_the_others_wait_to_connect_gloo(tmp_path):
 
 @soak
 def test_a_shard_whose_holders_are_both_lost_is_an_error_on_all_ranks(tmp_path):
-    outcome = train("-n 4 --min-ranks 2", "fsdp", tmp_path, "kill:step:0:5", "kill:top:0:1")
-    assert outcome.status == 1
+    outcome = train("-n 4 --min-ranks 2 --replace 9", "fsdp", tmp_path, "kill:step:0:5", "kill:top:0:1")
+    assert (outcome.status, "refused" in outcome.output) == (1, False)
     assert len(re.findall(r"\[rank\d\]: \S*Error: .*every rank that held a shard of model", outcome.output)) == 2
 
 
@@ -94,6 +94,30 @@ def test_below_the_minimum_it_waits_for_replacements_and_then_fails_with_the_fir
     assert "with 1 of 2 ranks left and --min-ranks 2. The first cause: rank 1 exited with status 3" in outcome.output
     assert re.findall(r"The next starts in (\d) s", outcome.output) == ["1", "2"]
     assert len(said("event", outcome.output)) == 4
+
+
+@pytest.mark.parametrize("step", [pytest.param(3, marks=soak), 7])
+def test_a_model_from_outside_the_function_goes_back_to_its_commit_without_the_failed_steps_gradients(step):
+    """Step 3 comes before the first of the program's commits."""
+    outcome = run(command("-n", 2, "--min-ranks", 1, "tests/programs/outer_model.py", step), PYTHON.environment())
+    assert (outcome.status, len(changes(outcome.output))) == (0, 1), outcome.output
+
+
+@soak
+def test_a_rank_that_stops_after_the_last_call_is_left_behind(tmp_path):
+    assert_matches(train("-n 2 --min-ranks 1 --timeout 4", "ddp", tmp_path, "stop:end:1:0"), 1)
+
+
+@soak
+def test_a_rank_that_comes_just_after_the_timeout_stays(tmp_path):
+    outcome = train("-n 2 --min-ranks 1 --timeout 4", "ddp", tmp_path, "sleep:step:1:5")
+    assert_matches(outcome, 2)
+    assert changes(outcome.output)[0].startswith("rank 1 came late. Going on with 2 ranks")
+
+
+@soak
+def test_a_rank_that_exits_with_0_in_the_middle_is_replaced(tmp_path):
+    assert_matches(train("-n 2 --replace 1", "ddp", tmp_path, "quit:step:1:5"), 2)
 
 
 @soak

@@ -30,7 +30,9 @@ if sys.argv[1] == "ddp":
     train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1e-3), 8)
     with Join([model := DistributedDataParallel(build())]):
         train(model, torch.optim.SGD(model.parameters(), 1e-3), 3 + 3 * rank)
-    model = DistributedDataParallel(layers := build())
+    garbage = DistributedDataParallel(layers := build())  # which only some ranks have collected
+    garbage = garbage if rank else None
+    model = DistributedDataParallel(layers)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
 else:
     import horovod.torch as hvd

@@ -42,6 +42,11 @@ def reach(where, rank, step):
             say("event", event=event)
             if action == "raise":
                 raise ValueError("a bug in the program")
+            if action == "quit":
+                sys.exit(0)
+            if action == "sleep":
+                time.sleep(4.7)
+                return
             os._exit(3) if action == "exit" else os.kill(os.getpid(), getattr(signal, f"SIG{action.upper()}"))
 
 

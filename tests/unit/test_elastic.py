@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import rankgroup as rg
 import rankgroup.integrations.horovod as hvd
+from rankgroup.integrations._elastic.commits import Commit
 
 from ..internals import current
 
@@ -84,3 +85,12 @@ def test_horovods_state_goes_back_to_its_commit():
         assert hvd.elastic.run(lambda state, x: x + len(state.sampler))(state, 1) == 7
     finally:
         hvd.shutdown()
+
+
+def test_temporaries_are_not_taken_for_tied_weights():
+    def kept(number, size):
+        return SimpleNamespace(state_dict=lambda: {"x": torch.full((size,), number)})
+
+    for size in [10, 1000, 100_000] * 50:
+        (commit := Commit((0, 0), 0)).take({str(number): kept(number, size) for number in range(5)}, 0)
+        assert [int(each.value["x"][0]) for each in commit.copies.values()] == [*range(5)]

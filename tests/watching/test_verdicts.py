@@ -15,9 +15,8 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
-
-import rankgroup as rg
 
 from ..internals import harness, sync
 from ..manual import quoted
@@ -142,10 +141,10 @@ def test_a_recv_that_is_posted_early_is_no_wait(door, tmp_path):
         assert_blames(asked_while_running(step, calls), "healthy", [])
 
 
-@doors(among=["rg"])
+@doors(among=["rg", "observed"])
 def test_a_background_thread_may_wait_for_a_message_for_ever(door, tmp_path):
     with entered(door, tmp_path) as calls:
-        listener = threading.Thread(target=lambda: harness.number == 0 and rg.recv(1))
+        listener = threading.Thread(target=lambda: harness.number == 0 and calls.recv(1))
         listener.start()
         assert_blames(asked_while_running(lambda: (compute(0.1), calls.total(1)), calls), "healthy", [])
         if harness.number == 1:
@@ -198,6 +197,18 @@ def test_a_stuck_rank_behind_a_chain_of_groups(door, tmp_path):
         (job,) = json.loads(status_while(stay, 3, calls, tmp_path, 2, "--json"))["jobs"]
         assert_blames(job, "stuck", [3], stay)
         assert [each["state"] for each in job["ranks"]] == ["waiting"] * 3 + ["computing"]
+
+
+@doors(among=["dist", "observed"])
+def test_a_stuck_rank_behind_a_communication_hook(door, tmp_path):
+    with entered(door, tmp_path):
+        model = DistributedDataParallel(torch.nn.Linear(2, 2))
+        model.register_comm_hook(None, allreduce_hook)
+        for step in range(4):
+            if (step, harness.number) == (3, 1):
+                stay(f"sleep 2; {shlex.join(command('--json'))} > {tmp_path}/status")
+            model(torch.ones(1, 2)).sum().backward()
+        assert_blames(json.loads((tmp_path / "status").read_text())["jobs"][0], "stuck", [1], stay)
 
 
 @doors("rg")

@@ -15,19 +15,14 @@ import torch
 
 from ..._api.collectives import all_to_all, broadcast
 from ..._collectives.tensors import DTYPE_NAMES, DTYPES
-from ..._errors import Error
 from ..._redistribute.pieces import view_of
 from ..._redistribute.reassembly import Holdings, Piece, PieceLostError, PieceReader, Reassembly
 from ..._redistribute.tiling import Box
 from ..._transport.interface import CPU
 from ..._values.nest import Nest, Path
 from ...torch.dtensor import is_dtensor
-from .runner import UnfitError
+from .runner import StateLostError, UnfitError
 from .world import World
-
-
-class StateLostError(Error, RuntimeError):
-    """Every rank that held some part of the last commit is lost."""
 
 
 class Copy(NamedTuple):
@@ -47,14 +42,14 @@ class Commit:
 
     def take(self, kept: Mapping[str, Any], rank: int) -> int:
         """Returns a checksum of the structure, which must be the same on all ranks."""
-        reader, copied, outline = PieceReader(rank), dict[Hashable, torch.Tensor](), list[object]()
+        reader, copied, outline = PieceReader(rank), dict[Hashable, tuple[torch.Tensor, torch.Tensor]](), list[object]()
 
         def on_host(tensor: torch.Tensor) -> torch.Tensor:
-            """Tied weights are copied once."""
+            """Tied weights are copied once. The original is kept, or a later temporary could get its address."""
             key = view_of(tensor) if tensor.layout is torch.strided and tensor.numel() else id(tensor)
             if key not in copied:
-                copied[key] = tensor.detach().to(CPU, copy=True)
-            return copied[key]
+                copied[key] = tensor, tensor.detach().to(CPU, copy=True)
+            return copied[key][1]
 
         for name in sorted(kept):
             nest = Nest(state_of(kept[name]))
@@ -115,6 +110,8 @@ def load(world: World, commit: Commit | None, root: int, kept: Mapping[str, Any]
         for name, nest in nests.items():
             value = nest.rebuild(nest.leaves)
             kept[name].copy_(value) if isinstance(kept[name], torch.Tensor) else kept[name].load_state_dict(value)
+            for parameter in _parameters_of(kept[name]):  # one from outside the function has the failed step's
+                parameter.grad = None
 
 
 def _fill(
@@ -168,9 +165,14 @@ def _check_shape(found: Any, shape: Sequence[int], name: str, path: Path, *, is_
 
 def _parameter_at(kept: Any, path: Path) -> Any:
     """The parameter that an optimizer's state at that path belongs to."""
-    parameters = [each for group in getattr(kept, "param_groups", ()) for each in group["params"]]
-    is_state = len(path) > 1 and path[0] == "state" and path[1] in range(len(parameters))
-    return parameters[path[1]] if is_state else None
+    parameters = _parameters_of(kept) if hasattr(kept, "param_groups") and path[:1] == ("state",) else []
+    return parameters[path[1]] if len(path) > 1 and path[1] in range(len(parameters)) else None
+
+
+def _parameters_of(kept: Any) -> list[torch.Tensor]:
+    if isinstance(kept, torch.Tensor | torch.nn.Module):
+        return [kept] if isinstance(kept, torch.Tensor) else [*kept.parameters()]
+    return [each for group in getattr(kept, "param_groups", ()) for each in group["params"]]
 
 
 def _leaves_by_path(value: Any) -> dict[Path, Any]:

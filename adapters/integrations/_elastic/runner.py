@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import itertools
-import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ import torch
 
 from ..._api import current
 from ..._api.settings import Settings
-from ..._errors import ExcludedError, MismatchError, PeerFailedError, PeerTimeoutError, summarize
+from ..._errors import Error, ExcludedError, MismatchError, PeerFailedError, PeerTimeoutError, summarize
 from ..._membership import elastic_protocol as protocol
 from ..._membership.elastic_protocol import Alarm, Arrival, Member, Order
 from ..._waiting import polled
@@ -21,6 +20,8 @@ from ...torch import store
 from .world import World, end_running_job
 
 T = TypeVar("T")
+
+_SECONDS_BETWEEN_LOOKS = 1.0
 
 _calls = itertools.count(1)
 
@@ -31,6 +32,10 @@ class Regroup(BaseException):
 
 class UnfitError(ValueError):
     """What the program keeps cannot take the commit's values."""
+
+
+class StateLostError(Error, RuntimeError):
+    """Every rank that held some part of the last commit is lost."""
 
 
 class Progress(Protocol):
@@ -65,7 +70,7 @@ class Runner:
                 if order.kind == "finished":
                     return result[0]
         if order.kind == "finished":
-            sys.stderr.write("rankgroup: the job has finished before this rank could join it\n")
+            sys.stderr.write(f"rankgroup: this rank cannot join, since {order.text}\n")
             raise SystemExit(0)
         raise ExcludedError(order.text) if order.kind == "left out" else PeerFailedError(order.text)
 
@@ -85,7 +90,7 @@ class Runner:
         def arrive(reason: Any, error: str = "") -> Order:
             timeout, (step, committed) = self._settings.timeout, progress._progress
             own = Arrival(self._member.number, self._call, reason, timeout, error, step, committed, world.has_trained)
-            return self._arrive(own)
+            return self._arrive(own, world.watch_neighbour if reason == "done" else None)
 
         world = World(self._member, order, alarm)
         try:
@@ -106,13 +111,15 @@ class Runner:
                 world.keep()
             return following, [result]
         except SystemExit:
+            with contextlib.suppress(RuntimeError):  # as from a signal handler, so it is replaced whatever its status
+                self._store.set(protocol.left_key(self._member.number), "1")
             if not world.is_over and hasattr(world, "job"):
                 world.keep()  # the peers may still need its pending calls
             raise
         finally:
             world.stop_listening()
 
-    def _arrive(self, arrival: Arrival) -> Order:
+    def _arrive(self, arrival: Arrival, meanwhile: Callable[[], None] | None = None) -> Order:
         orders: list[Order] = []
 
         def has_order() -> bool:
@@ -122,7 +129,10 @@ class Runner:
         arrival.timeout = min(arrival.timeout, sys.float_info.max)  # JSON has no infinity
         try:
             protocol.send(self._store, arrival)
-            polled(has_order, longest_sleep=0.02)(math.inf)
+            is_ready = polled(has_order, longest_sleep=0.02)
+            while not is_ready(_SECONDS_BETWEEN_LOOKS):
+                if meanwhile:
+                    meanwhile()
         except RuntimeError as error:
             raise PeerFailedError(f"the supervisor that leads the job has gone: {summarize(error)}") from None
         return orders[0]
@@ -130,6 +140,8 @@ class Runner:
 
 def _reason_for(error: Exception) -> str:
     """A lost rank shows as an error of ours or of a backend's. Those, and DDP's, are all of these two classes."""
+    if isinstance(error, StateLostError):
+        return "fatal"
     may_be_a_loss = isinstance(error, RuntimeError | TimeoutError) and not isinstance(error, MismatchError)
     return "error" if may_be_a_loss else "fault"
 

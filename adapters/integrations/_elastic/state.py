@@ -56,15 +56,19 @@ class State:
             root, step, names = self._resumed
             commits.load(self._world, self._confirmed, root, {name: objects[name] for name in objects.keys() & names})
             self.step = step
-            if self._kept.keys() >= names:  # so that the newcomers hold it too, and each shard has two holders again
-                self._save(self._world)
+            if not self._kept.keys() >= names:
+                return
+        # At the start, objects from outside the function need a commit to go back to. Later, the newcomers need one,
+        # and each shard a second holder.
+        if self._world and not self._has_stepped:
+            self._save(self._world)
 
     def commit(self) -> None:
         """End a step. Now and then it copies what is kept to host memory, and lets newcomers in. All ranks call it."""
         self.step += 1
         if not (self._runner and (world := self._world)):
             return
-        self._steps += 1
+        self._steps, self._has_stepped = self._steps + 1, True
         if self._resumed or (self.step % self._every == 0 if self._every else self._steps >= self._interval):
             is_wanted = self._save(world)
             self._runner.note_commit(world)
@@ -94,6 +98,7 @@ class State:
         self._confirmed, self._unconfirmed = next((each for each in held if [*each.id] == latest), None), None
         self.step = self._resumed[1] if self._resumed else 0
         self._world, self._hosts, self._serials = world, [host for host, _ in rows], itertools.count()
+        self._has_stepped = False
         self._steps, self._interval, self._cost, self._saved_at = 0, 1, 0.0, time.perf_counter()
 
     def _save(self, world: World) -> bool:
@@ -114,7 +119,8 @@ class State:
         self._confirmed, self._unconfirmed, self._resumed = commit, None, None
         # The rank that came last has not waited, so its time is the cost.
         cost, seconds_a_step = min(row[2] for row in rows), max(row[3] for row in rows)
-        self._interval = max(min(math.ceil(cost / (_SHARE_OF_TIME * seconds_a_step)), _GROWTH * self._interval), 1)
+        if self._steps:
+            self._interval = max(min(math.ceil(cost / (_SHARE_OF_TIME * seconds_a_step)), _GROWTH * self._interval), 1)
         self._steps, self._saved_at = 0, time.perf_counter()
         self._cost = self._saved_at - started
         return is_wanted

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ... import _thread_pool
+from ... import _exit_status, _thread_pool
 from ..._api import current
 from ..._api.dispatch import CallBuilder
 from ..._api.job import Job
@@ -24,7 +24,7 @@ from ..._membership.elastic_protocol import Member, Order
 from ..._transport import devices
 from ..._transport.interface import CPU
 from ..._values.move import GatherValues
-from ..._waiting import to_timedelta
+from ..._waiting import Deadline, to_timedelta
 from ...torch import private, store
 from ...torch.engine import destroy
 from .._torch_backend import groups
@@ -44,6 +44,7 @@ class World:
         self._lock = RLock()
         self._store: Any = None
         self._listener: Future[None] | None = None
+        self._silence: Deadline | None = None
         self._is_started = self._is_kept = False
 
     def start(self, settings: Settings, *, with_torch: bool) -> None:
@@ -52,10 +53,10 @@ class World:
         self._listener = _thread_pool.submit(self._await_end, long_lived=True)
         # NCCL's watchdog would end the process, or abort a call without our knowing that its result is undefined.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-        launch = ManualLaunch(order.rank, order.size, self._store, lambda: self.is_over)
+        launch = ManualLaunch(order.rank, order.size, self._store, self._member.local_rank, lambda: self.is_over)
         current.start("torch", replace(settings, manual=launch, started_by="elastic"), explicit=True)
         self.job = job = current.job()
-        job.device = devices.by_local_rank(self._member.local_rank)  # a process keeps its GPU
+        os.environ.update(RANK=str(order.rank), WORLD_SIZE=str(order.size))
         job.communicators.call_instead_of_ending(self._give_up)
         if job.status_server:
             job.status_server.changes = order.changes
@@ -93,10 +94,21 @@ class World:
         failures = [each.failure for each in communicators if each.failure and each.failure["kind"] == "timeout"]
         return {rank for failure in failures for rank in failure["ranks"]}
 
+    def watch_neighbour(self) -> None:
+        """After the function has returned here. A rank may take days to finish, but not without answering."""
+        job, control = self.job, self.job.communicators.control
+        rank = (job.rank + 1) % job.size
+        if control.client.lost or control.status.departures([rank]) or control.agent.collect_reports([rank])[rank]:
+            self._silence = None
+        elif (silence := self._silence) is None:
+            self._silence = Deadline(job.settings.timeout)
+        elif silence.expired:
+            self._alarm([rank])
+
     def keep(self) -> None:
         """The function has finished, and the job goes on as an ordinary one."""
         self._is_kept = True
-        self.job.communicators.call_instead_of_ending(None)
+        self.job.communicators.call_instead_of_ending(None if self.job.device == CPU else _end_process)
         self.stop_listening()
 
     def stop_listening(self) -> None:
@@ -157,6 +169,12 @@ def end_running_job() -> None:
     del job
     gc.collect()
     destroy(engines)
+
+
+def _end_process(missing: Sequence[int]) -> None:
+    """As NCCL's watchdog would, which is still off."""
+    sys.stderr.write(f"rankgroup: this rank exits, since a call on the GPU cannot end. Missing ranks: {[*missing]}\n")
+    _exit_status.at_once(1)
 
 
 def _abandon(job: Job) -> None:

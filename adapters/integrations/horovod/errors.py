@@ -1,6 +1,9 @@
 """Horovod's error class, and ours combined with it, so that an `except` for either one works."""
 
 from ..._errors import GroupBrokenError, MismatchError, PeerFailedError, PeerTimeoutError, summarize
+from .._elastic.runner import Regroup
+
+HostsUpdatedInterrupt = Regroup
 
 
 class HorovodInternalError(RuntimeError):

@@ -93,7 +93,7 @@ def _check_numbering(job: Job) -> None:
     """A torch world that the script has started first decides who is in the job, but Horovod would ask the launcher."""
     launch = detect()
     is_other = launch.size > 1 and launch.tells_size and (job.rank, job.size) != (launch.rank, launch.size)
-    if is_other and job.settings.started_by not in ("rankgroup", "elastic"):
+    if is_other and job.settings.started_by != "rankgroup":
         raise AlreadyInitializedError(
             f"hvd.init: {launch.launcher} started this process as rank {launch.rank} of {launch.size}, but in "
             f"torch.distributed it is rank {job.rank} of {job.size}. Call hvd.init() before init_process_group."
@@ -195,7 +195,7 @@ def size() -> int:
 
 
 def local_rank() -> int:
-    return session.require().local_rank
+    return session.require().job.topology.local_rank
 
 
 def local_size() -> int:

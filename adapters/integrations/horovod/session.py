@@ -76,12 +76,10 @@ global_process_set.process_set_id = 0
 class Session:
     def __init__(self, job: Job, *, is_dynamic: bool) -> None:
         self.job, self.is_dynamic = job, is_dynamic
-        self.rank, self.size, self.local_rank = job.rank, job.size, job.topology.local_rank
+        self.rank, self.size = job.rank, job.size
         # An elastic job's newcomer is alone at first, but sets itself up as the rank that it is going to be.
-        if (member := Member.own()) and (member.expected or job.settings.started_by == "elastic"):
-            self.local_rank = member.local_rank
-            if member.expected and job.settings.started_by != "elastic":
-                self.rank, self.size = member.expected
+        if (member := Member.own()) and member.expected and job.settings.started_by != "elastic":
+            self.rank, self.size = member.expected
         self.handles: dict[int, tuple[Any, Any]] = {}  # an operation, and the function that unpacks its results
         self.handle_numbers = itertools.count(1)
         self.timeline: Path | None = None  # the file, while rank 0 records one

@@ -20,7 +20,8 @@ _ELASTIC = f"{_OURS}.elastic"
 # Each of Horovod's modules, and the one from which it gets its names.
 _SOURCES = {
     **dict.fromkeys(["torch", "torch.mpi_ops", "torch.functions", "torch.optimizer", "torch.sync_batch_norm"], _OURS),
-    **dict.fromkeys(["common", "common.exceptions", "common.process_sets"], _OURS),
+    **dict.fromkeys(["common", "common.process_sets"], _OURS),
+    "common.exceptions": f"{_OURS}.errors",
     "torch.compression": f"{_OURS}.compression",
     **dict.fromkeys(["torch.elastic", "torch.elastic.state", "torch.elastic.sampler", "common.elastic"], _ELASTIC),
 }
