@@ -158,9 +158,12 @@ class Leader:
                 self._drop(store, member, "is cut off, and so is its supervisor")
             elif member in absent and (is_late or (member in self._blamed and self._blamed[member].expired)):
                 self._drop(store, member, "has not come within the timeout")
-            elif is_late and member in self._newcomers.keys() - self._arrived.keys():
-                if time.monotonic() > self._newcomers[member].due_since + timeout + _SECONDS_TO_START:
-                    self._drop(store, member, "has not reached the function")
+            elif is_late and self._is_overdue(member, timeout + _SECONDS_TO_START):
+                self._drop(store, member, "has not reached the function")
+
+    def _is_overdue(self, member: int, seconds: float) -> bool:
+        is_due = member in self._newcomers and member not in self._arrived
+        return is_due and time.monotonic() > self._newcomers[member].due_since + seconds
 
     def _drop(self, store: Store, member: int, reason: str) -> None:
         self._lose(member, reason, 1)
@@ -194,7 +197,7 @@ class Leader:
             self._go_on(store, arrivals, is_signalled)
 
     def _was_only_late(self, arrivals: list[Arrival]) -> bool:
-        """Whether a rank has come just after the timeout. That is forgiven once for each commit, and a deadlock never."""
+        """A rank that comes just after the timeout is forgiven once for each commit, and a deadlock never."""
         committed = max(each.committed or 0 for each in arrivals)
         return (
             bool(self._blamed)
@@ -240,10 +243,8 @@ class Leader:
     def _form(self, store: Store, survivors: list[int], joining: list[int], committed: int, reached: int) -> None:
         events = [loss.text for loss in self._lost.values()]
         if self._blamed and not events:
-            events, self._forgiven = (
-                [f"{name_ranks(sorted(map(self._members.index, self._blamed)))} came late"],
-                committed,
-            )
+            events.append(f"{name_ranks(sorted(map(self._members.index, self._blamed)))} came late")
+            self._forgiven = committed
         events += [
             f"{self._newcomers.pop(each).origin} joins as rank {n}" for n, each in enumerate(joining, len(survivors))
         ]

@@ -59,9 +59,8 @@ class Newcomers:
             failures = 1 if has_committed else slot.failures + 1
             delay = min(2.0 ** (failures - 2), _LONGEST_DELAY) if failures > 1 else 0.0
             if delay:
-                say(
-                    f"a replacement {explain_status(status) if status else 'has exited'} before its first commit. The next starts in {delay:g} s"
-                )
+                ending = explain_status(status) if status else "has exited"
+                say(f"a replacement {ending} before its first commit. The next starts in {delay:g} s")
             self._replacements -= 1
             self.slots[successor] = slot._replace(restarts=slot.restarts + 1, failures=min(failures, 10))
             self.due[successor] = Deadline(delay)

@@ -37,6 +37,8 @@ class State:
         self._confirmed: Commit | None = None
         self._unconfirmed: Commit | None = None  # it is whole if any other rank has confirmed it
         self._resumed: tuple[int, int, set[str]] | None = None  # until `keep` has loaded it: a holder, step and names
+        self._has_stepped = False  # in this world
+        self._steps, self._interval = 0, 1  # since the last copy, and from one to the next
 
     def keep(self, **objects: Any) -> None:
         """Have commits hold these tensors, and objects with `state_dict` and `load_state_dict`. All ranks call it.
