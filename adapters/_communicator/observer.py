@@ -14,7 +14,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import NoReturn
 
 from .. import _exit_status, _thread_pool
@@ -35,7 +34,7 @@ from .recorder import Recorder, failure_folder
 _PAUSE = 0.25
 _SECONDS_BEFORE_TIMEOUT = 3.0  # asking the members takes up to half of that
 _SECONDS_FOR_POSTS = 1.5
-_CALLS_REPORTED = 8
+_CALLS_REPORTED = 16
 
 _DISPUTED, _EXPLAINED = "disputed", "explained"  # keys: the name of a history, and that the user has been told
 
@@ -121,11 +120,12 @@ class Observer:
     def extend_report(self, report: Report) -> None:
         histories = [each for each in self._histories.copy().values() if each.status != "unreliable"]
         report["begun"] |= {each.name: each.count for each in histories} | self.message_counts.copy()
-        # The neighbours may have answered a call that still waits for another member.
-        calls = [*(each.unanswered() or each.latest for each in histories), *self._messages.copy().values()]
+        # The latest may wait even if the neighbours have answered it, or have yet to post an earlier one.
+        calls = [call for each in histories for call in (each.unanswered(), each.latest)]
+        calls += self._messages.copy().values()
         if (awaited := self._awaited) and awaited.sequence in report["begun"]:
             calls.append(awaited)
-        latest = sorted({*filter(None, calls)}, key=attrgetter("called"))[-_CALLS_REPORTED:]
+        latest = sorted({*filter(None, calls)}, key=lambda call: max(call.called, call.awaited))[-_CALLS_REPORTED:]
         report["observed"] = [*map(self._activity, latest)]
 
     def _run(self) -> None:

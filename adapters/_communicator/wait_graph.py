@@ -32,9 +32,12 @@ def collect(agent: Agent, ranks: Iterable[int]) -> Reports:
     """The reports of these ranks, and of those that they wait for. An observed call counts if a member lags behind."""
     reports = agent.collect_reports(ranks, awaited_in)
     for report in filter(None, reports.values()):
-        if open_calls := [call for call in report["observed"] if any(map(reports.get, missing_from(call, reports)))]:
-            open_calls[-1]["blocks"] = True  # the program's `wait` is not seen
-            report["calls"] += open_calls
+        open_calls = [call for call in report["observed"] if any(map(reports.get, missing_from(call, reports)))]
+        firsts: dict[str, Activity] = {}
+        for call in sorted(open_calls, key=lambda call: call["number"]):
+            first = firsts.setdefault(call["sequence"], call)
+            first["blocks"] |= call["blocks"] or call is open_calls[-1]  # the program's `wait` may not be seen
+        report["calls"] += firsts.values()
     return reports
 
 

@@ -1,5 +1,6 @@
 """Who may ask, stacks, traces from a live job, the stall warning, and what a job that nobody asks does."""
 
+import contextlib
 import json
 import os
 import pty
@@ -117,6 +118,23 @@ def test_one_warning_for_each_stall_of_the_job(door, tmp_path, monkeypatch):
             assert len(warnings) == 1, warnings
             assert re.search(r"has waited \d s for rank \d, and goes on waiting: rank \d is", warnings[0]), warnings
             assert f"rank {late} is outside rankgroup, at test_asking.py" in warnings[0]
+
+
+@on_ranks
+def test_a_chain_of_observed_waits_is_followed_before_its_last_rank_has_posted_its_calls(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANKGROUP_WARN_AFTER", "0.3")
+    with (
+        entered("observed", tmp_path) as calls,
+        everyones_warnings() as warnings,
+        current.job().communicators.observer._lock if harness.number == 3 else contextlib.nullcontext(),
+    ):
+        for pause in 0, 1.3:
+            time.sleep(pause * (harness.number == 3))
+            for ranks in (2, 3), (0, 1, 2):
+                if harness.number in ranks:
+                    calls.total(1, ranks)
+    (warning,) = warnings
+    assert "rank 3 is outside rankgroup, at test_asking.py" in warning
 
 
 @pytest.mark.parametrize("text", ["0", "soon", "-1", "nan"])
