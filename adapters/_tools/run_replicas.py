@@ -18,6 +18,8 @@ from ..integrations.horovod.optimizer import replicated_by
 from ..integrations.horovod.session import ProcessSet
 from ..torch import private
 
+_HOOKED_STEP = Optimizer.profile_hook_step(Optimizer.step).__code__  # it wraps every `step`, and calls the hooks
+
 # Those that have run forward since their optimizer stepped. Others may be garbage that only some ranks have collected.
 _wrappers: WeakKeyDictionary[DistributedDataParallel, None] = WeakKeyDictionary()
 _steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
@@ -27,8 +29,7 @@ _steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 def check_every(interval: int) -> None:
     def after_step(optimizer: Optimizer, *_: object) -> None:
         # An optimizer may step another, whose parameters need not agree yet, as in ZeRO.
-        step = sys._getframe(1)
-        if not any(frame.f_code is step.f_code for frame, _ in traceback.walk_stack(step.f_back)):
+        if sum(frame.f_code is _HOOKED_STEP for frame, _ in traceback.walk_stack(sys._getframe())) == 1:
             _steps[optimizer] = count = _steps.get(optimizer, 0) + 1
             if count % interval == 0:
                 _check(optimizer, f", after optimizer step {count}")

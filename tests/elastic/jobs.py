@@ -3,6 +3,9 @@
 import json
 import re
 
+import pytest
+
+from ..layouts import FSDP_RUNS_ON_CPU
 from ..matrix import PYTHON
 from ..starting.commands import command
 from ..whole_jobs import run
@@ -10,7 +13,13 @@ from ..whole_jobs import run
 PROGRAM = "tests/programs/elastic_training.py"
 
 
+def skip_if_torch_cannot(kind):
+    if kind.startswith("fsdp") and not FSDP_RUNS_ON_CPU:
+        pytest.skip("this version of torch cannot run FSDP2 on a CPU")
+
+
 def train(options, kind, folder, *events, **variables):
+    skip_if_torch_cannot(kind)
     return run(command(*options.split(), PROGRAM, kind, folder, *events), PYTHON.environment(**variables), timeout=150)
 
 

@@ -9,7 +9,7 @@ import pytest
 from ..matrix import PYTHON
 from ..starting.commands import command, outcomes_of, started
 from ..whole_jobs import expect, run
-from .jobs import PROGRAM, assert_matches, changes, said, train
+from .jobs import PROGRAM, assert_matches, changes, said, skip_if_torch_cannot, train
 
 soak = pytest.mark.soak
 
@@ -140,6 +140,7 @@ def test_replace_never_runs_a_program_that_is_not_elastic_a_second_time():
 @soak
 @pytest.mark.parametrize("launcher", ["python", "torchrun", "mpirun", "horovodrun-gloo"], indirect=True)
 def test_under_another_launcher_the_function_runs_once(launcher, tmp_path):
+    skip_if_torch_cannot("fsdp")
     size = 1 if launcher.name == "python" else 2
     assert_matches(run(launcher.command(size, PROGRAM, "fsdp", tmp_path), launcher.environment()), size)
 

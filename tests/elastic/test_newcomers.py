@@ -16,7 +16,7 @@ from ..hosts.network import ADDRESSES
 from ..internals import polled
 from ..starting.commands import command, outcomes_of, run_nodes, started
 from ..whole_jobs import expect
-from .jobs import PROGRAM, assert_matches, changes, said, train
+from .jobs import PROGRAM, assert_matches, changes, said, skip_if_torch_cannot, train
 
 soak = pytest.mark.soak
 SECRET = {"RANKGROUP_SECRET": "correct horse"}
@@ -35,6 +35,7 @@ def test_a_replacement_is_let_in_without_losing_a_step(kind, tmp_path):
 
 @contextlib.contextmanager
 def open_job(kind, folder, *options, prefix=(), **variables):
+    skip_if_torch_cannot(kind)
     (folder / "until").write_text("never")
     with started(([*prefix, *command(*options, PROGRAM, kind, folder)], SECRET | variables)) as (job,):
         address = expect(job, r"--join (\S+)")[1]

@@ -77,6 +77,7 @@ def test_the_same_results_under_every_launcher(launcher, way, flags, install, tm
     assert f"backend: {launcher.backend}\n" + quoted("group_all_reduce") in untagged
 
 
+@pytest.mark.soak
 @pytest.mark.shared_memory
 @pytest.mark.parametrize("launcher", ["torchrun"], indirect=True)
 def test_without_a_compiler_it_runs_on_the_backend_and_says_so_once(launcher, install, tmp_path):

@@ -21,6 +21,7 @@ def assert_finished(outcome, survivors):
     assert sorted(re.findall(r"rank \d finished .*", outcome.output)) == expected, outcome.output
 
 
+@pytest.mark.soak
 def test_ddp_goes_on_without_rank_0():
     status, output = run(supervised(4, 2, "tests/programs/recovering_ddp.py"), PYTHON.environment())
     assert status == 0, output

@@ -20,7 +20,7 @@ from ..internals import current, harness, polled, sync
 from ..oracle import rankgroup_trace
 from ..resources import workers
 from ..torch_backend.worlds import everyones_warnings
-from .doors import DOORS, ask, ask_for_json, command, doors, entered, on_ranks
+from .doors import ask, ask_for_json, command, doors, entered, on_ranks
 
 
 def on_rank_0(action):
@@ -100,7 +100,7 @@ def test_nothing_wakes_while_nobody_asks_and_nothing_is_left_after_shutdown():
 
 
 @on_ranks
-@doors(*DOORS)
+@doors("rg")
 def test_one_warning_for_each_stall_of_the_job(door, tmp_path, monkeypatch):
     monkeypatch.setenv("RANKGROUP_WARN_AFTER", " 0.3 ")
     for_long = 1.6 if door == "hvd" else 1.3

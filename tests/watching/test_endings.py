@@ -11,7 +11,8 @@ from ..starting.commands import command, outcomes_of, started
 from ..whole_jobs import expect, run
 
 
-@pytest.mark.parametrize("route", [(), pytest.param(["--observe"], marks=pytest.mark.soak)])
+@pytest.mark.soak
+@pytest.mark.parametrize("route", [(), ["--observe"]])
 def test_the_report_covers_the_whole_job_and_is_printed_once(route):
     outcome = run(command("-n", 3, "--report", *route, "examples/slow_rank.py", 60), PYTHON.environment())
     assert outcome.status == 0, outcome.output
@@ -20,7 +21,6 @@ def test_the_report_covers_the_whole_job_and_is_printed_once(route):
     assert re.search(r" 60 +63.\d MB +all_reduce_ at slow_rank.py", outcome.output), outcome.output
 
 
-@pytest.mark.soak
 def test_a_job_that_fails_gets_its_report_too():
     outcome = run(command("-n", 3, "--report", "tests/programs/mistakes.py", "size"), PYTHON.environment())
     assert outcome.status == 1

@@ -75,6 +75,7 @@ def test_a_tie_blames_nobody_and_a_refused_value_does_not_hang():
 
 
 @pytest.mark.ranks(4, launchers=["torchrun"], restart=True)
+@pytest.mark.filterwarnings("ignore:DTensor random operators")  # torch 2.6, for any mesh on the CPU
 def test_a_dtensor_stands_for_its_local_piece():
     mesh = init_device_mesh("cpu", (2, 2))
     weight = distribute_tensor(torch.arange(8.0), mesh, [Replicate(), Shard(0)])

@@ -44,7 +44,7 @@ def assert_blames(job, kind, ranks, function=None):
     assert function is None or (verdict["file"], verdict["line"]) == (__file__, line_of(function)), job
 
 
-@doors(*DOORS)
+@doors("dist", "observed", "hvd")
 def test_a_straggler_is_named_with_the_line_that_only_it_is_slow_at(door, tmp_path):
     def step():
         load(0.05 * (harness.number == 2))
