@@ -179,7 +179,7 @@ def _try_launcher() -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         total = calls.all_reduce(torch.ones(Limits().large_to_stage // 4, device=lifecycle.device()))
-    if any(STAGING_WARNING in str(each.message) for each in caught):
+    if current.job().backend.staging_reason or any(STAGING_WARNING in str(each.message) for each in caught):
         print(STAGED, flush=True)
     if connection := current.job().communicators.connection_of(tuple(range(size))):
         if connection.shared_memory:
