@@ -66,7 +66,7 @@ def join(name: str | None, launch: Launch, settings: Settings) -> Job:
         name = name or backend_choice.choose(launch, bootstrap.wait)
         backend_choice.check_fit(name, launch)
         if outside and is_supervised(launch):
-            outside().delete_key(records.STARTED)
+            outside().set(records.STARTING, "1")
         job = _join(name, launch, settings, outside, bootstrap)
     except Error:
         raise
@@ -88,7 +88,7 @@ def join(name: str | None, launch: Launch, settings: Settings) -> Job:
         if job.size > 1:  # end together, or a rank that is killed just after its own `init` could make a peer's fail
             job.store.barrier("started", job.size, _SECONDS_FOR_PEERS_TO_START)
         if outside and is_supervised(launch):
-            outside().set(records.STARTED, "1")
+            outside().delete_key(records.STARTING)
     except BaseException as error:
         job.close(error)
         raise

@@ -15,6 +15,9 @@ from .store import Store, enqueue, peek, take_all
 MODE, STARTED = "elastic/mode", "elastic/started"
 """Keys: "on" if the members may change, and whether the program has reached its elastic function."""
 
+FIRST_SIZE = "elastic/first size"
+"""Newcomers are numbered from here."""
+
 DROPPED = "elastic/dropped"
 """The latest members that the job has gone on without. Their supervisors end them."""
 
@@ -115,7 +118,7 @@ def take_order(store: Store, member: int) -> Order | None:
 
 def new_members(store: Store, count: int) -> range:
     """Numbers that no process of the job has had."""
-    end = store.add("elastic/members", count)
+    end = int(store.get(FIRST_SIZE)) + store.add("elastic/newcomers", count)
     return range(end - count, end)
 
 

@@ -63,8 +63,8 @@ class Report(TypedDict):
 
 ANY_LOST = "lost"
 
-JOBS, STARTED = "rankgroup-jobs", "rankgroup-started"
-"""In a supervisor's store: the prefixes of its jobs' keys, and a key that is unset while the ranks are in `init`."""
+JOBS, STARTING = "rankgroup-jobs", "rankgroup-starting"
+"""In a supervisor's store: the prefixes of its jobs' keys, and a key that is set while the ranks are in `init`."""
 
 _ENDED, _SILENT = "ended", "silent"
 

@@ -119,7 +119,7 @@ class Judge:
         self._lost |= lost
 
         left = self._size - len(lost)
-        if lost and not store.check([records.STARTED]):
+        if lost and store.check([records.STARTING]):
             say("the job has failed, since that rank was lost before all had started")
         elif left < min_ranks:
             say(f"the job has failed, with {left} of {self._size} ranks left and --min-ranks {min_ranks}")

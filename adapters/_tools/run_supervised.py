@@ -186,8 +186,7 @@ def _run(share: Share, options: Options, *, source: str) -> int:
 def _start_judging(root: Store, first_ranks: Sequence[int], options: Options, serve: Callable[[], object]) -> Judge:
     from ..torch import store
 
-    elastic_protocol.new_members(root, len(first_ranks))
-    root.set(records.STARTED, "1")  # no rank is in `init` yet
+    root.set(elastic_protocol.FIRST_SIZE, str(len(first_ranks)))
     root.set(elastic_protocol.MODE, "on" if options.is_elastic else "off")
     heartbeats = Heartbeats()
     leader = Leader(dict(enumerate(first_ranks)), options.min_ranks or len(first_ranks), heartbeats, serve)
