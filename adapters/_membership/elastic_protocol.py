@@ -118,7 +118,8 @@ def take_order(store: Store, member: int) -> Order | None:
 
 def new_members(store: Store, count: int) -> range:
     """Numbers that no process of the job has had."""
-    end = int(store.get(FIRST_SIZE)) + store.add("elastic/newcomers", count)
+    (first_size,) = store.multi_get([FIRST_SIZE])  # it waits for the leader
+    end = int(first_size) + store.add("elastic/newcomers", count)
     return range(end - count, end)
 
 

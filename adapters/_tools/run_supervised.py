@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from .. import _exit_status, _network, _process, _thread_pool
 from .._errors import Error
-from .._membership import elastic_protocol, records
+from .._membership import elastic_protocol
 from .._membership.elastic_protocol import Member
 from .._membership.launcher import SUPERVISOR, is_torchrun_worker
 from .._membership.store import Store, StoreClient, enqueue, peek
