@@ -16,7 +16,7 @@ from ..whole_jobs import expect
 
 PRELUDE = """
 import ctypes, os, pathlib, signal, subprocess, sys, time
-rank = int(os.environ["RANK"])
+rank = int(os.environ.get("RANK", 0))
 def say(text): os.write(1, f"rank {rank} {text}\\n".encode())
 def wait_for(file):
     while not os.path.exists(file): time.sleep(0.02)
