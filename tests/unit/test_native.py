@@ -1,6 +1,8 @@
 """The compiled code in one process: its arithmetic beside Python's, its keys, and what it refuses."""
 
 import os
+import re
+import subprocess
 
 import pytest
 import torch
@@ -102,6 +104,14 @@ def test_every_half_precision_number(vectors, dtype):
     every = torch.arange(-(1 << 15), 1 << 15).to(torch.int16).view(dtype)
     for op, shift in [("sum", 1), ("sum", 1025), ("mean", 3), ("prod", 14_000), ("min", 40_000)]:
         assert_same_bits([every, every.roll(shift), every.roll(2 * shift)], op)
+
+
+def test_no_product_is_fused_with_a_sum_at_any_vector_width():
+    """It would round otherwise than torch. Reading the code covers the widths that this CPU cannot run."""
+    code = subprocess.check_output(["objdump", "--disassemble", "--no-show-raw-insn", _native.__file__], text=True)
+    instructions = set(re.findall(r":\t(\w+)", code))
+    assert instructions & {"vmulps", "fmul"}
+    assert not [each for each in instructions if re.match(r"v?fn?m(add|sub)|fc?ml[as]", each)]
 
 
 def test_tensors_need_no_alignment(vectors):

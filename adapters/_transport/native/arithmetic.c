@@ -61,6 +61,19 @@ typedef struct __attribute__((packed)) { double real, imag; } Complex128;
 INLINE Complex64 from_complex32(Complex32 z) { return (Complex64){from_float16(z.real), from_float16(z.imag)}; }
 INLINE Complex32 to_complex32(Complex64 z) { return (Complex32){to_float16(z.real), to_float16(z.imag)}; }
 
+// In spite of -ffp-contract=off, GCC 12 fuses products that are subtracted and added in turns, which rounds once less.
+// It does not see a subtraction in a flipped sign bit.
+INLINE float negated_float(float value) { return as_float(as_bits(value) ^ 1u << 31); }
+
+INLINE double negated_double(double value) {
+    uint64_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    bits ^= UINT64_C(1) << 63;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+#define NEGATED(a) _Generic(a, float: negated_float, double: negated_double)(a)
 #define SAME(a) (a)
 #define SUM(a, b) ((a) + (b))
 #define PROD(a, b) ((a) * (b))
@@ -73,7 +86,7 @@ INLINE Complex32 to_complex32(Complex64 z) { return (Complex32){to_float16(z.rea
 #define OR(a, b) ((a) | (b))
 #define XOR(a, b) ((a) ^ (b))
 #define COMPLEX_PROD(a, b)                                                                                             \
-    ((Total){(a).real * (b).real - (a).imag * (b).imag, (a).real * (b).imag + (a).imag * (b).real})
+    ((Total){(a).real * (b).real + NEGATED((a).imag) * (b).imag, (a).real * (b).imag + (a).imag * (b).real})
 
 #define DIVIDED(total, count) ((total) / (Total)(count))
 #define NO_MEAN(total, count) (total)
