@@ -85,6 +85,7 @@ def held():
     _cache.clear_all()  # they fill slowly, up to a bound that has its own test
     for communicator in current.job().communicators.current():
         communicator.row_buffer.clear()  # so does this one
+    current.job().communicators.recorder.statistics._recent.clear()  # and so do the last 10 seconds' totals
     gc.collect()
     process, store = psutil.Process(), current.job().hosted_store
     counts = process.num_fds(), process.num_threads(), store.num_keys() if store else 0, len(segments())

@@ -96,6 +96,7 @@ def test_memory_is_bounded_and_the_totals_are_whole():
                 sizes.append(len(history.spans) + len(history.progress) + len(history.members) + len(history.totals))
         recent = statistics.history(is_whole_job=False)
     assert sizes[1] <= 1.3 * sizes[0] < 5000
+    assert len(statistics._recent) <= 12  # seconds
     assert [sum(getattr(each, name) for each in history.totals) for name in ("calls", "nbytes")] == [
         120_000,
         19_200_000,
