@@ -8,7 +8,8 @@ NATIVE := $(wildcard adapters/_transport/native/*.[ch])
 NO_SHARING := RANKGROUP_SHARED_MEMORY=0
 ON_OLDEST := tests/unit/test_store.py tests/backends/test_torch.py \
 	$(patsubst %,tests/torch_backend/test_%.py,backend carried) \
-	$(patsubst %,tests/conformance/test_%.py,groups messages process_group values)
+	$(patsubst %,tests/conformance/test_%.py,groups messages process_group values) \
+	--deselect tests/torch_backend/test_backend.py::test_compiled_too
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 

@@ -45,6 +45,7 @@ def test_an_absent_member_is_named_and_breaks_only_that_group(made, late):
 
 
 @pytest.mark.ranks(4, init=None)
+@pytest.mark.routine_under("torchrun")
 def test_the_default_timeout_holds_for_subgroups_and_init_fixes_them():
     rg.init()
     job = current.job()

@@ -33,6 +33,7 @@ def test_the_backends_own_calls_work_on_the_world():
 
 
 @before_init
+@pytest.mark.routine_under("torchrun", "mpirun", "horovodrun-gloo")
 def test_a_launched_process_must_init():
     assert not rg.is_initialized()
     for call in (rg.rank, rg.world_size, rg.backend, rg.barrier, rg.Group.world, lambda: rg.Mesh({"dp": -1})):

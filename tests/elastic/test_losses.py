@@ -79,7 +79,8 @@ def test_a_rank_that_hangs_is_left_behind_at_the_timeout(kind, route, tmp_path):
     assert changes(outcome.output)[0].startswith("rank 0 has not come within the timeout. Going on with 2 ranks")
 
 
-@pytest.mark.parametrize("kind", ["ddp", pytest.param("horovod", marks=soak)])
+@soak
+@pytest.mark.parametrize("kind", ["ddp", "horovod"])
 def test_an_exception_is_not_retried(kind, tmp_path):
     outcome = train("-n 2 --min-ranks 1 --replace 3", kind, tmp_path, "raise:step:1:5")
     assert (outcome.status, changes(outcome.output)) == (1, [])

@@ -19,6 +19,7 @@ def run_script(folder, text, *options):
 
 
 @pytest.mark.parametrize("launcher", ["mpirun"], indirect=True)
+@pytest.mark.soak
 def test_the_example_inside_a_launcher_with_a_timeline(launcher, tmp_path):
     environment = launcher.environment(HOROVOD_TIMELINE=f" {tmp_path}/timeline.json ")
     outcome = run(launcher.command(2, "-m", "rankgroup", "run", EXAMPLE), environment)

@@ -18,6 +18,7 @@ def node(number, port, *arguments, count=2, nnodes=2):
     return command("--nproc-per-node", count, *options, *arguments), {}
 
 
+@pytest.mark.soak
 def test_torchruns_options_with_a_late_node_that_has_fewer_ranks():
     port = free_port()
     with started(node(0, port, *STOCK)) as (first,):

@@ -19,7 +19,7 @@ from rankgroup._values.nest import MAX_DEPTH, Nest
 from ..oracle import DTYPES, Pair, Record, assert_same, noise
 from ..resources import python_calls
 
-seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=200, derandomize=True, database=None)
 
 
 @st.composite

@@ -17,7 +17,7 @@ from rankgroup._values.encoding import encode
 from ..matrix import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error")
-seeded = settings(max_examples=600, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=600, derandomize=True, database=None)
 
 BUDGET = 10_000
 GOOD = encode(

@@ -85,7 +85,7 @@ def assert_same_bits(rows, op, *, is_partial=False):
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
-@settings(max_examples=8, deadline=None)
+@settings(max_examples=8)
 @given(st.integers(1, 5), st.integers(1, 70) | st.integers(500, 9000), st.integers(0, 1 << 30), st.booleans())
 def test_every_reduction_has_pythons_bits(vectors, size, count, seed, are_close):
     """Random bits have every special value, but are mostly too far apart for their sum to be rounded."""

@@ -18,7 +18,7 @@ from rankgroup._values.placements import Grid
 
 from ..layouts import numbered, pieces
 
-seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=120, derandomize=True, database=None)
 
 
 @st.composite

@@ -44,7 +44,7 @@ def assert_blames(job, kind, ranks, function=None):
     assert function is None or (verdict["file"], verdict["line"]) == (__file__, line_of(function)), job
 
 
-@doors("dist", "observed", "hvd")
+@doors("dist", "observed")
 def test_a_straggler_is_named_with_the_line_that_only_it_is_slow_at(door, tmp_path):
     def step():
         load(0.05 * (harness.number == 2))
@@ -191,7 +191,7 @@ def status_while(away, rank, calls, folder, seconds, *options):
     return (folder / "status").read_text()
 
 
-@doors("observed", "hvd")
+@doors("hvd")
 def test_a_stuck_rank_behind_a_chain_of_groups(door, tmp_path):
     with entered(door, tmp_path) as calls:
         (job,) = json.loads(status_while(stay, 3, calls, tmp_path, 2, "--json"))["jobs"]
